@@ -1,0 +1,38 @@
+"""What several test folders share."""
+
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+
+GENERATOR = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+
+TXI = [sys.executable, "-m", "txi_backend"]
+
+
+def need(present, reason):
+    """Skip a test whose engine or tool is missing. TXI_TEST_STRICT=1, as in CI, makes that a failure."""
+    if not present:
+        (pytest.fail if os.environ.get("TXI_TEST_STRICT") else pytest.skip)(reason)
+
+
+def txi(*args, env=None, cwd=None, timeout=240):
+    """Run the command as a user would. A None in `env` removes that variable."""
+    environ = {k: v for k, v in {**os.environ, **(env or {})}.items() if v is not None}
+    done = subprocess.run(
+        [*TXI, *map(str, args)], env=environ, cwd=cwd, timeout=timeout, capture_output=True, text=True
+    )
+    assert "Traceback (most recent call last)" not in done.stderr or "server log" in done.stderr, done.stderr
+    return done
+
+
+def wait_for(condition, timeout=60):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still false after {timeout} s"
+        time.sleep(0.02)
+    return result

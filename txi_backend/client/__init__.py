@@ -1,0 +1,1 @@
+"""Ordinary calls to a running server: what it is, what it answers, whether it is sane."""

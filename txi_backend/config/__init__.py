@@ -1,0 +1,1 @@
+"""Typed values that serving and measuring share."""

@@ -1,0 +1,100 @@
+"""What every config section shares: strict keys, readable errors, and values as people write them."""
+
+import difflib
+import re
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+
+from txi_backend.errors import InputError
+
+_SECONDS = {"ms": 0.001, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0, "d": 86400.0}
+_DURATION_PART = r"(\d+(?:\.\d*)?|\.\d+)\s*(ms|min|s|m|h|d)\s*"
+
+
+def parse_duration(value: object) -> float:
+    """Seconds from `90`, `500ms`, `30s` or `1h30m`."""
+    text = str(value).strip().lower()
+    if re.fullmatch(f"(?:{_DURATION_PART})+", text):
+        return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_DURATION_PART, text))
+    if re.fullmatch(r"-?(\d+\.?\d*|\.\d+)(e-?\d{1,2})?", text):
+        return float(text)
+    raise InputError(f"{value!r} is not a duration; write it like 500ms, 30s, 10m or 2h")
+
+
+def parse_share(value: object) -> float:
+    """A fraction from `0.05` or `5%`."""
+    text = str(value).strip()
+    try:
+        share = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    except ValueError:
+        share = -1
+    if not 0 <= share <= 1:
+        raise InputError(f"{value!r} is not a share; write it like 5% or 0.05")
+    return share
+
+
+def as_list(value: object) -> object:
+    """Lets `8`, `"1,8"` and `[1, 8]` all stand for a list."""
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",")]
+    return [value] if isinstance(value, int | float) else value
+
+
+def _no_switch(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("expected a number, not true or false")
+    return value
+
+
+Seconds = Annotated[float, BeforeValidator(parse_duration), Field(gt=0)]
+Share = Annotated[float, BeforeValidator(parse_share)]
+Count = Annotated[int, Field(gt=0), BeforeValidator(_no_switch)]
+
+
+class Section(BaseModel):
+    """A frozen group of settings. Building one from bad values raises `InputError`."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=(), defer_build=True
+    )
+    near_names: ClassVar[dict[str, str]] = {}
+    """Likely wrong keys that spelling alone would not lead to the right one."""
+
+    def __init__(self, /, **settings: Any) -> None:
+        try:
+            super().__init__(**settings)
+        except ValidationError as error:
+            raise InputError("; ".join(dict.fromkeys(map(_explain, error.errors())))) from None
+
+    # Tells pydantic to validate nested sections itself, so that an error carries its whole path.
+    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, settings: Any) -> Any:
+        for key in settings if isinstance(settings, dict) else ():
+            if key not in cls.model_fields:
+                near = [cls.near_names[key]] if key in cls.near_names else []
+                near += difflib.get_close_matches(str(key).replace("-", "_").lower(), cls.model_fields, 1)
+                advice = f"did you mean {near[0]!r}?" if near else f"the keys are {', '.join(cls.model_fields)}"
+                raise ValueError(f"unknown key {key!r}; {advice}")
+        return settings
+
+
+def _explain(error: ErrorDetails) -> str:
+    # Union members and validators show up in the location under names that mean nothing to a user.
+    where = ".".join(p for p in error["loc"] if isinstance(p, str) and re.fullmatch("[a-z_]+", p) and p not in _TYPES)
+    if error["type"] == "value_error":
+        message = error["msg"].removeprefix("Value error, ")
+    elif error["type"] == "missing":
+        message = "this setting is required"
+    else:
+        message = error["msg"].replace("Input should be", "expected")
+        if isinstance(error["input"], str | int | float) and not re.search("api_key|headers|environment", where):
+            message += f", got {error['input']!r}"
+    return f"{where}: {message}" if where else message
+
+
+_TYPES = {"int", "str", "float", "bool", "launched", "running"}

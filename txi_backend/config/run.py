@@ -1,0 +1,133 @@
+"""The `workload` and `load` sections, and the whole of one run's config."""
+
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
+
+from txi_backend.config.base import Count, Seconds, Section, Share, as_list
+from txi_backend.config.lengths import parse_lengths
+from txi_backend.config.server import RemoteConfig, ServerConfig, Text
+from txi_backend.config.slo import Objective, parse_objective
+
+
+def _lengths(value: Any) -> int | str:
+    lengths = parse_lengths(value)
+    return lengths.low if lengths.low == lengths.high else str(value)
+
+
+def _concurrencies(value: object) -> object:
+    values = as_list(value)
+    return [None if v in ("unlimited", "inf") else v for v in values] if isinstance(values, list) else values
+
+
+TokenLengths = Annotated[int | str, BeforeValidator(_lengths)]
+Positive = Annotated[float, Field(gt=0)]
+
+
+class WorkloadConfig(Section):
+    """What each request holds. docs/workloads.md describes each field."""
+
+    near_names: ClassVar[dict[str, str]] = {"stream": "no_stream", "max_new_tokens": "output_tokens"}
+
+    dataset: Path | None = None
+    input_tokens: TokenLengths | None = None
+    output_tokens: TokenLengths | None = None
+    shared_prefix_tokens: Annotated[int, Field(ge=0)] = 0
+    batch_size: Count | None = None
+    tokenizer: Text | None = None
+    api: Literal["native", "completions", "chat"] | None = None
+    no_stream: bool = False
+    seed: int | None = None
+    temperature: Annotated[float, Field(ge=0)] = 0.0
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    top_k: Count | None = None
+    ignore_eos: bool = True
+    eos_token_id: Annotated[int, Field(ge=0)] | None = None
+    beam_width: Count | None = None
+    headers: dict[str, str] = Field(default={}, repr=False)
+    extra_body: dict[str, Any] = {}
+    save_outputs: bool = False
+
+    @field_validator("headers")
+    @classmethod
+    def _refuse_line_breaks(cls, headers: dict[str, str]) -> dict[str, str]:
+        for name, value in headers.items():
+            if not (name + value).isprintable() or not name.isascii() or not name or set(name) & set(": "):
+                raise ValueError(f"the header {name!r} has a line break or another character that HTTP forbids")
+        return headers
+
+
+class LoadConfig(Section):
+    """How hard and how long. docs/load.md describes each field."""
+
+    concurrency: Annotated[
+        Annotated[list[Count | None], Field(min_length=1)] | None, BeforeValidator(_concurrencies)
+    ] = None
+    """A stage each; None in the list is unlimited. With `rate` or `replay` it is a cap."""
+    rate: Annotated[Annotated[list[Positive], Field(min_length=1)] | None, BeforeValidator(as_list)] = None
+    arrival: Literal["poisson", "constant", "bursty"] = "poisson"
+    burstiness: Positive = 0.25
+    """The gamma shape of bursty gaps: 1 is Poisson, less is burstier."""
+    replay: Positive | None = None
+    """Send at the dataset's own times, this many times as fast."""
+    requests: Count | None = None
+    duration: Seconds | None = None
+    stop_at: Literal["first", "both"] = "first"
+    """With both `requests` and `duration`: end at the first that is reached, or only when both are."""
+    until_stable: bool = False
+    warmup: Annotated[int, Field(ge=0)] | None = None
+    """Requests sent, and not counted, before the first stage."""
+    request_timeout: Seconds = 300.0
+    workers: Count = 1
+    pods: Count = 1
+    max_error_rate: Share = 0.01
+    repeats: Count = 1
+    search: bool = False
+    search_by: Literal["concurrency", "rate"] = "concurrency"
+    price_per_hour: Annotated[float, Field(ge=0)] | None = None
+
+    @model_validator(mode="after")
+    def _refuse_contradictions(self) -> Self:
+        if self.replay and (self.rate or self.search):
+            raise ValueError("replay takes its times from the dataset; drop rate and search, or drop replay")
+        if None in (self.concurrency or ()) and not (self.rate or self.replay or self.requests):
+            raise ValueError("unlimited concurrency sends everything at once; give requests or a rate as well")
+        return self
+
+
+def _objectives(texts: list[str]) -> list[str]:
+    return [parse_objective(part).text for text in texts for part in text.split(",")]
+
+
+def _objective_list(value: object) -> object:
+    if isinstance(value, dict):
+        return [f"{name}<{str(limit).removeprefix('<')}" for name, limit in value.items()]
+    return [value] if isinstance(value, str) else value
+
+
+def _server_kind(value: object) -> str:
+    return "running" if isinstance(value, RemoteConfig) or (isinstance(value, dict) and "url" in value) else "launched"
+
+
+class RunConfig(Section):
+    """Everything that one benchmark needs."""
+
+    server: Annotated[
+        Annotated[ServerConfig, Tag("launched")] | Annotated[RemoteConfig, Tag("running")], Discriminator(_server_kind)
+    ]
+    workload: WorkloadConfig = Field(default_factory=WorkloadConfig)
+    load: LoadConfig = Field(default_factory=LoadConfig)
+    slo: Annotated[list[str], BeforeValidator(_objective_list), AfterValidator(_objectives)] = []
+
+    @property
+    def objectives(self) -> list[Objective]:
+        return [parse_objective(text) for text in self.slo]
+
+    @model_validator(mode="after")
+    def _refuse_contradictions(self) -> Self:
+        if self.load.search and not self.slo:
+            raise ValueError("search needs a limit to search for; add one such as --slo 'ttft.p99<500ms'")
+        if self.load.replay and not self.workload.dataset:
+            raise ValueError("replay needs a trace; give one with --dataset")
+        return self

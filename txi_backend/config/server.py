@@ -1,0 +1,227 @@
+"""The `server` section: a server to launch, or one that already runs."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+
+from txi_backend.config.base import Count, Seconds, Section, as_list
+from txi_backend.config.values import JOBS
+
+EngineName = Literal["auto", "tgi", "tei", "vllm", "sglang", "llamacpp", "trtllm", "builtin"]
+RuntimeName = Literal["auto", "docker", "process", "kubernetes"]
+
+_TASK_NAMES = {
+    "generate": "text-generation",
+    "generation": "text-generation",
+    "embed": "feature-extraction",
+    "embedding": "feature-extraction",
+    "embeddings": "feature-extraction",
+    "rerank": "text-ranking",
+    "reranking": "text-ranking",
+    "classify": "text-classification",
+    "classification": "text-classification",
+}
+
+
+def _task(name: str) -> str:
+    task = _TASK_NAMES.get(name, name)
+    if task not in JOBS:
+        raise ValueError(f"txi cannot serve the task {name!r}; it serves {', '.join(JOBS)}")
+    return task
+
+
+def _joined(value: object) -> object:
+    """Lets `0` and `[0, 1]` stand for the strings `"0"` and `"0,1"`."""
+    if isinstance(value, list | tuple):
+        return ",".join(map(str, value))
+    return str(value) if type(value) is int else value
+
+
+def _text(value: object) -> object:
+    return str(value) if isinstance(value, os.PathLike) or type(value) is int else value
+
+
+def _size(value: str) -> str:
+    if not re.fullmatch(r"\d+(\.\d+)?([kmg]b?|b)?", value.lower()):
+        raise ValueError(f"{value!r} is not a size; write it like 512m or 16g")
+    return value.lower()
+
+
+def _key(value: str) -> str:
+    if not re.fullmatch(r"[!-~]+", value):
+        raise ValueError("an API key is printable ASCII without spaces; check it for a stray newline")
+    return value
+
+
+Task = Annotated[str, AfterValidator(_task)]
+Text = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
+Size = Annotated[str, BeforeValidator(_text), AfterValidator(_size)]
+Key = Annotated[str, BeforeValidator(_text), AfterValidator(_key)]
+
+
+class Merge(Section):
+    """A model made by mergekit from a recipe."""
+
+    merge: Path
+
+
+class KubernetesConfig(Section):
+    """Where and how a launch runs on a cluster."""
+
+    context: str | None = None
+    namespace: str | None = None
+    node_selector: dict[str, str] = {}
+    tolerations: list[dict[str, Any]] = []
+    pull_secrets: Annotated[list[str], BeforeValidator(as_list)] = []
+    cache_claim: str | None = None
+    cache_path: str | None = None
+    client_image: str | None = None
+
+
+class ServerConfig(Section):
+    """A server to launch. docs/configuration.md describes each field. None leaves the choice to txi or the engine."""
+
+    near_names: ClassVar[dict[str, str]] = {
+        "startup_timeout": "connection_timeout",
+        "model_id": "model",
+        "env": "environment",
+        "quantization": "quantize",
+        "tensor_parallel_size": "num_shard",
+    }
+
+    model: Text | Merge
+    task: Task | None = None
+    revision: Text | None = None
+    tokenizer: Text | None = None
+    no_weights: bool = False
+    model_kwargs: dict[str, Any] = {}
+    seed: int | None = None
+
+    engine: EngineName = "auto"
+    runtime: RuntimeName = "auto"
+    image: Text | None = None
+
+    device: Literal["cpu", "cuda", "rocm"] | None = None
+    device_ids: Annotated[str | None, BeforeValidator(_joined)] = None
+    gpus: int | str | None = None
+    devices: Annotated[list[str] | None, BeforeValidator(as_list)] = None
+    host_root: Path = Path("/")
+    busy_gpu: Literal["warn", "error"] = "warn"
+    check_fit: bool = True
+
+    shm_size: Size | None = None
+    memory_limit: Size | None = None
+    host: Text | None = None
+    ports: dict[str, Any] | None = None
+    environment: list[str] = Field(default=[], repr=False)
+    volumes: dict[str, dict[str, str]] = {}
+    api_key: Key | Literal[False] | None = Field(default=None, repr=False)
+    connection_timeout: Seconds = 1200.0
+    first_request_timeout: Seconds = 120.0
+
+    dtype: Literal["auto", "float16", "bfloat16", "float32"] | None = None
+    pooling: Literal["cls", "mean", "splade", "last-token"] | None = None
+    quantize: Text | None = None
+    kv_cache_dtype: Text | None = None
+    sharded: bool | None = None
+    num_shard: Count | None = None
+    pipeline_parallel: Count | None = None
+    speculate: Annotated[int, Field(ge=0)] | None = None
+    cuda_graphs: Annotated[Annotated[str, Field(pattern=r"^\d+(,\d+)*$")] | None, BeforeValidator(_joined)] = None
+    trust_remote_code: bool | None = None
+    disable_custom_kernels: bool | None = None
+    prefix_caching: bool | None = None
+    gpu_memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
+    max_concurrent_requests: Count | None = None
+    max_client_batch_size: Count | None = None
+    max_batch_size: Count | None = None
+    max_batch_tokens: Count | None = None
+    max_input_tokens: Count | None = None
+    max_total_tokens: Count | None = None
+    engine_args: dict[str, Any] | list[Annotated[str, BeforeValidator(_text)]] = Field(default={}, repr=False)
+
+    replicas: Count = 1
+    kubernetes: KubernetesConfig = Field(default_factory=KubernetesConfig)
+
+    @property
+    def model_name(self) -> str:
+        """The model as the user wrote it."""
+        return self.model if isinstance(self.model, str) else f"merge:{self.model.merge}"
+
+    @property
+    def remote_code(self) -> bool:
+        """Whether the model's own code may run. As in optimum-benchmark, `model_kwargs` has the last word."""
+        return bool(self.model_kwargs.get("trust_remote_code", self.trust_remote_code))
+
+    @field_validator("gpus", mode="before")
+    @classmethod
+    def _read_gpus(cls, value: object) -> object:
+        if isinstance(value, bool) or (isinstance(value, int) and value < 0):
+            raise ValueError('expected "all", a count such as 2, or a string of ids such as "0,1"')
+        return value if isinstance(value, int) else _joined(value)
+
+    @field_validator("environment", mode="before")
+    @classmethod
+    def _read_environment(cls, value: object) -> object:
+        if isinstance(value, dict):
+            return [name if given is None else f"{name}={given}" for name, given in value.items()]
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("volumes", mode="before")
+    @classmethod
+    def _read_volumes(cls, value: object) -> object:
+        """Takes the SDK's mapping or the CLI's `SOURCE:TARGET[:MODE]`, and gives the mapping."""
+        if isinstance(value, str | list):
+            parts = [str(entry).split(":") for entry in ([value] if isinstance(value, str) else value)]
+            value = {source: dict(zip(("bind", "mode"), rest, strict=False)) for source, *rest in parts}
+        if not isinstance(value, dict):
+            return value
+        for source, mount in value.items():
+            if not isinstance(mount, dict) or not str(mount.get("bind")).startswith("/"):
+                raise ValueError(f"{source} needs an absolute path in the container: {{bind: /data, mode: rw}}")
+        return {str(source): mount for source, mount in value.items()}
+
+    @model_validator(mode="after")
+    def _refuse_contradictions(self) -> Self:
+        """Those that hold for every engine; each engine adds its own when it describes the launch."""
+        if self.device == "cpu" and (self.device_ids is not None or self.gpus):
+            raise ValueError("device is cpu, but GPUs are named too; drop device, or drop device_ids and gpus")
+        if self.sharded is False and (self.num_shard or 1) > 1:
+            raise ValueError(f"sharded is false but num_shard is {self.num_shard}; drop one of them")
+        if self.sharded and self.num_shard == 1:
+            raise ValueError("sharded is true but num_shard is 1; drop sharded, or raise num_shard")
+        if self.max_input_tokens and self.max_total_tokens and self.max_input_tokens >= self.max_total_tokens:
+            raise ValueError("max_input_tokens must be below max_total_tokens, which also counts the reply")
+        if self.runtime == "process" and self.image:
+            raise ValueError("an image cannot run with runtime process; drop image, or use runtime docker")
+        if self.replicas > 1 and self.runtime != "kubernetes":
+            raise ValueError("replicas needs runtime kubernetes")
+        return self
+
+
+class RemoteConfig(Section):
+    """A server that already runs."""
+
+    url: str
+    api_key: Key | None = Field(default=None, repr=False)
+    model: Text | None = None
+    task: Task | None = None
+
+    @field_validator("url")
+    @classmethod
+    def _read_url(cls, url: str) -> str:
+        url = url.strip() if "://" in url else f"http://{url.strip()}"
+        try:
+            parts = urlsplit(url)
+            usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:
+            usable = False
+        if not usable:
+            raise ValueError("expected an address like http://127.0.0.1:8080")
+        if parts.username or parts.password or parts.query:
+            raise ValueError("a user, password or query in the URL would reach reports; use api_key or headers")
+        return url

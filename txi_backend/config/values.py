@@ -1,0 +1,83 @@
+"""Small plain values that cross package borders. Cheap to import."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+Job = Literal["generate", "embed", "rerank", "classify"]
+Dialect = Literal["tgi", "tei", "openai"]
+
+Say = Callable[[str], None]
+"""Takes one line of plain text for the user."""
+
+Progress = Callable[[str, float, float | None], None]
+"""Takes a label, how much is done and the total (None when unknown). The label names the bar."""
+
+JOBS: dict[str, Job] = {
+    "text-generation": "generate",
+    "text2text-generation": "generate",
+    "image-text-to-text": "generate",
+    "image-to-text": "generate",
+    "feature-extraction": "embed",
+    "sentence-similarity": "embed",
+    "fill-mask": "embed",
+    "text-ranking": "rerank",
+    "text-classification": "classify",
+}
+"""The Hugging Face tasks that can be served, and what a request to each one does."""
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A warning that the report keeps. `code` is a stable snake_case name."""
+
+    code: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Reporter:
+    """Where messages and progress go. Silent by default."""
+
+    say: Say = lambda line: None
+    progress: Progress = lambda label, done, total: None
+
+
+@dataclass(frozen=True)
+class Target:
+    """A running server, as it describes itself. Limits are None where it states none."""
+
+    url: str
+    """Without a trailing slash or `/v1`; may hold a path prefix."""
+    dialect: Dialect
+    job: Job
+    model: str
+    """The name that requests must carry."""
+    engine: str | None = None
+    version: str | None = None
+    api_key: str | None = field(default=None, repr=False)
+    max_input_tokens: int | None = None
+    max_total_tokens: int | None = None
+    max_client_batch_size: int | None = None
+    max_concurrent_requests: int | None = None
+
+
+@dataclass(frozen=True)
+class Demand:
+    """The most that a benchmark will ask of a server, so that the launch can make room for it."""
+
+    concurrency: int | None
+    """None when the load has no cap."""
+    batch_size: int = 1
+    total_tokens: int | None = None
+    """The longest prompt plus reply, where it is known before the launch."""
+    ignore_eos: bool = False
+
+
+def cache_dir() -> Path:
+    """Where txi keeps what it generates and can generate again."""
+    if chosen := os.environ.get("TXI_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "txi"

@@ -1,0 +1,27 @@
+"""The failures that txi reports. Each message names the cause and the next step; each class has an exit code."""
+
+
+class TxiError(Exception):
+    """Base of every error that txi raises on purpose."""
+
+    exit_code = 1
+
+
+class InputError(TxiError, ValueError):
+    """A setting, a file or a combination of them cannot work."""
+
+    exit_code = 2
+
+
+class LaunchError(TxiError, RuntimeError):
+    """The server or its runtime did not start, cannot be reached, or died. `log` is the server's, masked."""
+
+    exit_code = 3
+
+    def __init__(self, message: str, *, log: str = "") -> None:
+        super().__init__(message)
+        self.log = log
+
+
+class RequestError(TxiError, RuntimeError):
+    """A running server refused a request or failed to answer it."""

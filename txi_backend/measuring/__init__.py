@@ -1,0 +1,1 @@
+"""From a URL to records, figures and reports."""

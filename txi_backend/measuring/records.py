@@ -1,0 +1,51 @@
+"""The raw facts of a run. Every figure derives from these. Times are seconds from the stage's start."""
+
+import msgspec
+
+
+class StageLoad(msgspec.Struct, frozen=True):
+    """One stage's load. Without a rate or a replay, `concurrency` requests are kept open; with one, it is a cap."""
+
+    concurrency: int | None = None
+    rate: float | None = None
+
+
+class Record(msgspec.Struct, gc=False):
+    """One request: a line of requests.jsonl. What is undefined is None."""
+
+    stage: int
+    id: int
+    due_s: float
+    sent_s: float | None
+    first_token_s: float | None
+    last_token_s: float | None
+    done_s: float
+    input_tokens: int | None
+    output_tokens: int | None
+    finish_reason: str | None
+    error: str | None
+    """A short stable cause such as `timeout` or `overloaded`; `cancelled` when txi itself ended the request."""
+    message: str | None = None
+    inputs: int = 1
+    asked_input_tokens: int | None = None
+    asked_output_tokens: int | None = None
+    cached_tokens: int | None = None
+    estimated: bool = False
+    """The server gave no token counts, so they are txi's."""
+    gaps_us: list[int] = []
+    """Microseconds between consecutive chunks that carried tokens."""
+
+
+class Sample(msgspec.Struct, omit_defaults=True):
+    """Readings at one moment: a line of samples.jsonl. What cannot be read is None."""
+
+    stage: int
+    time_s: float
+    gpus: list[dict[str, float | str | None]] = []
+    """Each has `id`, `memory_bytes`, `use_percent`, `power_w`, `temperature_c` and `energy_j` (a counter)."""
+    server: dict[str, float | None] = {}
+    """`cpu_percent` (100 is one core) and `memory_bytes`."""
+    engine: dict[str, float | None] = {}
+    """`queue_size`, `batch_size`, `kv_cache_use` (a share) and `prefix_cache_hits` (a counter)."""
+    host: dict[str, float | None] = {}
+    """`cpu_percent` (100 is all cores) and `memory_bytes`."""

@@ -1,0 +1,153 @@
+"""report.json, format 1. Fields may be added, with defaults; none is ever renamed or removed."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct, field
+
+from txi_backend.config.values import Notice
+from txi_backend.measuring.records import StageLoad
+
+FORMAT = 1
+
+
+class Stats(Struct):
+    mean: float
+    p50: float
+    p90: float
+    p95: float
+    p99: float
+    max: float
+
+
+class Requests(Struct):
+    ok: int = 0
+    failed: int = 0
+    cancelled: int = 0
+
+
+class Tokens(Struct):
+    input: int | None = None
+    output: int | None = None
+
+
+class Throughput(Struct):
+    requests_per_s: float | None = None
+    inputs_per_s: float | None = None
+    input_tokens_per_s: float | None = None
+    output_tokens_per_s: float | None = None
+
+
+class SloCheck(Struct):
+    """One objective against one stage. `value` has the limit's unit, and counts send lag in."""
+
+    objective: str
+    value: float | None
+    met: bool
+
+
+class Resources(Struct):
+    """Derived from the stage's samples and the price. A token is an output token, or an input token where none is."""
+
+    peak_gpu_memory_bytes: int | None = None
+    peak_server_memory_bytes: int | None = None
+    energy_j: float | None = None
+    joules_per_token: float | None = None
+    cost_per_million_tokens: float | None = None
+
+
+class ClientFacts(Struct):
+    """What the load generator saw of itself during a stage. Unlike the figures, records cannot give these back."""
+
+    cpu_share: float | None = None
+    loop_lag_ms: Stats | None = None
+    peak_in_flight: int | None = None
+    reused_prompts: int = 0
+
+
+class Stage(Struct):
+    load: StageLoad
+    duration_s: float | None = None
+    requests: Requests = field(default_factory=Requests)
+    errors: dict[str, int] = {}
+    tokens: Tokens = field(default_factory=Tokens)
+    throughput: Throughput = field(default_factory=Throughput)
+    ttft_ms: Stats | None = None
+    tpot_ms: Stats | None = None
+    itl_ms: Stats | None = None
+    latency_ms: Stats | None = None
+    send_lag_ms: Stats | None = None
+    warnings: list[Notice] = []
+    valid: bool = True
+    repeat: int = 0
+    slo: list[SloCheck] = []
+    goodput_per_s: float | None = None
+    resources: Resources = field(default_factory=Resources)
+    client: ClientFacts = field(default_factory=ClientFacts)
+
+
+class ServerFacts(Struct):
+    engine: str | None = None
+    version: str | None = None
+    runtime: str | None = None
+    image: str | None = None
+    image_digest: str | None = None
+    model: str | None = None
+    revision: str | None = None
+    devices: list[dict[str, Any]] = []
+    """A GPU each, as `txi doctor` shows it. Empty on the CPU, and for a server that txi did not launch."""
+    job: str | None = None
+    url: str | None = None
+
+
+class Startup(Struct):
+    download: float | None = None
+    pull: float | None = None
+    start: float | None = None
+    ready: float | None = None
+    first_request: float | None = None
+
+
+class WorkloadFacts(Struct):
+    """ISL and OSL are a request's input and output lengths in tokens; a sequence is their sum."""
+
+    requests: int = 0
+    avg_isl: float | None = None
+    max_isl: int | None = None
+    avg_osl: float | None = None
+    max_osl: int | None = None
+    avg_sequence_length: float | None = None
+    max_sequence_length: int | None = None
+
+
+class Report(Struct):
+    format: int = FORMAT
+    valid: bool = True
+    warnings: list[Notice] = []
+    config: dict[str, Any] = {}
+    """The run's `RunConfig` as JSON, without secrets."""
+    host: dict[str, Any] = {}
+    server: ServerFacts = field(default_factory=ServerFacts)
+    startup_s: Startup = field(default_factory=Startup)
+    workload: WorkloadFacts = field(default_factory=WorkloadFacts)
+    stages: list[Stage] = []
+    capacity: StageLoad | None = None
+    slo_met: bool | None = None
+    """None without an SLO. With a search, whether any load met it; otherwise whether every stage did."""
+    complete: bool = False
+    """False while the run is under way, and for ever if it was interrupted or its server failed."""
+    error: str | None = None
+    """Why the server did not start, or died."""
+    variant: dict[str, Any] = {}
+    """In a matrix, the settings that tell this run apart, by dotted name."""
+    started_at: str | None = None
+    folder: str | None = None
+
+    @property
+    def passed(self) -> bool:
+        """Whether `txi bench` would exit 0."""
+        return self.complete and self.valid and self.slo_met is not False
+
+    def to_dict(self) -> dict[str, Any]:
+        """What report.json holds."""
+        return dict(msgspec.to_builtins(self))

@@ -1,0 +1,1 @@
+"""From a config to a running server, and back to nothing."""

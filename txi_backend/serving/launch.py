@@ -1,0 +1,64 @@
+"""The plan for one server. Engines describe it, runtimes perform it, and neither knows the other."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from txi_backend.config.values import Dialect, Notice
+from txi_backend.serving.facts import ModelInfo, Placement
+
+
+@dataclass(frozen=True)
+class Mount:
+    source: str
+    """An absolute path on the host, or the name of a volume."""
+    target: str
+    read_only: bool = True
+
+
+@dataclass(frozen=True)
+class Overlay:
+    """A writable stand-in for the model's folder, so that the model itself is never changed."""
+
+    folder: Path
+    links: Mapping[str, str]
+    """File name to link target, as the server sees it."""
+    files: Mapping[str, str]
+    """File name to content."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    engine: str
+    runtime: Literal["docker", "process", "kubernetes"]
+    model: ModelInfo
+    dialect: Dialect
+    image: str | None
+    program: tuple[str, ...]
+    """What `args` follow: a process's command, or a container's entrypoint. Empty keeps the image's own."""
+    args: tuple[str, ...]
+    port: int
+    """Where the server listens, in its container or on the host."""
+    publish_host: str = "127.0.0.1"
+    publish_port: int | None = None
+    """None lets the daemon pick."""
+    health_path: str = "/health"
+    env: Mapping[str, str] = field(default_factory=dict)
+    secret_env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """Also for the server, but shown by name only."""
+    api_key: str | None = field(default=None, repr=False)
+    mounts: tuple[Mount, ...] = ()
+    folders: tuple[Path, ...] = ()
+    """Writable folders of txi's own that must exist before the start."""
+    overlay: Overlay | None = None
+    placement: Placement = field(default_factory=Placement)
+    cdi: bool = False
+    """Ask for NVIDIA GPUs by CDI name."""
+    shm_size: str | None = None
+    memory_limit: str | None = None
+    cap_add: tuple[str, ...] = ()
+    security_opt: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    """Choices made for the user, and why."""
+    warnings: tuple[Notice, ...] = ()
