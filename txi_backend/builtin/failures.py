@@ -1,0 +1,25 @@
+"""Why a request was not served. The routes give each kind its server's spelling."""
+
+from typing import Literal
+
+Kind = Literal["validation", "template_error", "empty", "overloaded", "generation", "backend"]
+
+_STATUS = {"validation": 422, "template_error": 422, "empty": 400, "overloaded": 429, "generation": 424, "backend": 424}
+_PREFIX = {
+    "validation": "Input validation error: ",
+    "empty": "Input validation error: ",
+    "template_error": "Template error: ",
+    "generation": "Request failed during generation: ",
+}
+
+
+class Failure(Exception):
+    def __init__(self, kind: Kind, message: str) -> None:
+        super().__init__(_PREFIX.get(kind, "") + message)
+        self.kind = kind
+        self.status = _STATUS[kind]
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise Failure("validation", message)

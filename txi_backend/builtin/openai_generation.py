@@ -1,0 +1,161 @@
+"""OpenAI's completion and chat routes, with TGI's departures from them."""
+
+import time
+from contextlib import aclosing
+from functools import partial
+from typing import Any
+
+import msgspec
+from starlette.responses import Response
+
+from . import tgi, web
+from .failures import Failure, require
+from .flags import version
+from .generator import Generator
+from .sequence import Parameters, Sequence
+
+
+class StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+
+
+class Options(msgspec.Struct, kw_only=True):
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    stop: list[str] | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    ignore_eos: bool | None = None
+    logprobs: Any = None
+    presence_penalty: float | None = None
+    response_format: Any = None
+    suffix: str | None = None
+    tools: Any = None
+
+    def parameters(self) -> Parameters:
+        for name in ("logprobs", "presence_penalty", "response_format", "suffix", "tools"):
+            require(not getattr(self, name), f"`{name}` is not supported by the built-in server")
+        parameters = Parameters(
+            max_new_tokens=self.max_completion_tokens if self.max_tokens is None else self.max_tokens,
+            do_sample=self.temperature != 0,
+            temperature=self.temperature or None,
+            top_p=self.top_p,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty,
+            seed=self.seed,
+            stop=self.stop,
+            ignore_eos=self.ignore_eos,
+        )
+        parameters.check()
+        return msgspec.structs.replace(parameters, top_p=None) if self.temperature == 0 else parameters
+
+
+class CompletionRequest(Options):
+    prompt: str | list[str]
+
+
+class Part(msgspec.Struct):
+    type: str
+    text: str = ""
+
+
+class Message(msgspec.Struct):
+    role: str
+    content: str | list[Part]
+
+
+class ChatRequest(Options):
+    messages: list[Message]
+
+
+def routes(generator: Generator) -> list[web.Endpoint]:
+    envelope = {"id": "", "model": generator.settings.served_model_name, "system_fingerprint": f"{version()}-builtin"}
+    answer, refuse = partial(_answer, generator, envelope), partial(tgi.refuse, generator)
+    return [
+        web.Endpoint("/v1/completions", answer, CompletionRequest, refuse),
+        web.Endpoint("/v1/chat/completions", answer, ChatRequest, refuse),
+    ]
+
+
+async def _answer(
+    generator: Generator, envelope: dict[str, Any], request: CompletionRequest | ChatRequest
+) -> Response | web.Events:
+    received_at = time.perf_counter()
+    generator.metrics.count("request_count")
+    chat = isinstance(request, ChatRequest)
+    kind = ("chat.completion.chunk" if request.stream else "chat.completion") if chat else "text_completion"
+    envelope = {"object": kind, "created": int(time.time()), **envelope}
+    prompts = _prompts(generator, request)
+
+    def prepare() -> list[Sequence]:
+        # A chat template writes the special tokens itself.
+        return [generator.prepare(text, request.parameters(), add_special_tokens=not chat) for text in prompts]
+
+    async def events() -> web.Events:
+        try:
+            sequences = prepare()
+            async with aclosing(generator.run(sequences)) as steps:
+                async for index, (token, reason) in steps:
+                    text, usage = "" if token.special else token.text, None
+                    choice: dict[str, Any] = {"index": index, "logprobs": None}
+                    if chat:
+                        choice |= {"delta": {"role": "assistant", "content": text}, "finish_reason": _openai(reason)}
+                    else:
+                        choice |= {"text": token.text, "finish_reason": reason or ""}
+                        usage = _usage([sequences[index]]) if reason else None
+                    yield envelope | {"choices": [choice], "usage": usage}
+            if chat and request.stream_options and request.stream_options.include_usage:
+                yield envelope | {"choices": [], "usage": _usage(sequences)}
+        except Failure as failure:
+            yield {"error": {"message": tgi.describe(generator, failure)["error"], "http_status_code": 422}}
+        yield web.DONE
+
+    if request.stream:
+        return events()
+    sequences = prepare()
+    reasons = {index: reason async for index, (_, reason) in generator.run(sequences)}
+    choices = [
+        {"index": index, "logprobs": None, "finish_reason": _openai(reasons[index])}
+        | ({"message": {"role": "assistant", "content": sequence.text}} if chat else {"text": sequence.text})
+        for index, sequence in enumerate(sequences)
+    ]
+    headers = tgi.timing_headers(sequences, received_at)
+    return web.reply(envelope | {"choices": choices, "usage": _usage(sequences)}, headers=headers)
+
+
+def _prompts(generator: Generator, request: CompletionRequest | ChatRequest) -> list[str]:
+    if isinstance(request, CompletionRequest):
+        prompts = [request.prompt] if isinstance(request.prompt, str) else request.prompt
+        require(prompts, "`prompt` cannot be empty")
+        most = generator.max_client_batch_size
+        require(len(prompts) <= most, f"Number of prompts exceeds the maximum allowed batch size of {most}")
+        return prompts
+
+    require(request.messages, "`messages` cannot be empty")
+    messages = []
+    for message in request.messages:
+        parts = [Part("text", message.content)] if isinstance(message.content, str) else message.content
+        require(all(part.type == "text" for part in parts), tgi.NO_IMAGES)
+        text = "".join(part.text for part in parts)
+        in_parts = generator.checkpoint.task == "image-text-to-text"
+        messages.append({"role": message.role, "content": [{"type": "text", "text": text}] if in_parts else text})
+    if not generator.tokenizer.chat_template:
+        raise Failure("template_error", "template not found; this model has none, so use /v1/completions")
+    try:
+        return [generator.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)]
+    except Exception as error:  # A template is the model's own code, and raises what it likes.
+        raise Failure("template_error", str(error)) from error
+
+
+def _openai(reason: str | None) -> str | None:
+    return "stop" if reason == "eos_token" else reason
+
+
+def _usage(sequences: list[Sequence]) -> dict[str, int]:
+    prompt, completion = sum(len(s.prompt) for s in sequences), sum(len(s.generated) for s in sequences)
+    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}

@@ -1,0 +1,171 @@
+"""HTTP as TGI's and TEI's framework does it: bodies, keys, event streams, and cancelling when a client leaves."""
+
+import asyncio
+import hmac
+import socket
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from contextlib import aclosing, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import uvicorn
+import uvloop
+from starlette.applications import Starlette
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from .failures import Failure
+from .flags import Settings
+from .metrics import Metrics
+
+Events = AsyncGenerator[Any, None]
+DONE = msgspec.Raw(b"[DONE]")
+
+_KEEP_ALIVE_S = 15
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A handler takes the decoded body (None on GET) and returns a response or a stream of events."""
+
+    path: str
+    handler: Callable[[Any], Awaitable[Response | Events]]
+    body: type | None = None
+    on_failure: Callable[[Failure], Response] | None = None
+    public: bool = False
+
+
+def reply(content: object, status: int = 200, headers: dict[str, object] | None = None) -> Response:
+    text_headers = {name: str(value) for name, value in (headers or {}).items()}
+    return Response(msgspec.json.encode(content), status, text_headers, "application/json")
+
+
+def status_routes(info: dict[str, Any], metrics: Metrics, *, public_info: bool) -> list[Endpoint]:
+    async def health(_: None) -> Response:
+        return Response()
+
+    async def describe(_: None) -> Response:
+        return reply(info)
+
+    async def measure(_: None) -> Response:
+        return PlainTextResponse(metrics.render())
+
+    async def models(_: None) -> Response:
+        name = info["served_model_name"]
+        return reply({"object": "list", "data": [{"id": name, "object": "model", "created": 0, "owned_by": name}]})
+
+    return [
+        *(Endpoint(path, health, public=True) for path in ("/", "/health", "/ping")),
+        Endpoint("/metrics", measure, public=True),
+        Endpoint("/info", describe, public=public_info),
+        Endpoint("/v1/models", models, public=public_info),
+    ]
+
+
+def serve(endpoints: Iterable[Endpoint], settings: Settings, listener: socket.socket) -> None:
+    routes = [Route(e.path, _Handler(e, settings), methods=["POST" if e.body else "GET"]) for e in endpoints]
+    config = uvicorn.Config(
+        Starlette(routes=routes),
+        lifespan="off",
+        ws="none",
+        log_level="warning",
+        server_header=False,
+        # The default of 5 s closes a connection just as a client with a low rate reuses it.
+        timeout_keep_alive=24 * 3600,
+    )
+    server = _Server(config)
+    listener.listen(config.backlog)
+    host, port = listener.getsockname()[:2]
+    print(f"Listening on http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
+    uvloop.run(server.serve([listener]))
+
+
+class _Server(uvicorn.Server):
+    def capture_signals(self) -> Any:
+        """Keep the handlers set at start-up; uvicorn's would wait for open streams."""
+        return nullcontext()
+
+
+@dataclass(frozen=True)
+class _Handler:
+    endpoint: Endpoint
+    settings: Settings
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            body = await self._read(Request(scope, receive))
+        except ClientDisconnect:
+            return
+        if isinstance(body, Response):
+            return await body(scope, receive, send)
+
+        async def cancel_on_disconnect(task: asyncio.Task[None]) -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            task.cancel()
+
+        async with asyncio.TaskGroup() as tasks:
+            work = tasks.create_task(self._answer(body, scope, receive, send))
+            watch = tasks.create_task(cancel_on_disconnect(work))
+            work.add_done_callback(lambda _: watch.cancel())
+
+    async def _read(self, request: Request) -> Any:
+        """The decoded body, or the response that turns the request away."""
+        if self.settings.api_key and not self.endpoint.public:
+            scheme, _, key = request.headers.get("authorization", "").partition(" ")
+            if not (scheme.lower() == "bearer" and hmac.compare_digest(key.encode(), self.settings.api_key.encode())):
+                return Response(status_code=401)
+        if not self.endpoint.body:
+            return None
+        if not request.headers.get("content-type", "").lower().startswith("application/json"):
+            return PlainTextResponse("Expected request with `Content-Type: application/json`", 415)
+        content = bytearray()
+        async for chunk in request.stream():
+            content += chunk
+            if len(content) > self.settings.payload_limit:
+                return PlainTextResponse("Failed to buffer the request body: length limit exceeded", 413)
+        try:
+            return msgspec.json.decode(content, type=self.endpoint.body)
+        except msgspec.ValidationError as error:
+            return PlainTextResponse(f"Failed to deserialize the JSON body into the target type: {error}", 422)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            return PlainTextResponse(f"Failed to parse the request body as JSON: {error}", 400)
+
+    async def _answer(self, body: Any, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            answer = await self.endpoint.handler(body)
+        except Failure as failure:
+            assert self.endpoint.on_failure
+            answer = self.endpoint.on_failure(failure)
+        await (answer(scope, receive, send) if isinstance(answer, Response) else _stream(answer, send))
+
+
+async def _stream(events: Events, send: Send) -> None:
+    """The 200 leaves before the first event is asked for, so a refusal can only travel inside the stream."""
+    clock = asyncio.get_running_loop().time
+    written = clock()
+
+    async def write(chunk: bytes) -> None:
+        nonlocal written
+        written = clock()
+        await send({"type": "http.response.body", "body": chunk, "more_body": True})
+
+    async def keep_alive() -> None:
+        while True:
+            await asyncio.sleep(written + _KEEP_ALIVE_S - clock())
+            if clock() >= written + _KEEP_ALIVE_S:
+                await write(b":\n\n")
+
+    headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    comments = asyncio.create_task(keep_alive())
+    try:
+        async with aclosing(events):
+            async for event in events:
+                await write(b"data: " + msgspec.json.encode(event) + b"\n\n")
+    finally:
+        comments.cancel()
+    await send({"type": "http.response.body"})
