@@ -1,0 +1,1 @@
+"""The run folder, and every way to show it: terminal, page and exports."""

@@ -1,0 +1,154 @@
+"""The run folder: making one, finding one, and reading and writing its files."""
+
+import itertools
+import os
+import re
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from txi_backend.config.run import RunConfig
+from txi_backend.config.secrets import mask, mask_tree
+from txi_backend.errors import InputError
+from txi_backend.measuring.records import Sample
+from txi_backend.measuring.results import FORMAT, Report
+
+REPORT = "report.json"
+PAGE = "report.html"
+RECORDS = "requests.jsonl"
+SAMPLES = "samples.jsonl"
+OUTPUTS = "outputs.jsonl"
+LOG = "server.log"
+CONFIG = "config.yaml"
+
+
+def folder_name(model: str, settings: Mapping[str, Any]) -> str:
+    """`<model>-<setting>-<value>...` in characters that every file system and shell takes unquoted."""
+    parts = [mask(model).rstrip("/").rpartition("/")[2][:60]]
+    for name, value in mask_tree(dict(settings)).items():
+        text = "_".join(map(str, value)) if isinstance(value, list) else str(value).rstrip("/").rpartition("/")[2]
+        parts += [name.rpartition(".")[2], "default" if value is None else text[:40]]
+    return re.sub(r"[^A-Za-z0-9._]+", "-", "-".join(parts))[:140].strip("-.") or "run"
+
+
+def create_folder(out: Path | None, model: str, settings: Mapping[str, Any]) -> Path:
+    """A new run's folder. Its empty records file is the claim, so of two runs that race for it only one wins."""
+    folder = out or Path("txi-runs")
+    try:
+        if out is None:
+            folder = _unused(folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{folder_name(model, settings)}")
+        folder.mkdir(parents=True, exist_ok=True)
+        if _holds_run(folder):
+            raise InputError(f"{folder} already holds a run; give --out a new folder, or remove that one")
+        (folder / RECORDS).touch(exist_ok=False)
+    except OSError as error:
+        reason = "it is taken" if isinstance(error, FileExistsError) else error.strerror
+        raise InputError(f"cannot keep the run in {folder}: {reason}; give --out a new or empty folder") from None
+    return folder
+
+
+def _holds_run(folder: Path) -> bool:
+    if (folder / CONFIG).exists() and not (folder / REPORT).exists():
+        raise InputError(f"{folder} holds a {CONFIG} that the run would overwrite; give --out a new or empty folder")
+    own = any((folder / name).exists() for name in (REPORT, PAGE, RECORDS, SAMPLES, OUTPUTS, LOG))
+    return own or any(folder.glob(f"*/{REPORT}"))
+
+
+def _unused(base: Path) -> Path:
+    folder, numbers = base, itertools.count(2)
+    base.parent.mkdir(parents=True, exist_ok=True)
+    while True:
+        try:
+            folder.mkdir()
+            return folder
+        except FileExistsError:
+            folder = base.with_name(f"{base.name}-{next(numbers)}")
+
+
+def write_atomically(path: Path, *chunks: bytes) -> None:
+    """A reader, or a crash, sees the old file or the new one and never a part."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.writelines(chunks)
+        partial.replace(path)
+    except OSError as error:
+        if partial.is_file():
+            partial.unlink()
+        raise InputError(f"cannot write {path}: {error.strerror}; check the folder and its free space") from None
+
+
+def save_report(folder: Path, report: Report) -> None:
+    encoded = msgspec.json.encode(mask_tree(report.to_dict()))
+    write_atomically(folder / REPORT, msgspec.json.format(encoded), b"\n")
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def load_report(path: Path) -> Report:
+    """From a run folder, or from its report.json."""
+    file = path / REPORT if path.is_dir() else path
+    try:
+        data = file.read_bytes()
+        if (version := msgspec.json.decode(data, type=_Versioned).format) > FORMAT:
+            raise InputError(f"{file} has format {version}, and this txi reads up to {FORMAT}; upgrade txi-backend")
+        return msgspec.json.decode(data, type=Report)
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}; give a folder that `txi bench` wrote") from None
+    except msgspec.ValidationError as error:
+        raise InputError(f"{file} is not a txi report ({error}); give a folder that `txi bench` wrote") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{file} is cut short or is not JSON ({error}); copy it again, or repeat the run") from None
+
+
+def find_runs(paths: Iterable[Path]) -> list[Path]:
+    """The run folders that these name: each is a run, a run's report.json, or a folder of runs such as a matrix."""
+    runs: dict[Path, Path] = {}
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"{path} does not exist; give a folder that `txi bench` wrote")
+        folder = path.parent if path.name == REPORT and path.is_file() else path
+        found = [folder] if (folder / REPORT).is_file() else [file.parent for file in folder.glob(f"*/{REPORT}")]
+        if not found:
+            raise InputError(f"{path} is not a run: no {REPORT} is in it; give a folder that `txi bench` wrote")
+        for run in sorted(found):
+            runs.setdefault(run.resolve(), run)
+    return list(runs.values())
+
+
+def append_samples(folder: Path, samples: Iterable[Sample]) -> None:
+    with (folder / SAMPLES).open("ab") as file:
+        file.write(msgspec.json.Encoder().encode_lines(list(samples)))
+
+
+def read_samples(folder: Path, stage: int | None = None) -> list[Sample]:
+    """A line that a crash tore is left out."""
+    samples, decoder = [], msgspec.json.Decoder(Sample)
+    if (folder / SAMPLES).is_file():
+        with (folder / SAMPLES).open("rb") as file:
+            for line in file:
+                try:
+                    sample = decoder.decode(line)
+                except (msgspec.DecodeError, UnicodeDecodeError):
+                    continue
+                if stage in (None, sample.stage):
+                    samples.append(sample)
+    return samples
+
+
+def run_config(report: Report) -> RunConfig:
+    """What a saved run's figures depend on. Its server section may name files that are not on this machine."""
+    sections = {name: report.config[name] for name in ("workload", "load", "slo") if name in report.config}
+    return RunConfig(server={"model": "saved"}, **sections)
+
+
+def rebuild(folder: Path) -> Report:
+    """The saved report with every figure computed again from the records. Nothing is written."""
+    from txi_backend.measuring.reports.rebuilding import from_records
+
+    return from_records(folder)

@@ -1,0 +1,145 @@
+"""Results as tables of plain strings. The terminal, the page and Markdown each only draw them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from txi_backend.config.slo import parse_objective
+from txi_backend.measuring.reports import wording
+from txi_backend.measuring.reports.ranking import Group
+from txi_backend.measuring.reports.wording import DASH, number, size
+from txi_backend.measuring.results import Report, SloCheck, Stage
+
+LATENCIES = {"ttft_ms": "TTFT", "tpot_ms": "TPOT", "itl_ms": "ITL", "latency_ms": "Latency"}
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: list[str]
+    """A line break in a heading is where a narrow table should fold it."""
+    rows: list[list[str]]
+    text_columns: int = 1
+    """How many leading columns hold words; the rest hold figures."""
+
+
+def _table(title: str, columns: dict[str, list[str]], text_columns: int = 1) -> Table:
+    return Table(title, list(columns), [list(row) for row in zip(*columns.values(), strict=True)], text_columns)
+
+
+def _filled(columns: dict[str, list[str]]) -> dict[str, list[str]]:
+    return {name: cells for name, cells in columns.items() if any(cell != DASH for cell in cells)}
+
+
+def figure(stage: Stage, path: str) -> float | None:
+    """A stage's figure by dotted name, such as `ttft_ms.p99`."""
+    value: Any = stage
+    for name in path.split("."):
+        value = None if value is None else getattr(value, name)
+    return value  # type: ignore[no-any-return]
+
+
+def mean_figure(stages: Iterable[Stage], path: str) -> float | None:
+    values = [value for stage in stages if (value := figure(stage, path)) is not None]
+    return fmean(values) if values else None
+
+
+def report_tables(report: Report) -> list[Table]:
+    """Throughput, latency, the SLO and resources; those with nothing to show are left out."""
+    stages = report.stages
+
+    def column(path: str) -> list[str]:
+        return [number(figure(stage, path)) for stage in stages]
+
+    throughput = {
+        "Time\ns": column("duration_s"),
+        "OK": column("requests.ok"),
+        "Failed": column("requests.failed"),
+        **({"Cancelled": column("requests.cancelled")} if any(s.requests.cancelled for s in stages) else {}),
+        "Requests\n/s": column("throughput.requests_per_s"),
+    }
+    if wording.job(report) == "generate":
+        throughput["Input\ntokens/s"] = column("throughput.input_tokens_per_s")
+        throughput["Output\ntokens/s"] = column("throughput.output_tokens_per_s")
+        shown = [(field, statistic) for field in LATENCIES for statistic in ("p50", "p99")]
+    else:
+        throughput["Inputs\n/s"] = column("throughput.inputs_per_s")
+        throughput["Input\ntokens/s"] = column("throughput.input_tokens_per_s")
+        shown = [("latency_ms", statistic) for statistic in ("mean", "p50", "p90", "p95", "p99", "max")]
+    resources = {
+        "Peak GPU\nmemory": [size(stage.resources.peak_gpu_memory_bytes) for stage in stages],
+        "Peak server\nmemory": [size(stage.resources.peak_server_memory_bytes) for stage in stages],
+        "Joules\n/token": column("resources.joules_per_token"),
+        "Cost\n/M tokens": column("resources.cost_per_million_tokens"),
+    }
+    sections = {
+        "Throughput": throughput,
+        "Latency (ms)": {f"{LATENCIES[field]}\n{stat}": column(f"{field}.{stat}") for field, stat in shown},
+        "SLO": _slo_columns(stages),
+        "Resources": _filled(resources),
+    }
+    labels = [
+        label if stage.valid else f"{label} invalid"
+        for label, stage in zip(wording.stage_labels(report), stages, strict=True)
+    ]
+    return [_table(title, {"Load": labels, **columns}) for title, columns in sections.items() if columns and stages]
+
+
+def _slo_columns(stages: Sequence[Stage]) -> dict[str, list[str]]:
+    columns = {
+        objective: [next((_check(c) for c in stage.slo if c.objective == objective), DASH) for stage in stages]
+        for objective in dict.fromkeys(check.objective for stage in stages for check in stage.slo)
+    }
+    return columns and {
+        **columns,
+        "Goodput\nrequests/s": [number(stage.goodput_per_s) for stage in stages],
+        "Result": [wording.stage_status(stage) for stage in stages],
+    }
+
+
+def _check(check: SloCheck) -> str:
+    if check.value is None:
+        return DASH
+    share = parse_objective(check.objective).metric == "error_rate"
+    return f"{number(check.value * 100)}%" if share else f"{number(check.value)} ms"
+
+
+def ranking_table(group: Group) -> Table:
+    entries = group.entries
+
+    def column(path: str) -> list[str]:
+        return [number(mean_figure(entry.stages, path)) for entry in entries]
+
+    columns = {
+        "#": [str(place) if entry.within_slo else DASH for place, entry in enumerate(entries, 1)],
+        "Variant": [entry.label for entry in entries],
+        "Load": [wording.load_label(entry.stages[0].load) for entry in entries],
+        group.unit.capitalize().replace(" ", "\n"): [number(entry.pace) for entry in entries],
+    }
+    optional = {
+        "TTFT\np99 ms": column("ttft_ms.p99"),
+        "Latency\np99 ms": column("latency_ms.p99"),
+        "Cost/M\ntokens": column("resources.cost_per_million_tokens"),
+        "SLO": [("met" if entry.within_slo else "missed") if entry.stages[0].slo else DASH for entry in entries],
+    }
+    return _table(f"Ranking ({group.job})", columns | _filled(optional), text_columns=3)
+
+
+def footnotes(report: Report) -> list[str]:
+    """The workload, the errors and the start-up, a line each."""
+    lines, workload = [], report.workload
+    lengths = [("input", workload.avg_isl, workload.max_isl), ("output", workload.avg_osl, workload.max_osl)]
+    if known := [f"{name} {number(mean)} (max {number(most)})" for name, mean, most in lengths if mean is not None]:
+        lines.append(f"Tokens a request: {', '.join(known)}")
+    for label, stage in zip(wording.stage_labels(report), report.stages, strict=True):
+        if stage.errors:
+            lines.append(f"Errors at {label}: {', '.join(f'{n:,} {cause}' for cause, n in stage.errors.items())}")
+    if steps := startup_steps(report):
+        lines.append(f"Start-up: {', '.join(f'{name} {number(seconds)} s' for name, seconds in steps.items())}")
+    return lines
+
+
+def startup_steps(report: Report) -> dict[str, float]:
+    steps = {name.replace("_", " "): getattr(report.startup_s, name) for name in report.startup_s.__struct_fields__}
+    return {name: seconds for name, seconds in steps.items() if seconds is not None}

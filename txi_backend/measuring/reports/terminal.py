@@ -1,0 +1,82 @@
+"""Draws reports, rankings and comparisons for a terminal. Strings reach rich only as `Text`, never as markup."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import Console
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from txi_backend.measuring.reports import tables, wording
+from txi_backend.measuring.reports.ranking import conclusion, rank
+from txi_backend.measuring.results import Report
+
+if TYPE_CHECKING:
+    from txi_backend.measuring.compare.changes import Comparison
+
+_TONES = {"good": "green", "warn": "yellow", "bad": "red"}
+_CELL_STYLES = {"met": "green", "better": "green", "missed": "red", "invalid": "red", "worse": "red"}
+
+
+def plain(text: str) -> str:
+    """Safe to write to a terminal: no secret and no escape sequence. Give it to rich with `markup=False`."""
+    return wording.printable(text)
+
+
+def print_report(report: Report, console: Console) -> None:
+    console.print(Text(plain(wording.title(report)), "bold"))
+    for table in tables.report_tables(report):
+        _print_table(table, console)
+    console.print()
+    for line in tables.footnotes(report):
+        console.print(Text(plain(line), "dim"))
+    _print_labelled("warning", wording.warnings(report), "yellow", console)
+    _print_verdict(wording.verdict(report), console)
+
+
+def print_ranking(reports: Sequence[Report], console: Console) -> None:
+    ranking = rank(reports)
+    for group in ranking.groups:
+        _print_table(tables.ranking_table(group), console)
+    console.print()
+    _print_labelled("not ranked", [f"{label}: {why}" for label, why in ranking.unranked], "red", console)
+    _print_labelled("note", ranking.notes, "yellow", console)
+    for group in ranking.groups:
+        _print_verdict(conclusion(group), console)
+
+
+def print_comparison(comparison: "Comparison", console: Console) -> None:
+    from txi_backend.measuring.compare.summary import comparison_tables, comparison_verdict
+
+    console.print(Text(plain(f"A: {comparison.a}\nB: {comparison.b}"), "bold"), soft_wrap=True)
+    if not comparison.differences:
+        console.print(Text("\nThe set-ups are the same."))
+    for table in comparison_tables(comparison):
+        _print_table(table, console)
+    console.print()
+    _print_labelled("note", comparison.notes, "yellow", console)
+    _print_verdict(comparison_verdict(comparison), console)
+
+
+def _print_verdict(verdict: wording.Verdict, console: Console) -> None:
+    headline = Text(plain(verdict.headline) + ".", f"bold {_TONES[verdict.tone]}")
+    console.print(Text.assemble(headline, " ", plain(verdict.detail)))
+
+
+def _print_labelled(label: str, lines: Iterable[str], style: str, console: Console) -> None:
+    for line in lines:
+        console.print(Text.assemble((f"{label}: ", style), plain(line)))
+
+
+def _print_table(table: tables.Table, console: Console) -> None:
+    drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for index, heading in enumerate(table.header):
+        words = index < table.text_columns
+        # Words fold, so that a long name is never what cuts a figure short.
+        width = None if words else max(len(row[index]) for row in table.rows)
+        drawn.add_column(Text(plain(heading)), justify="left" if words else "right", overflow="fold", min_width=width)
+    for row in table.rows:
+        drawn.add_row(*(Text(plain(cell), _CELL_STYLES.get(cell, "")) for cell in row))
+    console.print(Text("\n" + plain(table.title), "bold cyan"))
+    console.print(drawn)

@@ -1,0 +1,161 @@
+"""How figures, loads, runs and verdicts read, the same in the terminal, on the page and in Markdown."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any, Literal
+
+from txi_backend.config.secrets import mask
+from txi_backend.measuring.records import StageLoad
+from txi_backend.measuring.results import Report, Stage
+
+DASH = "-"
+
+# Control characters start escape sequences, the bidirectional ones reorder text, and surrogates cannot be encoded.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """The text without secrets, and with control characters other than newline and tab spelled out."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], mask(text).replace("\r\n", "\n"))
+
+
+def number(value: float | None) -> str:
+    """Three significant digits, but every digit before the point."""
+    if value is None:
+        return DASH
+    if isinstance(value, int) or abs(value) >= 99.95 or value == 0:
+        return f"{value:,.0f}"
+    return f"{value:#.3g}"
+
+
+def size(size_bytes: float | None) -> str:
+    if size_bytes is None:
+        return DASH
+    return f"{number(size_bytes / 2**30)} GiB" if size_bytes >= 2**30 else f"{number(size_bytes / 2**20)} MiB"
+
+
+def setting(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Every leaf under its dotted name."""
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def load_label(load: StageLoad) -> str:
+    """Short enough for a table: `c=8`, `5/s`, or `5/s c=8` for a rate with a cap."""
+    parts = [f"{load.rate:g}/s" if load.rate else "", f"c={load.concurrency}" if load.concurrency else ""]
+    return " ".join(filter(None, parts)) or "open"
+
+
+def load_phrase(load: StageLoad) -> str:
+    if load.rate:
+        return f"{load.rate:g} requests/s" + (f" (at most {load.concurrency} open)" if load.concurrency else "")
+    return f"concurrency {load.concurrency}" if load.concurrency else "unlimited concurrency"
+
+
+def stage_labels(report: Report) -> list[str]:
+    """A load that occurs again, in repeats or in a search, is numbered from its second time."""
+    labels = [load_label(stage.load) for stage in report.stages]
+    return [f"{label} #{n + 1}" if (n := labels[:i].count(label)) else label for i, label in enumerate(labels)]
+
+
+def model_name(report: Report) -> str:
+    server = report.config.get("server") or {}
+    return setting(report.server.model or server.get("model") or server.get("url") or "unknown model")
+
+
+def title(report: Report) -> str:
+    server = report.server
+    engine = " ".join(filter(None, [server.engine, server.version]))
+    gpus = [str(device.get("name") or "GPU") for device in server.devices]
+    hardware = ", ".join(f"{gpus.count(name)} x {name}" for name in dict.fromkeys(gpus))
+    details = ", ".join(filter(None, [engine, hardware]))
+    return model_name(report) + (f" ({details})" if details else "")
+
+
+def run_labels(reports: Sequence[Report]) -> list[str]:
+    """A distinct name for each run: its variant, else its model, else its folder."""
+    variants = [", ".join(f"{k.rpartition('.')[2]}={setting(v)}" for k, v in r.variant.items()) for r in reports]
+    labels = [variant or model_name(report) for variant, report in zip(variants, reports, strict=True)]
+    folders = [PurePath(report.folder or "").name for report in reports]
+    if len(set(labels)) == len(labels):
+        return labels
+    if all(folders) and len(set(folders)) == len(folders):
+        return folders
+    return [f"{label} ({index + 1})" for index, label in enumerate(labels)]
+
+
+def job(report: Report) -> str:
+    return report.server.job or ("generate" if any(stage.tokens.output for stage in report.stages) else "embed")
+
+
+def pace_unit(reports: Sequence[Report]) -> tuple[str, str]:
+    """The field of `Throughput` by which runs of one job are judged, and its unit."""
+    if job(reports[0]) != "generate":
+        return "inputs_per_s", "inputs/s"
+    counted = any(stage.throughput.output_tokens_per_s is not None for report in reports for stage in report.stages)
+    return ("output_tokens_per_s", "output tokens/s") if counted else ("requests_per_s", "requests/s")
+
+
+def stage_status(stage: Stage) -> str:
+    if not stage.valid:
+        return "invalid"
+    if not stage.slo:
+        return "ok"
+    return "met" if all(check.met for check in stage.slo) else "missed"
+
+
+def searched(report: Report) -> bool:
+    return bool((report.config.get("load") or {}).get("search"))
+
+
+@dataclass(frozen=True)
+class Verdict:
+    tone: Literal["good", "warn", "bad"]
+    headline: str
+    detail: str
+
+
+def verdict(report: Report) -> Verdict:
+    def where(status: str) -> str:
+        return ", ".join(dict.fromkeys(load_phrase(s.load) for s in report.stages if stage_status(s) == status))
+
+    slo = ", ".join(report.config.get("slo") or [])
+    if report.error:
+        return Verdict("bad", "Failed", report.error)
+    if not report.complete:
+        return Verdict("bad", "Incomplete", f"The run stopped early; stages measured: {len(report.stages)}.")
+    if not report.valid:
+        place = f" at {where('invalid')}" if where("invalid") else ""
+        return Verdict("bad", "Invalid", f"The figures{place} cannot be trusted; the warnings say why.")
+    if report.slo_met is False:
+        detail = f"No load tried met {slo}." if searched(report) else f"{slo} does not hold at {where('missed')}."
+        return Verdict("bad", "SLO missed", detail)
+    tone: Literal["good", "warn"] = "warn" if warnings(report) else "good"
+    if report.capacity:
+        return Verdict(tone, f"Capacity: {load_phrase(report.capacity)}", f"The highest load that met {slo}.")
+    if report.slo_met:
+        return Verdict(tone, "SLO met", f"{slo} holds at every load.")
+    ok, failed = sum(s.requests.ok for s in report.stages), sum(s.requests.failed for s in report.stages)
+    return Verdict(tone, "Valid", f"{ok:,} of {ok + failed:,} requests succeeded.")
+
+
+def warnings(report: Report) -> list[str]:
+    """Each warning once, after the stages that raised it."""
+    places: dict[str, list[str]] = {notice.message: [] for notice in report.warnings}
+    for label, stage in zip(stage_labels(report), report.stages, strict=True):
+        for notice in stage.warnings:
+            # The run's own list may repeat a stage's warning behind a prefix.
+            for copy in [text for text, labels in places.items() if not labels and text.endswith(notice.message)]:
+                del places[copy]
+            places.setdefault(notice.message, []).append(label)
+    return [f"{', '.join(labels)}: {text}" if labels else text for text, labels in places.items()]

@@ -1,0 +1,105 @@
+"""Finds the highest load that meets the SLO: bracket it, bisect the bracket, then run the answer again."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from txi_backend.config.values import Notice
+from txi_backend.measuring.records import StageLoad
+from txi_backend.measuring.results import Stage
+
+MAX_STAGES = 24
+BOUNDS = {"concurrency": (1, 16384), "rate": (1 / 16, 65536)}
+_GROWTH = 4
+_PRECISION = 1.06
+_KEEPING_UP = 0.95
+
+
+def search(
+    by: Literal["concurrency", "rate"],
+    start: StageLoad | None,
+    run: Callable[[StageLoad], Stage],
+    warn: Callable[[Notice], None] = lambda notice: None,
+) -> StageLoad | None:
+    """The capacity, or None if no load meets the SLO. `warn` hears when the answer is only a lower bound."""
+    cap = start.concurrency if start else None
+
+    def as_load(level: float) -> StageLoad:
+        return StageLoad(cap, float(level)) if by == "rate" else StageLoad(int(level))
+
+    first = (start and getattr(start, by)) or 1
+    bounds = min(BOUNDS[by][0], first), max(BOUNDS[by][1], first)
+    outcomes: dict[float, list[bool]] = {}
+    stages: list[Stage] = []
+    level: float | None = first
+    while level is not None and len(stages) < MAX_STAGES:
+        stage = run(as_load(level))
+        stages.append(stage)
+        passed = stage.valid and all(check.met for check in stage.slo) and (by != "rate" or _keeps_up(stage, stages))
+        outcomes.setdefault(level, []).append(passed)
+        level = _next_level(outcomes, bounds, by == "concurrency", hurry=len(stages) >= MAX_STAGES - 3)
+
+    low, high = _bracket(outcomes)
+    if low is None:
+        return None
+    if high is None:
+        warn(Notice("search_bound", f"the search stops at {by} {low:g}, which met the SLO; the capacity is higher"))
+    elif level is not None or not _close(low, high, by == "concurrency"):
+        advice = "the results vary between stages; lengthen them with --duration"
+        warn(Notice("search_unsettled", f"the search ended between {by} {low:g} and {high:g}: {advice}"))
+    elif not any(stage.valid for stage in stages if stage.load == as_load(high)):
+        advice = "its warnings say whether the server or the client gave out"
+        warn(Notice("search_invalid_above", f"the search ended on an invalid stage at {by} {high:g}; {advice}"))
+    return as_load(low)
+
+
+def _bracket(outcomes: dict[float, list[bool]]) -> tuple[float | None, float | None]:
+    """The lowest level that fails, and the highest below it that passes. A level passes if most of its runs did."""
+    high = min((level for level, runs in outcomes.items() if 2 * sum(runs) <= len(runs)), default=None)
+    return max((level for level in outcomes if high is None or level < high), default=None), high
+
+
+def _close(low: float, high: float, whole: bool) -> bool:
+    return high <= low * _PRECISION or (whole and high - low <= 1)
+
+
+def _next_level(
+    outcomes: dict[float, list[bool]], bounds: tuple[float, float], whole: bool, hurry: bool
+) -> float | None:
+    """None when the search is over. In a hurry, the stages left go to confirming what is known."""
+
+    def rounded(level: float) -> float:
+        return min(max(round(level) if whole else float(f"{level:.3g}"), bounds[0]), bounds[1])
+
+    for level, runs in outcomes.items():
+        if 2 * sum(runs) == len(runs):
+            return level
+    low, high = _bracket(outcomes)
+    if low is None:
+        lowest = min(outcomes)
+        if lowest > bounds[0]:
+            return rounded(lowest / _GROWTH)
+        return lowest if len(outcomes[lowest]) < 2 else None
+    if not hurry and high is None and low < bounds[1]:
+        return rounded(low * _GROWTH)
+    if not hurry and high is not None and not _close(low, high, whole):
+        return rounded((low * high) ** 0.5)
+    if len(outcomes[low]) < 2:
+        return low
+    # One hiccup must not cap the answer: a failure that no failure just above it bears out is run again.
+    if high and len(outcomes[high]) < 2 and not any(high < level <= high * _PRECISION for level in outcomes):
+        return high
+    return None
+
+
+def _keeps_up(stage: Stage, stages: list[Stage]) -> bool:
+    """False when replies came slower than the rate and a backlog shows in the latency.
+
+    Either sign alone misleads: random arrivals can fall short of their rate, and batching slows replies.
+    """
+    if not (stage.latency_ms and stage.duration_s and stage.load.rate):
+        return False
+    unqueued_s = min(other.latency_ms.p50 for other in stages if other.latency_ms) / 1000
+    waited_s = (stage.latency_ms.p99 + (stage.send_lag_ms.p99 if stage.send_lag_ms else 0)) / 1000 - unqueued_s
+    answered = stage.requests.ok + stage.requests.failed
+    slow = answered < _KEEPING_UP * stage.load.rate * (stage.duration_s - unqueued_s)
+    return not (slow and waited_s > (1 - _KEEPING_UP) * stage.duration_s)
