@@ -1,0 +1,1 @@
+"""What each request holds: synthetic prompts, datasets and traces."""

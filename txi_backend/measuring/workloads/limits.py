@@ -1,0 +1,76 @@
+"""Fits defaults to what the server allows, and refuses what the user asked for beyond it, before any load."""
+
+from txi_backend.config.run import WorkloadConfig
+from txi_backend.config.values import Job, Notice, Target
+from txi_backend.errors import InputError
+
+INPUT_TOKENS = 128
+OUTPUT_TOKENS = 64
+BATCH_SIZE = 8
+LONGEST_TOKENS = 10_000_000
+"""No prompt is written beyond this, so that a slip of the finger cannot fill the memory."""
+TEMPLATE_TOKENS = 64
+"""Room left for a chat template, which only the server applies."""
+PAYLOAD_BYTES = 2_000_000
+"""The default limit on a request's body in TGI and TEI, which neither reports."""
+
+
+def batch_size(config: WorkloadConfig, job: Job) -> int:
+    """Inputs per request, before a server's own limit lowers the default."""
+    if job == "generate" and (config.batch_size or 1) > 1:
+        raise InputError(
+            f"batch_size is {config.batch_size}, but a generation request holds one prompt and the server forms its "
+            f"own batches; use --concurrency {config.batch_size} instead"
+        )
+    return config.batch_size or (1 if job == "generate" else BATCH_SIZE)
+
+
+def fitted_batch_size(config: WorkloadConfig, target: Target) -> int:
+    size, limit = batch_size(config, target.job), batch_limit(target)
+    if limit and size > limit and config.batch_size:
+        raise InputError(
+            f"batch_size is {size}, but the server takes at most {limit} inputs a request; lower --batch-size, or "
+            "start the server with a higher max_client_batch_size and max_concurrent_requests"
+        )
+    return min(size, limit or size)
+
+
+def batch_limit(target: Target) -> int | None:
+    """TEI counts each input of a request against its limit on concurrent requests."""
+    limits = [target.max_client_batch_size, target.max_concurrent_requests if target.dialect == "tei" else None]
+    return min(filter(None, limits), default=None)
+
+
+def input_limit(target: Target) -> int | None:
+    """The longest input, with room for one generated token."""
+    total = target.max_total_tokens and target.max_total_tokens - (target.job == "generate")
+    return min(filter(None, (target.max_input_tokens, total)), default=None)
+
+
+def excess(target: Target, input_tokens: int, output_tokens: int) -> str | None:
+    """Which of the server's limits a request passes, if any."""
+    if target.max_total_tokens and input_tokens + output_tokens > target.max_total_tokens:
+        asked = f"{input_tokens} input and {output_tokens} output" if output_tokens else f"{input_tokens} input"
+        return f"{asked} tokens exceed the server's limit of {target.max_total_tokens} in all (max_total_tokens)"
+    if target.max_input_tokens and input_tokens > target.max_input_tokens:
+        return f"{input_tokens} input tokens exceed the server's limit of {target.max_input_tokens} (max_input_tokens)"
+    return None
+
+
+def refuse_or_warn(target: Target, problem: str, remedy: str) -> Notice:
+    """TEI cuts an over-long input and answers; every other server fails the request."""
+    if target.dialect != "tei":
+        raise InputError(f"{problem}; {remedy}, or start the server with a higher limit")
+    effect = "The server cuts such inputs, or refuses them if truncation is off; the figures count the tokens it read"
+    return Notice("input_over_limit", f"{problem}. {effect}. To avoid this, {remedy}.")
+
+
+def payload_warnings(target: Target, size_bytes: int) -> list[Notice]:
+    """Only a warning, since the server may have been started with a higher limit."""
+    if target.engine not in ("tgi", "tei") or size_bytes <= PAYLOAD_BYTES:
+        return []
+    message = (
+        f"A request holds up to about {size_bytes / 1e6:.1f} MB, and {target.engine} refuses more than 2 MB unless "
+        "started with a higher --payload-limit. Raise it, or lower --batch-size or the input length."
+    )
+    return [Notice("large_payload", message)]

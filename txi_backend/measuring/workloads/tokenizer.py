@@ -1,0 +1,108 @@
+"""Finds the model's tokenizer: in a file or folder, in the Hub cache, or on the Hub within a deadline."""
+
+from __future__ import annotations
+
+import os
+import re
+import threading
+from concurrent.futures import Future
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from txi_backend.config.secrets import mask
+from txi_backend.config.values import Notice
+from txi_backend.errors import InputError
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+_FILE = "tokenizer.json"
+_HUB_ID = re.compile(r"(?!.*(?:\.\.|--|\.(?:gguf|json)$))(?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+_ANSWER_S = 3.0
+_DOWNLOAD_S = 60.0
+
+
+def find_tokenizer(chosen: str | None, launched: str | None, served: str) -> tuple[Tokenizer | None, list[Notice]]:
+    """The tokenizer that the user chose, or else the model's. Only the user's own choice is an error when missing."""
+    name = chosen or launched or served
+    try:
+        # A served name without an owner is nearly always a label such as "default", which the Hub need not hear of.
+        return _load(_locate(name, ask_hub=bool(chosen or launched) or "/" in name)), []
+    except LookupError as error:
+        cause = mask(f"no tokenizer for {name!r}: {error}")
+        if chosen:
+            raise InputError(f"{cause}; give --tokenizer a Hub id, a {_FILE} or the folder that holds one") from None
+        advice = "Lengths are counted in words, so the server may count more tokens. Give --tokenizer for exact lengths"
+        return None, [Notice("no_tokenizer", f"There is {cause}. {advice}.")]
+
+
+def _locate(name: str, ask_hub: bool) -> Path:
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib raises on an unknown user)
+    if os.path.exists(path):  # noqa: PTH110 (pathlib raises on a name that is too long or forbidden)
+        file = path / _FILE if path.is_dir() else path if path.suffix == ".json" else path.with_name(_FILE)
+        if not os.path.isfile(file):  # noqa: PTH113
+            raise LookupError(f"{file.parent} has no {_FILE}")
+        return file
+    if _HUB_ID.fullmatch(name):
+        if cached := _in_hub_cache(name):
+            return cached
+        if ask_hub:
+            return _download(name)
+    raise LookupError("it names no local path and no Hub repository")
+
+
+def _in_hub_cache(name: str) -> Path | None:
+    """Read from the cache's documented layout, because importing the Hub client takes half of a short run."""
+    environ = os.environ
+    home = environ.get("HF_HOME") or Path(environ.get("XDG_CACHE_HOME") or "~/.cache") / "huggingface"
+    cache = environ.get("HF_HUB_CACHE") or environ.get("HUGGINGFACE_HUB_CACHE") or Path(home) / "hub"
+    repository = Path(cache).expanduser() / f"models--{name.replace('/', '--')}"
+    try:
+        files = [file for file in repository.glob(f"snapshots/*/{_FILE}") if file.is_file()]
+        main = repository / "refs" / "main"
+        commit = main.read_text().strip() if main.is_file() else None
+        return max(files, key=lambda file: (file.parent.name == commit, file.lstat().st_mtime), default=None)
+    except OSError:
+        return None
+
+
+def _download(name: str) -> Path:
+    import huggingface_hub as hub
+
+    answered = threading.Event()
+    result: Future[str] = Future()
+
+    def download() -> None:
+        try:
+            # The download retries for long when offline; this call fails at once.
+            hub.get_hf_file_metadata(hub.hf_hub_url(name, _FILE), timeout=_ANSWER_S)
+            answered.set()
+            result.set_result(hub.hf_hub_download(name, _FILE))
+        except Exception as error:
+            result.set_exception(error)
+            answered.set()
+
+    # The client's own time-outs cover neither name resolution nor a trickling reply.
+    threading.Thread(target=download, daemon=True).start()
+    try:
+        return Path(result.result(_DOWNLOAD_S if answered.wait(_ANSWER_S) else 0))
+    except TimeoutError:
+        raise LookupError("the Hub did not answer in time") from None
+    except Exception as error:
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status in (401, 403, 404):
+            raise LookupError(f"the Hub has no {_FILE} under that name, or it needs HF_TOKEN") from None
+        raise LookupError(f"the Hub cannot be reached ({status or type(error).__name__})") from None
+
+
+def _load(file: Path) -> Tokenizer:
+    from tokenizers import Tokenizer
+
+    try:
+        tokenizer = Tokenizer.from_file(str(file))
+    except Exception as error:  # the library raises nothing narrower
+        raise LookupError(f"{file} cannot be read as a tokenizer ({error})") from None
+    # Sentence-transformers files pad and cut every text to one length, which would hide its true one.
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer

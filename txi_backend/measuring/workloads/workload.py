@@ -1,0 +1,94 @@
+"""Opens the workload that a config describes, for one server."""
+
+import random
+from collections.abc import Iterator
+from typing import Protocol
+
+from txi_backend.config.lengths import parse_lengths
+from txi_backend.config.run import WorkloadConfig
+from txi_backend.config.values import Job, Notice, Reporter, Target
+from txi_backend.errors import InputError
+from txi_backend.measuring.results import WorkloadFacts
+from txi_backend.measuring.workloads import limits
+from txi_backend.measuring.workloads.limits import batch_size
+from txi_backend.measuring.workloads.synthetic import Synthetic
+from txi_backend.measuring.workloads.tokenizer import find_tokenizer
+from txi_backend.measuring.workloads.writer import Writer
+from txi_backend.protocols.prompt import Prompt
+
+__all__ = ["Workload", "batch_size", "check_workload", "longest_request", "open_workload"]
+
+
+class Workload(Protocol):
+    """A supply of prompts. One serves a whole run, so that no stage repeats the warm-up or another stage."""
+
+    api: str
+    """`native`, `completions` or `chat`."""
+    seed: int
+    """The config's, or the one drawn in its place. It gives the same prompts again."""
+    warnings: list[Notice]
+    summary: WorkloadFacts | None
+    """Of a dataset."""
+    size: int | None
+    """A dataset's usable rows."""
+    reused: int
+    """How many of the prompts taken so far were repeats."""
+
+    def take(self, count: int) -> Iterator[Prompt]:
+        """The next prompts. A dataset goes on where it stopped, and wraps."""
+
+    def trace(self) -> Iterator[Prompt]:
+        """Every row once, in order of time, with `due_s`."""
+
+
+def open_workload(config: WorkloadConfig, target: Target, tokenizer: str | None, reporter: Reporter) -> Workload:
+    """Raises `InputError` for what this server cannot take. `tokenizer` is the launch's: a path or a Hub id."""
+    _check_settings(config)
+    api = _api(config, target)
+    limits.fitted_batch_size(config, target)
+    seed = random.SystemRandom().randrange(2**31) if config.seed is None else config.seed
+    found, warnings = find_tokenizer(config.tokenizer, tokenizer, target.model)
+    # On the chat route the template brings the special tokens.
+    specials = found.num_special_tokens_to_add(target.job == "rerank") if found and api != "chat" else 0
+    writer = Writer(found, seed, config.shared_prefix_tokens)
+    if found and not writer.exact:
+        message = "This tokenizer has no words of one token, so lengths are counted in words; the server counts more."
+        warnings.append(Notice("inexact_lengths", message))
+    workload = Synthetic(config, target, api, seed, writer, specials)
+    workload.warnings[:0] = warnings
+    return workload
+
+
+def check_workload(config: WorkloadConfig) -> None:
+    """Refuses what is wrong whatever the server."""
+    _check_settings(config)
+
+
+def longest_request(config: WorkloadConfig, job: Job) -> int | None:
+    """The most tokens that one sequence will hold. None for a dataset, whose text needs a tokenizer."""
+    if config.dataset:
+        return None
+    tokens = parse_lengths(config.input_tokens or limits.INPUT_TOKENS + config.shared_prefix_tokens).high
+    if job == "generate":
+        tokens += parse_lengths(config.output_tokens or limits.OUTPUT_TOKENS).high
+        tokens += limits.TEMPLATE_TOKENS if config.api == "chat" else 0
+    return tokens
+
+
+def _check_settings(config: WorkloadConfig) -> None:
+    if config.dataset and config.shared_prefix_tokens:
+        raise InputError("shared_prefix_tokens shapes synthetic prompts; drop it, or drop the dataset")
+    longest = max(config.shared_prefix_tokens, parse_lengths(config.input_tokens or 1).high)
+    if longest > limits.LONGEST_TOKENS:
+        raise InputError(f"txi writes inputs of up to {limits.LONGEST_TOKENS:,} tokens; {longest:,} were asked for")
+
+
+def _api(config: WorkloadConfig, target: Target) -> str:
+    if target.job != "generate":
+        if config.output_tokens:
+            raise InputError(f"the server's job is to {target.job}, so it generates no tokens; drop --output-tokens")
+        if config.api == "chat":
+            raise InputError(f"the server's job is to {target.job}, so it has no chat route; drop --api")
+    elif config.api == "native" and target.dialect == "openai":
+        raise InputError("this server has only OpenAI-style routes; use --api completions or --api chat")
+    return config.api or ("completions" if target.dialect == "openai" else "native")
