@@ -43,6 +43,7 @@ class Reporter:
 
     say: Say = lambda line: None
     progress: Progress = lambda label, done, total: None
+    warn: Callable[[Notice], None] = lambda notice: None
 
 
 @dataclass(frozen=True)
