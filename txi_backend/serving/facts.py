@@ -25,6 +25,15 @@ class Gpu:
     used_bytes: int | None = None
     holders: tuple[str, ...] = ()
     """Who uses it, as text for the user."""
+    host_index: int | None = None
+    """`index` as it would be with no visibility variable set."""
+    mig: int | None = None
+    """Which MIG instance this is. The instances of a card share its `index`."""
+    integrated: bool = False
+    groups: tuple[str, ...] = ()
+    """The numeric groups that own its device nodes."""
+    denied: str | None = None
+    """Why this user's own processes cannot open it, with the remedy. A root daemon's containers still can."""
 
     @property
     def key(self) -> str:
@@ -37,6 +46,8 @@ class Inventory:
     gpus: tuple[Gpu, ...] = ()
     problems: tuple[str, ...] = ()
     """Why a GPU that the host seems to have is not listed or cannot be used, each with its remedy."""
+    notes: tuple[str, ...] = ()
+    """GPUs that are out of reach by someone's choice: masked, not passed into this container, or given no driver."""
 
 
 @dataclass(frozen=True)
