@@ -1,0 +1,126 @@
+"""NVIDIA GPUs, from NVML. Any single query may be unsupported (MIG, WSL, unified memory), which gives None."""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from txi_backend.serving.devices import sysfs
+from txi_backend.serving.facts import Gpu, Inventory
+
+PCI_VENDOR = "0x10de"
+
+
+def ask(function: str, *args: object) -> Any:
+    """The answer of an NVML function, or None where it has none."""
+    import pynvml
+
+    try:
+        return getattr(pynvml, function)(*args)
+    except pynvml.NVMLError:
+        return None
+
+
+@contextmanager
+def session() -> Iterator[int]:
+    """Keeps NVML open. Gives the error code of its start, 0 for none."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        code = 0
+    except pynvml.NVMLError as error:
+        code = error.value
+    try:
+        yield code
+    finally:
+        if not code:
+            ask("nvmlShutdown")
+
+
+def discover(root: Path) -> Inventory:
+    """The GPUs in NVML order, before any visibility variable. A MIG card is listed as its instances."""
+    try:
+        # Far cheaper than importing the binding only to learn that there is no driver.
+        ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        if not (root / "dev/nvidiactl").exists():
+            return Inventory()
+        problem = (
+            "The NVIDIA driver is loaded but its libnvidia-ml.so.1 cannot be; install the driver's utilities "
+            "(nvidia-smi must work), or in a container add `utility` to NVIDIA_DRIVER_CAPABILITIES."
+        )
+        return Inventory(problems=(problem,))
+    with session() as code:
+        return _not_started(root, code) if code else _listed(root)
+
+
+def _not_started(root: Path, code: int) -> Inventory:
+    import pynvml
+
+    # Many images carry the library whether or not the machine has a card.
+    if code == pynvml.NVML_ERROR_DRIVER_NOT_LOADED and not sysfs.pci_gpus(root, PCI_VENDOR):
+        return Inventory()
+    remedy = {
+        pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "reboot, to load the driver that was installed",
+        pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "load or reinstall the driver, or in a container add --gpus",
+        pynvml.NVML_ERROR_NO_PERMISSION: "give this user access to /dev/nvidia*",
+    }.get(code, "run nvidia-smi to see why")
+    return Inventory(problems=(f"NVIDIA's driver does not answer ({pynvml.NVMLError(code)}); {remedy}.",))
+
+
+def _listed(root: Path) -> Inventory:
+    import pynvml
+
+    count = ask("nvmlDeviceGetCount")
+    if count is None:
+        return Inventory(problems=("NVIDIA's driver cannot list its GPUs; run nvidia-smi to see why.",))
+    gpus: list[Gpu] = []
+    problems: list[str] = []
+    hidden = 0
+    for number in range(count):
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByIndex(number)
+        except pynvml.NVMLError as error:
+            if error.value == pynvml.NVML_ERROR_NO_PERMISSION:
+                hidden += 1  # By a cgroup, as under Slurm: CUDA does not count it either.
+            else:
+                problems.append(f"NVIDIA GPU {number} does not answer ({error}); check nvidia-smi and the kernel log.")
+            continue
+        card = _card(number - hidden, handle)
+        if not (ask("nvmlDeviceGetMigMode", handle) or [0])[0]:
+            gpus.append(_filled(root, card, handle))
+            continue
+        slots = range(ask("nvmlDeviceGetMaxMigDeviceCount", handle) or 0)
+        found = [(slot, ask("nvmlDeviceGetMigDeviceHandleByIndex", handle, slot)) for slot in slots]
+        instances = [_filled(root, replace(card, mig=slot), each) for slot, each in found if each is not None]
+        if not instances:
+            problems.append(f"NVIDIA GPU {number} is in MIG mode with no instance; create one with nvidia-smi mig.")
+        gpus += instances
+    if hidden and hidden == count:
+        problems.append("This user may open no NVIDIA GPU; get access to /dev/nvidia*, or under Slurm ask for --gres.")
+    return Inventory(tuple(gpus), tuple(problems))
+
+
+def _card(index: int, handle: object) -> Gpu:
+    capability, pci = ask("nvmlDeviceGetCudaComputeCapability", handle), ask("nvmlDeviceGetPciInfo", handle)
+    arch = capability and "{}.{}".format(*capability)
+    address = pci and f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
+    return Gpu(index, "nvidia", "NVIDIA GPU", arch, None, address, None, None, host_index=index)
+
+
+def _filled(root: Path, gpu: Gpu, handle: object) -> Gpu:
+    """Adds what a MIG instance has of its own."""
+    memory = ask("nvmlDeviceGetMemoryInfo", handle)
+    processes = ask("nvmlDeviceGetComputeRunningProcesses", handle) or []
+    held = sum(process.usedGpuMemory or 0 for process in processes)
+    return replace(
+        gpu,
+        name=ask("nvmlDeviceGetName", handle) or gpu.name,
+        uuid=ask("nvmlDeviceGetUUID", handle),
+        memory_bytes=memory.total if memory else None,
+        used_bytes=memory.used if memory else held or None,
+        holders=tuple(sysfs.holder(root, process.pid, process.usedGpuMemory) for process in processes),
+    )

@@ -1,0 +1,259 @@
+"""Which GPUs a launch takes. Pure. A GPU that was asked for and cannot be had is an error, never a CPU run."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from txi_backend.config.server import ServerConfig
+from txi_backend.config.values import Notice
+from txi_backend.errors import InputError, LaunchError
+from txi_backend.serving.devices import handover
+from txi_backend.serving.devices.request import Ask, Request, read_request
+from txi_backend.serving.devices.visibility import VISIBILITY_VARIABLES, matching
+from txi_backend.serving.facts import Gpu, Inventory, Placement
+
+__all__ = ["VISIBILITY_VARIABLES", "describe", "gpu_json", "is_idle", "select", "spelled_out"]
+
+_GIB = 2**30
+
+
+def select(config: ServerConfig, inventory: Inventory, claimed: frozenset[str] = frozenset()) -> Placement:
+    """`devices` win over `gpus`, those over `device_ids`, and with none of them idle GPUs are taken."""
+    request = read_request(config)
+    if request.cpu:
+        return _checked(request, handover.on_cpu(request), _overruled(request, []))
+    pool = [gpu for gpu in inventory.gpus if gpu.vendor == "amd" or not request.amd]
+    ask = request.gpus or request.device_ids
+    warnings: list[Notice] = []
+    given = _given_nodes(request, pool)
+    if given:
+        gpus = given
+    elif (request.amd and request.render_nodes) or (request.kfd and not pool and not ask):
+        placement = handover.on_given_nodes(request)
+        return _checked(request, placement, _overruled(request, []))
+    elif ask is None and config.device is None and all(gpu.integrated for gpu in pool) and not request.kfd:
+        return _cpu_by_default(request, inventory)
+    elif not pool:
+        _refuse_missing(ask.setting if ask else f"device {config.device}", request, inventory)
+    else:
+        gpus = _asked(ask, request, pool, inventory, claimed) if ask else _idle(request, pool, inventory, claimed)
+        if not (ask and ask.ids):
+            warnings += _passed_over(ask, request, gpus, pool, inventory)
+    warnings += _overruled(request, gpus, pool, by_devices=bool(given)) + _cautions(config, gpus, claimed)
+    return _checked(request, handover.on_gpus(request, gpus, inventory), warnings)
+
+
+def spelled_out(config: ServerConfig) -> Placement:
+    """What the settings alone say, for a cluster or a remote daemon. With no GPU named, that is the CPU."""
+    request = read_request(config)
+    ask = request.gpus or request.device_ids
+    if request.cpu or not (ask or config.device or request.kfd):
+        return _checked(request, handover.on_cpu(request), _overruled(request, []))
+    if request.amd and request.render_nodes:
+        return _checked(request, handover.on_given_nodes(request), _overruled(request, []))
+    warnings = []
+    if request.gpus and request.device_ids:
+        ids = request.device_ids.ids
+        if request.gpus.count == len(ids):
+            ask = request.device_ids
+        elif request.gpus.ids != ids:
+            warnings.append(_ignored(request.device_ids, request.gpus.setting))
+    count = (ask and (ask.count or len(ask.ids))) or request.needed
+    if not request.amd:
+        ids = () if ask is None else ("all",) if ask.every else ask.ids
+        return _checked(request, Placement("nvidia", count=count, request_ids=ids, devices=request.devices), warnings)
+    if config.runtime == "kubernetes":  # The device plugin picks the nodes.
+        return _checked(request, Placement("amd", count=count, devices=request.devices), warnings)
+    # Which render node is which GPU shows only on that host, so hand over all and let HIP choose among them.
+    placement = handover.on_given_nodes(replace(request, devices=(*request.devices, "/dev/dri")))
+    visible = ",".join((ask and ask.ids) or map(str, range(count)))
+    env = {} if ask and ask.every else {"HIP_VISIBLE_DEVICES": visible}
+    return _checked(request, replace(placement, count=count, container_env=env), warnings)
+
+
+def describe(gpu: Gpu) -> str:
+    """Always with the PCI address, since rocm-smi counts differently."""
+    number = gpu.index if gpu.mig is None else f"{gpu.index}:{gpu.mig}"
+    memory = gpu.memory_bytes and f"{gpu.memory_bytes / _GIB:.0f} GiB"
+    facts = (gpu.name, memory, f"PCI {gpu.pci_address or 'unknown'}", gpu.render_node)
+    return f"GPU {number} ({', '.join(fact for fact in facts if fact)})"
+
+
+def gpu_json(gpu: Gpu) -> dict[str, Any]:
+    keys = ("index", "vendor", "name", "arch", "uuid", "pci_address", "render_node", "memory_bytes")
+    return {key: getattr(gpu, key) for key in keys} | ({} if gpu.mig is None else {"mig": gpu.mig})
+
+
+def is_idle(gpu: Gpu, claimed: frozenset[str] = frozenset()) -> bool:
+    """Little memory in use, or nobody knows. The driver and a desktop take some even when nothing computes."""
+    little = min(max((gpu.memory_bytes or 0) / 10, _GIB), 4 * _GIB)
+    return gpu.key not in claimed and (gpu.used_bytes or 0) <= little
+
+
+def _given_nodes(request: Request, pool: Sequence[Gpu]) -> list[Gpu]:
+    amd = [gpu for gpu in pool if gpu.vendor == "amd"]
+    if "/dev/dri" in request.render_nodes:
+        return _usual(amd) if request.amd or len(amd) == len(pool) else []
+    return [gpu for node in request.render_nodes for gpu in amd if gpu.render_node == node]
+
+
+def _usual(gpus: Sequence[Gpu]) -> list[Gpu]:
+    """Integrated GPUs are passed over where there is anything else."""
+    return [gpu for gpu in gpus if not gpu.integrated] or list(gpus)
+
+
+def _by_vendor(gpus: Sequence[Gpu]) -> list[list[Gpu]]:
+    """One server has one vendor. NVIDIA comes first, as it does in Docker's --gpus."""
+    return [group for vendor in ("nvidia", "amd") if (group := [gpu for gpu in gpus if gpu.vendor == vendor])]
+
+
+def _asked(ask: Ask, request: Request, pool: list[Gpu], inventory: Inventory, claimed: frozenset[str]) -> list[Gpu]:
+    if ask.ids:
+        return _named(ask, pool, inventory)
+    groups = _by_vendor(_usual(pool))
+    if ask.count is None:
+        return groups[0]
+    if request.device_ids and len(request.device_ids.ids) == ask.count:
+        return _named(request.device_ids, pool, inventory)
+    choices = [_best(group, ask.count, claimed) for group in groups if len(group) >= ask.count]
+    if not choices:
+        raise InputError(
+            f"{ask.setting} is a count, and more GPUs than one server can have here. Lower it, or name GPUs with "
+            f"--device-ids.{_listing(pool, inventory)}"
+        )
+    return min(choices, key=lambda gpus: sum(not is_idle(gpu, claimed) for gpu in gpus))
+
+
+def _named(ask: Ask, pool: list[Gpu], inventory: Inventory) -> list[Gpu]:
+    gpus = []
+    for name in ask.ids:
+        found = matching(name, _by_vendor(pool)[0] if name.isdecimal() else pool)
+        if not found:
+            raise InputError(f"{ask.setting}: there is no GPU {name}. Name one of these.{_listing(pool, inventory)}")
+        if len(found) > 1:
+            raise InputError(f"{ask.setting}: {name} fits several GPUs. Name one of these.{_lines(found)}")
+        gpus += found
+    if len(set(gpus)) < len(gpus):
+        raise InputError(f"{ask.setting} names a GPU twice; name each once")
+    if len(_by_vendor(gpus)) > 1:
+        raise InputError(f"{ask.setting} names NVIDIA and AMD GPUs, and one server cannot use both; keep to one vendor")
+    return gpus
+
+
+def _idle(request: Request, pool: list[Gpu], inventory: Inventory, claimed: frozenset[str]) -> list[Gpu]:
+    # Shards cannot talk to each other across MIG instances.
+    usable = [gpu for gpu in _usual(pool) if gpu.mig is None or request.needed == 1]
+    groups = [group for group in _by_vendor(usable) if len(group) >= request.needed]
+    if not groups:
+        most = max(map(len, _by_vendor(usable)), default=0)
+        raise InputError(f"{_too_few(request, most)}{_listing(pool, inventory)}")
+    for group in groups:
+        gpus = _best(group, request.needed, claimed)
+        if all(is_idle(gpu, claimed) for gpu in gpus):
+            return gpus
+    busy = "".join(f"\n  {_use(gpu, claimed)}" for gpu in usable if not is_idle(gpu, claimed))
+    shortage = "No GPU is idle" if request.needed == 1 else f"Fewer than {request.needed} GPUs are idle"
+    raise LaunchError(f"{shortage}. Wait, share one by naming it with --device-ids, or use --device cpu.{busy}")
+
+
+def _best(gpus: Sequence[Gpu], count: int, claimed: frozenset[str]) -> list[Gpu]:
+    """The least disturbed, in the host's order."""
+    ranked = sorted(gpus, key=lambda gpu: (not is_idle(gpu, claimed), gpu.key in claimed, bool(gpu.holders)))
+    return [gpu for gpu in gpus if gpu in ranked[:count]]
+
+
+def _cpu_by_default(request: Request, inventory: Inventory) -> Placement:
+    if inventory.problems:
+        raise LaunchError(f"{' '.join(inventory.problems)} To run on the CPU instead, use --device cpu.")
+    reasons = [*inventory.notes]
+    reasons += [f"{describe(gpu)} is integrated; --device-ids {gpu.index} takes it." for gpu in inventory.gpus]
+    warnings = [Notice("gpu_unused", f"Running on the CPU. {' '.join(reasons)}")] if reasons else []
+    return _checked(request, handover.on_cpu(request), warnings)
+
+
+def _refuse_missing(setting: str, request: Request, inventory: Inventory) -> NoReturn:
+    missing = f"{setting} asks for a GPU, but no {'AMD ' if request.amd else ''}GPU"
+    if inventory.problems:
+        raise LaunchError(f"{missing} can be used. {' '.join(inventory.problems)}")
+    raise InputError(
+        f"{missing} was found. `txi doctor` shows what this host has; to run on the CPU, drop that setting and use "
+        f"--device cpu.{_listing(inventory.gpus, inventory)}"
+    )
+
+
+def _passed_over(
+    ask: Ask | None, request: Request, gpus: list[Gpu], pool: list[Gpu], inventory: Inventory
+) -> list[Notice]:
+    """What the user may have expected to get, when the choice was txi's."""
+    reasons = [problem for problem in inventory.problems if all(problem != gpu.denied for gpu in inventory.gpus)]
+    if ask and ask.every:
+        for gpu in pool:
+            if gpu not in gpus:
+                why = "is integrated" if gpu.integrated else "is another vendor's (see --device rocm)"
+                reasons.append(f"{describe(gpu)} {why}, and is left out.")
+    return [Notice("gpu_unused", " ".join(reasons))] if reasons else []
+
+
+def _overruled(request: Request, gpus: list[Gpu], pool: Sequence[Gpu] = (), by_devices: bool = False) -> list[Notice]:
+    """A warning for each weaker setting that asked for something else than `gpus`."""
+
+    def agrees(ask: Ask) -> bool:
+        same_vendor = [gpu for gpu in pool if gpus and gpu.vendor == gpus[0].vendor]
+        if ask.ids:
+            return bool(gpus) and {gpu for name in ask.ids for gpu in matching(name, same_vendor) or [None]} == {*gpus}
+        return ask.count == len(gpus) or (ask.every and bool(gpus) and gpus == _usual(same_vendor))
+
+    if by_devices or (request.amd and request.render_nodes):
+        winner, losers = "devices", [request.gpus, request.device_ids]
+    elif request.gpus:
+        winner, losers = request.gpus.setting, [request.device_ids]
+    else:
+        return []
+    return [_ignored(ask, winner) for ask in losers if ask and not agrees(ask)]
+
+
+def _ignored(ask: Ask, winner: str) -> Notice:
+    return Notice("gpu_setting_ignored", f"{ask.setting} is ignored, because {winner} wins over it; drop one of them.")
+
+
+def _cautions(config: ServerConfig, gpus: list[Gpu], claimed: frozenset[str]) -> list[Notice]:
+    busy = [_use(gpu, claimed) for gpu in gpus if not is_idle(gpu, claimed)]
+    if busy and config.busy_gpu == "error":
+        raise LaunchError(f"{' '.join(busy)} Wait, name another GPU, or set busy_gpu to warn to share it.")
+    warnings = [Notice("gpu_busy", f"{use} The model may not fit, and timings may suffer.") for use in busy]
+    if denied := next((gpu.denied for gpu in gpus if gpu.denied), None):
+        if config.runtime == "process":
+            raise LaunchError(denied)
+        warnings.append(Notice("gpu_access", denied))
+    if len(gpus) > 1 and any(gpu.mig is not None for gpu in gpus):
+        warnings.append(Notice("gpu_mig", "A server can seldom use a MIG instance beside another GPU; name just one."))
+    return warnings
+
+
+def _checked(request: Request, placement: Placement, warnings: list[Notice]) -> Placement:
+    if request.needed > max(placement.count, 1):
+        raise InputError(_too_few(request, placement.count) + _lines(placement.gpus))
+    return replace(placement, warnings=tuple(warnings))
+
+
+def _too_few(request: Request, count: int) -> str:
+    return (
+        f"There are more shards than GPUs: the shards need {request.needed}, and the server would have {count}. "
+        "Lower num_shard or pipeline_parallel, drop sharded, or give it more GPUs."
+    )
+
+
+def _use(gpu: Gpu, claimed: frozenset[str]) -> str:
+    uses = ["is held by another txi launch (see `txi ps`)"] if gpu.key in claimed else []
+    if not is_idle(gpu):
+        holders = ", ".join(gpu.holders) or "a process that this user cannot see"
+        uses.append(f"has {(gpu.used_bytes or 0) / _GIB:.1f} GiB in use by {holders}")
+    return f"{describe(gpu)} {' and '.join(uses)}."
+
+
+def _listing(gpus: Iterable[Gpu], inventory: Inventory) -> str:
+    return _lines(gpus) + "".join(f"\n{line}" for line in (*inventory.problems, *inventory.notes))
+
+
+def _lines(gpus: Iterable[Gpu]) -> str:
+    return "".join(f"\n  {describe(gpu)} {gpu.uuid or ''}".rstrip() for gpu in gpus)

@@ -1,0 +1,48 @@
+"""Reading the kernel's small files. Any of them may be absent or fail on read, which gives None."""
+
+from pathlib import Path
+
+
+def text(path: Path) -> str | None:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return None
+
+
+def number(path: Path) -> int | None:
+    value = text(path)
+    return int(value) if value and value.isdecimal() else None
+
+
+def properties(path: Path) -> dict[str, int]:
+    """A file of `key value` lines."""
+    pairs = (line.split() for line in (text(path) or "").splitlines())
+    return {pair[0]: int(pair[1]) for pair in pairs if len(pair) == 2 and pair[1].isdecimal()}
+
+
+def children(folder: Path) -> list[Path]:
+    try:
+        return list(folder.iterdir())
+    except OSError:
+        return []
+
+
+def numbered(folder: Path) -> list[Path]:
+    """In numeric order: as text, 10 would come before 2."""
+    return sorted((path for path in children(folder) if path.name.isdecimal()), key=lambda path: int(path.name))
+
+
+def pci_gpus(root: Path, vendor_id: str) -> list[str]:
+    """The addresses of a vendor's display controllers and accelerators, whether or not a driver has them."""
+    return sorted(
+        device.name
+        for device in children(root / "sys/bus/pci/devices")
+        if text(device / "vendor") == vendor_id and (text(device / "class") or "").startswith(("0x03", "0x12"))
+    )
+
+
+def holder(root: Path, pid: int, used_bytes: int | None) -> str:
+    """Names a process that uses a GPU. Never by its command line, which may hold a secret."""
+    name = "".join(filter(str.isprintable, text(root / f"proc/{pid}/comm") or ""))
+    return f"pid {pid}" + (f" ({name})" if name else "") + (f" with {used_bytes / 2**30:.1f} GiB" if used_bytes else "")
