@@ -98,6 +98,8 @@ class Host:
     """`Gpu.key` of those that other txi launches hold, even if they have not loaded anything yet."""
     free_port: int = 0
     """For a server that runs as a process."""
+    spare_port: int = 0
+    """Another free one, where the shards of such a server meet."""
 
 
 @dataclass(frozen=True)
@@ -123,6 +125,8 @@ class ModelInfo:
     """Folders outside `root` that its symbolic links lead to."""
     tokenizer: "ModelInfo | None" = None
     """A separate tokenizer."""
+    chat_template: str | None = None
+    """The text of `chat_template.jinja`, which TGI does not read."""
     warnings: tuple[Notice, ...] = ()
 
     @property

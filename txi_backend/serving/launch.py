@@ -47,6 +47,8 @@ class Launch:
     env: Mapping[str, str] = field(default_factory=dict)
     secret_env: Mapping[str, str] = field(default_factory=dict, repr=False)
     """Also for the server, but shown by name only."""
+    unset_env: tuple[str, ...] = ()
+    """Variables of the host that a process must not inherit. They are dropped before `env` is added."""
     api_key: str | None = field(default=None, repr=False)
     mounts: tuple[Mount, ...] = ()
     folders: tuple[Path, ...] = ()
