@@ -1,0 +1,78 @@
+"""How a server gets to see the model: read-only mounts or real paths, and an overlay where files must differ."""
+
+import hashlib
+import json
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+
+from txi_backend.serving.facts import ModelInfo
+from txi_backend.serving.launch import Mount, Overlay
+
+_TOKENIZER_FILE = re.compile(
+    r"tokenizer[._].*|special_tokens_map\.json|added_tokens\.json|vocab\.\w+|merges\.txt|chat_template\..*|.*\.model"
+)
+
+
+@dataclass
+class Checkpoint:
+    """Each method gives a path as the server sees it, and notes in `mounts` and `overlay` what that takes."""
+
+    model: ModelInfo
+    in_container: bool
+    cache: Path
+    mounts: list[Mount] = field(default_factory=list)
+    overlay: Overlay | None = None
+
+    def path(self) -> str:
+        """The model as it is."""
+        return str(self._expose(self.model, "models"))
+
+    def tokenizer_path(self) -> str | None:
+        """The separate tokenizer, if there is one."""
+        return self.model.tokenizer and str(self._expose(self.model.tokenizer, "tokenizers"))
+
+    def overlaid(self, files: Mapping[str, str], without: Collection[str] = ()) -> str:
+        """A writable folder of links to the model and its separate tokenizer, with `files` in place of their own."""
+        links = self._links(self.model, "models")
+        if self.model.tokenizer:
+            theirs = self._links(self.model.tokenizer, "tokenizers")
+            links = {name: target for name, target in links.items() if not _TOKENIZER_FILE.fullmatch(name)}
+            links |= {name: target for name, target in theirs.items() if _TOKENIZER_FILE.fullmatch(name)}
+        links = {name: target for name, target in links.items() if name not in files and name not in without}
+
+        identity = json.dumps([str(self.model.path), self.model.revision, links, files], sort_keys=True)
+        folder = self.cache / "overlays" / hashlib.sha256(identity.encode()).hexdigest()[:16]
+        self.overlay = Overlay(folder, links, dict(files))
+        if not self.in_container:
+            return str(folder)
+        target = f"/overlay/{_slug(self.model.name)}"
+        self._mount(Mount(str(folder), target, read_only=False))
+        return target
+
+    def _links(self, model: ModelInfo, parent: str) -> dict[str, str]:
+        seen = self._expose(model, parent)
+        return {name: str(seen / name) for name in model.files}
+
+    def _expose(self, model: ModelInfo, parent: str) -> PurePosixPath:
+        if not self.in_container:
+            return PurePosixPath(model.path)
+        if model.linked:
+            # Links that leave the folder, absolute or relative, resolve only if every folder keeps its own path.
+            for folder in (model.root, *model.linked):
+                self._mount(Mount(str(folder), str(folder)))
+            return PurePosixPath(model.path)
+        target = PurePosixPath("/", parent, _slug(model.name))
+        self._mount(Mount(str(model.root), str(target)))
+        return target / model.path.relative_to(model.root)
+
+    def _mount(self, mount: Mount) -> None:
+        if mount not in self.mounts:
+            self.mounts.append(mount)
+
+
+def _slug(name: str) -> str:
+    """Readable, since TGI reports the path as the model's name."""
+    parts = (re.sub(r"[^\w.-]+", "-", part, flags=re.ASCII).strip(".-") for part in name.split("/")[-2:])
+    return "--".join(filter(None, parts))[-100:] or "model"

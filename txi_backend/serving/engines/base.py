@@ -1,0 +1,190 @@
+"""What an engine is: facts for choosing it, and a function that fills in a draft of its launch.
+
+An engine takes from the draft each setting that it honours. The planner refuses or warns about every one left,
+so a setting cannot be dropped in silence.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+from typing import Any
+
+from txi_backend.config.values import Demand, Dialect, Job, Notice
+from txi_backend.errors import InputError
+from txi_backend.serving.checkpoint import Checkpoint
+from txi_backend.serving.facts import ModelInfo, Vendor
+
+Flags = dict[str, str | None]
+"""Flag to value; None for a bare switch."""
+
+_UNCAPPED_CONCURRENCY = 65536
+_TEMPLATE_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What an image must run on."""
+
+    arch: str
+    vendor: Vendor | None = None
+    gpu_archs: frozenset[str] = frozenset()
+    """Empty where they are unknown."""
+
+    @property
+    def capabilities(self) -> set[float]:
+        return {float(arch) for arch in self.gpu_archs} if self.vendor == "nvidia" else set()
+
+    def __str__(self) -> str:
+        if self.vendor is None:
+            return f"an {self.arch} CPU"
+        archs = ", ".join(sorted(self.gpu_archs))
+        if self.vendor == "nvidia":
+            gpus = f"NVIDIA GPUs of compute capability {archs}" if archs else "NVIDIA GPUs"
+        else:
+            gpus = f"AMD GPUs (ROCm, {archs})" if archs else "AMD GPUs (ROCm)"
+        return gpus if self.arch == "amd64" else f"{gpus} on {self.arch}"
+
+
+@dataclass
+class Draft:
+    """A launch being written."""
+
+    title: str
+    settings: dict[str, Any]
+    """What the user set and no one has taken yet."""
+    checkpoint: Checkpoint
+    hardware: Hardware
+    shards: int
+    demand: Demand | None
+    in_container: bool
+    address: str
+    port: int
+    spare_port: int
+    cache: PurePosixPath
+    """Writable and persistent, as the server sees it."""
+    positional: list[str] = field(default_factory=list)
+    flags: Flags = field(default_factory=dict)
+    owners: dict[str, str] = field(default_factory=dict)
+    """Flags that `engine_args` may not replace, and the setting that decides each."""
+    env: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[Notice] = field(default_factory=list)
+
+    @property
+    def model(self) -> ModelInfo:
+        return self.checkpoint.model
+
+    def take(self, setting: str) -> Any:
+        """The user's value, or None. The caller must honour it."""
+        return self.settings.pop(setting, None)
+
+    def put(self, flag: str, value: object = True, *, owner: str | None = None) -> None:
+        """Add a flag. True is a bare switch; False and None add nothing; 0 is a value."""
+        if value is None or value is False:
+            return
+        self.flags[flag] = None if value is True else str(value)
+        if owner:
+            self.owners[flag] = owner
+
+    def map(self, **flags: str) -> None:
+        """Pass each named setting on, as it is, under the engine's flag for it."""
+        for setting, flag in flags.items():
+            self.put(flag, self.take(setting), owner=setting)
+
+    def choose(self, setting: str, flag: str, values: Collection[str], **aliases: str) -> str | None:
+        """Pass on a setting of which the engine knows only some values."""
+        if (given := self.take(setting)) is None:
+            return None
+        value = aliases.get(given, str(given))
+        if value not in values:
+            raise InputError(
+                f"{self.title} has no {setting} {given}. Use one of {', '.join(values)}, "
+                f"leave {setting} out, or choose another engine."
+            )
+        self.put(flag, value, owner=setting)
+        return value
+
+    def listen(self, host_flag: str) -> None:
+        self.put(host_flag, self.address, owner="host")
+        self.put("--port", self.port, owner="ports")
+
+    def make_room(self, flag: str, needed: int | None, default: int) -> None:
+        """Raise a limit that the benchmark would run into, unless the user set it."""
+        if needed is not None and needed > default and flag not in self.flags:
+            self.put(flag, needed)
+            self.notes.append(f"{flag} is {needed}, so that the load fits.")
+
+    def prefix_caching(self) -> bool | None:
+        """As asked; else off for a benchmark, and None (the engine's default) for a plain endpoint."""
+        asked: bool | None = self.take("prefix_caching")
+        if asked is None and self.demand and self.model.job == "generate":
+            self.notes.append("Prefix caching is off, so that no prompt skips its prefill; prefix_caching turns it on.")
+            return False
+        return asked
+
+    @property
+    def concurrency(self) -> int | None:
+        """The most inputs that the benchmark has open at once, where it has a cap."""
+        return self.demand.concurrency * self.demand.batch_size if self.demand and self.demand.concurrency else None
+
+    @property
+    def queue_slots(self) -> int | None:
+        """Twice the concurrency, since the next request can arrive before the server has released the last."""
+        return self.demand and (2 * self.concurrency if self.concurrency else _UNCAPPED_CONCURRENCY)
+
+    @property
+    def request_tokens(self) -> int | None:
+        """The benchmark's longest request, with room for a chat template, within the model's context."""
+        if not self.demand or not self.demand.total_tokens:
+            return None
+        needed = self.demand.total_tokens + _TEMPLATE_TOKENS
+        return min(needed, self.context or needed)
+
+    @property
+    def payload_bytes(self) -> int | None:
+        """A generous size for the benchmark's largest request body."""
+        return self.demand and self.demand.batch_size * (self.demand.total_tokens or 512) * 16
+
+    @property
+    def context(self) -> int | None:
+        length = self.architecture.get("max_position_embeddings") or self.architecture.get("n_positions")
+        return length if isinstance(length, int) else None
+
+    @property
+    def architecture(self) -> Mapping[str, Any]:
+        """`config.json`, with the language model's part of a multimodal one laid over it."""
+        config = self.model.configs.get("config.json", {})
+        text = config.get("text_config")
+        return {**config, **text} if isinstance(text, dict) else config
+
+
+@dataclass(frozen=True)
+class Engine:
+    name: str
+    title: str
+    describe: Callable[[Draft], None]
+    image: Callable[[Hardware], str | None]
+    """The pinned image, or None where none is published."""
+    image_names: tuple[str, ...]
+    """Words by which an image's name tells this engine."""
+    program: tuple[str, ...]
+    jobs: Mapping[Job, Dialect]
+    weights: tuple[str, ...]
+    port: int
+    """In a container."""
+    health_path: str = "/health"
+    is_entrypoint: bool = True
+    """Its images start the server themselves."""
+    key_variable: str | None = None
+    reads_env: str = ""
+    """A pattern for the variables that would change its flags behind the plan's back."""
+    cache_target: str = "/data"
+    multi_gpu: bool = True
+    shm_size: str | None = None
+    word_separator: str = "-"
+    list_separator: str | None = None
+    """None gives each item a word of its own."""
+    valued_switches: tuple[str, ...] = ()
+    """Flags that take `true` or `false`."""
+    splits_arguments: bool = False
+    """Its images split every argument at spaces."""

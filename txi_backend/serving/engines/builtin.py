@@ -1,0 +1,60 @@
+"""txi's own small server, on `transformers`."""
+
+import sys
+
+from txi_backend.config.values import Job, Notice
+from txi_backend.serving.engines.base import Draft, Engine
+from txi_backend.serving.images import image_tag
+
+_TASKS: dict[Job, str] = {"embed": "feature-extraction", "rerank": "text-ranking", "classify": "text-classification"}
+
+
+def _describe(draft: Draft) -> None:
+    model = draft.model
+    generates = model.job == "generate"
+    draft.put("--model-id", draft.checkpoint.path(), owner="model")
+    draft.put("--served-model-name", model.name)
+    text_task = "image-text-to-text" if model.task.startswith("image") else "text-generation"
+    draft.put("--task", _TASKS.get(model.job, text_task), owner="task")
+    draft.put("--tokenizer", draft.take("tokenizer") and draft.checkpoint.tokenizer_path(), owner="tokenizer")
+    draft.put("--device", "cuda" if draft.hardware.vendor else "cpu", owner="device")
+    draft.listen("--hostname")
+    draft.choose("dtype", "--dtype", ("float16", "bfloat16", "float32"))
+    draft.choose("pooling", "--pooling", ("cls", "mean", "last-token"))
+    draft.map(
+        seed="--seed",
+        trust_remote_code="--trust-remote-code",
+        max_concurrent_requests="--max-concurrent-requests",
+        max_client_batch_size="--max-client-batch-size",
+        max_batch_size="--max-batch-size",
+        max_batch_tokens="--max-batch-tokens",
+        max_input_tokens="--max-input-tokens",
+    )
+    if generates:
+        draft.map(max_total_tokens="--max-total-tokens")
+    if draft.hardware.vendor:
+        draft.map(gpu_memory_fraction="--cuda-memory-fraction")
+        if draft.in_container:
+            advice = "The built-in image has CPU-only PyTorch unless it was built with a GPU's TORCH_BACKEND."
+            draft.warnings.append(Notice("cpu_only_image", advice))
+    draft.make_room("--max-concurrent-requests", draft.queue_slots, 128 if generates else 512)
+    draft.make_room("--max-client-batch-size", draft.demand and draft.demand.batch_size, 4 if generates else 32)
+    draft.make_room("--max-batch-tokens", draft.request_tokens, 4096 if generates else 16384)
+    draft.make_room("--payload-limit", draft.payload_bytes, 2_000_000)
+
+
+ENGINE = Engine(
+    name="builtin",
+    title="the built-in server",
+    describe=_describe,
+    image=lambda hardware: image_tag("server"),
+    image_names=("txi-builtin",),
+    program=(sys.executable, "-m", "txi_backend.builtin"),
+    jobs={"generate": "tgi", "embed": "tei", "rerank": "tei", "classify": "tei"},
+    weights=("safetensors", "bin"),
+    port=80,
+    key_variable="API_KEY",
+    reads_env="API_KEY|MODEL_ID|PORT",
+    multi_gpu=False,
+    valued_switches=("--auto-truncate",),
+)

@@ -1,0 +1,82 @@
+"""llama.cpp's `llama-server`."""
+
+from txi_backend.config.values import Notice
+from txi_backend.errors import InputError
+from txi_backend.serving.engines.base import Draft, Engine, Hardware
+
+VERSION = "b9222"
+_CACHE_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1")
+_DEFAULT_SLOTS, _MAX_SLOTS = 4, 256
+
+
+def _image(hardware: Hardware) -> str | None:
+    if hardware.vendor == "amd" and hardware.arch != "amd64":
+        return None
+    kind = {"nvidia": "server-cuda", "amd": "server-rocm", None: "server"}[hardware.vendor]
+    return f"ghcr.io/ggml-org/llama.cpp:{kind}-{VERSION}"
+
+
+def _describe(draft: Draft) -> None:
+    draft.put("--model", draft.checkpoint.path(), owner="model")
+    # A comma would make several names of it.
+    draft.put("--alias", draft.model.name.replace(",", "-"))
+    draft.listen("--host")
+    draft.put("--metrics")
+    draft.put("--embeddings", draft.model.job == "embed")
+    draft.put("--reranking", draft.model.job == "rerank")
+    draft.choose("pooling", "--pooling", ("cls", "mean", "last"), **{"last-token": "last"})
+    cache_type = draft.choose("kv_cache_dtype", "--cache-type-k", _CACHE_TYPES, float16="f16", bfloat16="bf16")
+    draft.put("--cache-type-v", cache_type, owner="kv_cache_dtype")
+    draft.map(seed="--seed", max_batch_size="--parallel", max_batch_tokens="--batch-size")
+    if draft.prefix_caching() is False:
+        draft.put("--no-cache-prompt")
+        draft.put("--cache-ram", 0)
+    if draft.take("tokenizer"):
+        own = "llama.cpp uses the tokenizer inside the GGUF file; tokenizer only sizes a benchmark's prompts."
+        draft.warnings.append(Notice("ignored_setting", own))
+    _slots(draft)
+    _devices(draft)
+
+
+def _slots(draft: Draft) -> None:
+    if int(draft.flags.get("--parallel") or 0) > _MAX_SLOTS:
+        raise InputError(f"llama.cpp runs at most {_MAX_SLOTS} requests at once. Lower max_batch_size.")
+    if draft.model.job == "generate":
+        draft.make_room("--parallel", draft.concurrency and min(draft.concurrency, _MAX_SLOTS), _DEFAULT_SLOTS)
+    else:
+        # An encoder's input must fit one physical batch.
+        draft.make_room("--batch-size", draft.request_tokens, 2048)
+        draft.put("--ubatch-size", draft.flags.get("--batch-size", 2048))
+    asked = draft.take("max_total_tokens")
+    if length := asked or draft.request_tokens or ("--parallel" in draft.flags and min(draft.context or 4096, 4096)):
+        # The context is one pool, which an explicit number of slots divides evenly.
+        slots = int(draft.flags.setdefault("--parallel", str(_DEFAULT_SLOTS)) or 0)
+        draft.put("--ctx-size", length * slots, owner=asked and "max_total_tokens")
+        draft.notes.append(f"--ctx-size is {length * slots}: {slots} slots of {length} tokens.")
+
+
+def _devices(draft: Draft) -> None:
+    rows, layers = draft.take("num_shard"), draft.take("pipeline_parallel")
+    if rows and layers:
+        raise InputError("llama.cpp splits a model by rows or by layers. Drop num_shard or pipeline_parallel.")
+    if draft.hardware.vendor is None:
+        draft.put("--device", "none", owner="device")
+        return
+    draft.put("--n-gpu-layers", "all")
+    draft.put("--split-mode", "row" if rows else "layer" if layers else "none")
+
+
+ENGINE = Engine(
+    name="llamacpp",
+    title="llama.cpp",
+    describe=_describe,
+    image=_image,
+    image_names=("llama.cpp", "llamacpp", "llama-cpp", "llama-server"),
+    program=("llama-server",),
+    jobs={"generate": "openai", "embed": "openai", "rerank": "openai"},
+    weights=("gguf",),
+    port=8080,
+    key_variable="LLAMA_API_KEY",
+    reads_env=r"LLAMA_API_KEY|LLAMA_ARG_\w+",
+    list_separator=",",
+)

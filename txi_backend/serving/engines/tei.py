@@ -1,0 +1,71 @@
+"""Text Embeddings Inference."""
+
+from txi_backend.config.values import Notice
+from txi_backend.errors import InputError
+from txi_backend.serving.engines.base import Draft, Engine, Hardware
+
+VERSION = "1.9.3"
+_PREFIXES = {7.5: "turing-", 8.0: "", 8.6: "86-", 8.9: "89-", 9.0: "hopper-", 10.0: "100-", 12.0: "120-"}
+_READS_ENV = (
+    r"MODEL_ID|REVISION|TOKENIZATION_WORKERS|DTYPE|SERVED_MODEL_NAME|POOLING|AUTO_TRUNCATE|DEFAULT_PROMPT(_NAME)?"
+    r"|MAX_(CONCURRENT_REQUESTS|BATCH_TOKENS|BATCH_REQUESTS|CLIENT_BATCH_SIZE)|DENSE_PATH|HF_(API_)?TOKEN|HOSTNAME"
+    r"|(PROMETHEUS_)?PORT|UDS_PATH|HUGGINGFACE_HUB_CACHE|PAYLOAD_LIMIT|API_KEY|JSON_OUTPUT|DISABLE_SPANS"
+    r"|OTLP_(ENDPOINT|SERVICE_NAME)|CORS_ALLOW_ORIGIN"
+)
+
+
+def _image(hardware: Hardware) -> str | None:
+    if hardware.arch != "amd64" or hardware.vendor == "amd" or not hardware.capabilities <= _PREFIXES.keys():
+        return None
+    if hardware.vendor is None:
+        prefix = "cpu-"
+    else:
+        # The cuda- image holds every build and picks one as it starts.
+        prefix = _PREFIXES[min(hardware.capabilities)] if len(hardware.capabilities) == 1 else "cuda-"
+    return f"ghcr.io/huggingface/text-embeddings-inference:{prefix}{VERSION}"
+
+
+def _describe(draft: Draft) -> None:
+    if draft.model.weights == "onnx" and draft.hardware.vendor:
+        raise InputError("TEI reads ONNX weights only on the CPU. Set device to cpu, or use safetensors weights.")
+    if draft.take("tokenizer"):
+        draft.notes.append("The model is served through an overlay: TEI has no flag for a separate tokenizer.")
+        draft.put("--model-id", draft.checkpoint.overlaid({}), owner="model")
+    else:
+        draft.put("--model-id", draft.checkpoint.path(), owner="model")
+    draft.put("--served-model-name", draft.model.name)
+    draft.listen("--hostname")
+    draft.choose("dtype", "--dtype", ("float16", "float32"))
+    draft.map(
+        pooling="--pooling",
+        max_concurrent_requests="--max-concurrent-requests",
+        max_client_batch_size="--max-client-batch-size",
+        max_batch_size="--max-batch-requests",
+        max_batch_tokens="--max-batch-tokens",
+    )
+    if "--max-batch-requests" in draft.flags and draft.hardware.vendor is None:
+        draft.warnings.append(Notice("soft_limit", "On the CPU, TEI replaces max_batch_size with 4, or 8 for ONNX."))
+    draft.make_room("--max-concurrent-requests", draft.queue_slots, 512)
+    draft.make_room("--max-client-batch-size", draft.demand and draft.demand.batch_size, 32)
+    draft.make_room("--max-batch-tokens", draft.request_tokens, 16384)
+    draft.make_room("--payload-limit", draft.payload_bytes, 2_000_000)
+    if not draft.in_container:
+        draft.put("--prometheus-port", 0)
+
+
+ENGINE = Engine(
+    name="tei",
+    title="TEI",
+    describe=_describe,
+    image=_image,
+    image_names=("text-embeddings-inference", "tei"),
+    program=("text-embeddings-router",),
+    jobs={"embed": "tei", "rerank": "tei", "classify": "tei"},
+    weights=("safetensors", "bin", "onnx"),
+    port=80,
+    key_variable="API_KEY",
+    reads_env=_READS_ENV,
+    multi_gpu=False,
+    list_separator=",",
+    valued_switches=("--auto-truncate",),
+)

@@ -1,0 +1,146 @@
+"""Text Generation Inference."""
+
+import json
+import re
+
+from txi_backend.config.values import Notice
+from txi_backend.errors import InputError
+from txi_backend.serving.engines.base import Draft, Engine, Hardware
+
+VERSION = "3.3.7"
+_IMAGE = f"ghcr.io/huggingface/text-generation-inference:{VERSION}"
+_WITH_DTYPE = ("bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4")
+_QUANTIZE = ("awq", "compressed-tensors", "eetq", "exl2", "gptq", "marlin", "fp8", *_WITH_DTYPE)
+_ROUTER_CONFIG = "router_tokenizer_config.json"
+_SOCKET_PATH_BYTES = 100
+_READS_ENV = (
+    r"MODEL_ID|REVISION|VALIDATION_WORKERS|SHARDED|NUM_SHARD|QUANTIZE|SPECULATE|(KV_CACHE_)?DTYPE|TRUST_REMOTE_CODE"
+    r"|MAX_(CONCURRENT_REQUESTS|BEST_OF|STOP_SEQUENCES|INPUT_LENGTH|(CLIENT_)?BATCH_SIZE|\w+_TOKENS)"
+    r"|WAITING_SERVED_RATIO|CUDA_(GRAPHS|MEMORY_FRACTION)|HOSTNAME|(PROMETHEUS_|MASTER_)?PORT|SHARD_UDS_PATH"
+    r"|MASTER_ADDR|HUGGINGFACE_HUB_CACHE|WEIGHTS_CACHE_OVERRIDE|DISABLE_(CUSTOM_KERNELS|GRAMMAR_SUPPORT)"
+    r"|ROPE_(SCALING|FACTOR)|JSON_OUTPUT|OTLP_(ENDPOINT|SERVICE_NAME)|CORS_ALLOW_ORIGIN|API_KEY|WATERMARK_(GAMMA|DELTA)"
+    r"|NGROK(_AUTHTOKEN|_EDGE)?|TOKENIZER_CONFIG_PATH|LORA_ADAPTERS|USAGE_STATS|PAYLOAD_LIMIT|ENABLE_PREFILL_LOGPROBS"
+    r"|GRACEFUL_TERMINATION_TIMEOUT|PREFIX_CACHING|WORLD_SIZE|RANK"
+)
+
+
+def _image(hardware: Hardware) -> str | None:
+    if hardware.arch != "amd64":
+        return None
+    if hardware.vendor == "nvidia":
+        return _IMAGE if all(7.5 <= capability <= 9.0 for capability in hardware.capabilities) else None
+    if hardware.vendor == "amd":
+        return f"{_IMAGE}-rocm" if hardware.gpu_archs <= {"gfx90a", "gfx942"} else None
+    return f"{_IMAGE}-intel-cpu"
+
+
+def _describe(draft: Draft) -> None:
+    draft.put("--model-id", _model_folder(draft), owner="model")
+    draft.listen("--hostname")
+    draft.put("--num-shard", draft.take("num_shard") or 1, owner="num_shard")
+    _precision(draft)
+    draft.map(
+        speculate="--speculate",
+        cuda_graphs="--cuda-graphs",
+        trust_remote_code="--trust-remote-code",
+        disable_custom_kernels="--disable-custom-kernels",
+        gpu_memory_fraction="--cuda-memory-fraction",
+        max_concurrent_requests="--max-concurrent-requests",
+        max_client_batch_size="--max-client-batch-size",
+        max_batch_size="--max-batch-size",
+        max_batch_tokens="--max-batch-prefill-tokens",
+        max_input_tokens="--max-input-tokens",
+        max_total_tokens="--max-total-tokens",
+    )
+    if "--max-batch-size" in draft.flags:
+        limit = "TGI applies max_batch_size only to a fresh batch. PREFILL_CHUNKING=0 in environment makes it a cap."
+        draft.warnings.append(Notice("soft_limit", limit))
+    if draft.hardware.vendor is None and "--cuda-graphs" not in draft.flags:
+        draft.put("--cuda-graphs", 0)
+    draft.make_room("--max-concurrent-requests", draft.queue_slots, 128)
+    # Where TGI cannot prefill in chunks, this budget is also the longest request.
+    draft.make_room("--max-batch-prefill-tokens", draft.request_tokens, 4096)
+    draft.make_room("--payload-limit", draft.payload_bytes, 2_000_000)
+    draft.put("--usage-stats", "off")
+    if (caching := draft.prefix_caching()) is not None:
+        draft.env["PREFIX_CACHING"] = str(int(caching))
+
+    if draft.in_container:
+        # On ROCm, tuning results go into the Hub cache.
+        draft.env |= dict.fromkeys(("HF_HOME", "HUGGINGFACE_HUB_CACHE"), str(draft.cache))
+        draft.env["TRITON_CACHE_DIR"] = str(draft.cache / "triton")
+    else:
+        socket = str(draft.cache / f"shard-{draft.port}")
+        short = len(socket.encode()) <= _SOCKET_PATH_BYTES
+        draft.put("--shard-uds-path", socket if short else f"/tmp/txi-shard-{draft.port}")
+        draft.put("--master-port", draft.spare_port or None)
+        draft.put("--prometheus-port", 0)
+
+
+def _precision(draft: Draft) -> None:
+    dtype = draft.choose("dtype", "--dtype", ("float16", "bfloat16"))
+    asked = draft.choose("quantize", "--quantize", _QUANTIZE)
+    stored = (draft.architecture.get("quantization_config") or {}).get("quant_method")
+    method = asked or (stored if stored in _QUANTIZE else None)
+    if dtype and method and method not in _WITH_DTYPE:
+        origin = f"quantize {method}" if asked else f"the {method} quantization that the model's config.json names"
+        raise InputError(f"TGI cannot combine dtype {dtype} with {origin}. Drop dtype.")
+    if method == "exl2" and draft.shards > 1:
+        raise InputError("TGI cannot shard an exl2 model. Use one GPU, or another quantization.")
+    kinds = {"nvidia": ("fp8_e4m3fn", "fp8_e5m2"), "amd": ("fp8_e4m3fn",), None: ("fp8_e5m2",)}[draft.hardware.vendor]
+    draft.choose("kv_cache_dtype", "--kv-cache-dtype", kinds, fp8=kinds[0], fp8_e4m3="fp8_e4m3fn")
+
+
+def _model_folder(draft: Draft) -> str:
+    model, reasons = draft.model, []
+    files: dict[str, str] = {}
+    without: tuple[str, ...] = ()
+    source = model.tokenizer or model
+    tokenizer = dict(source.configs.get("tokenizer_config.json", {}))
+    if draft.take("tokenizer"):
+        reasons.append("TGI has no flag for a separate tokenizer")
+    if model.weights == "bin":
+        reasons.append("TGI converts .bin weights in place")
+    if draft.in_container and re.search(r"\s", draft.checkpoint.path()):
+        reasons.append("TGI's images split arguments at spaces")
+    if source.chat_template and not tokenizer.get("chat_template"):
+        reasons.append("TGI does not read chat_template.jinja")
+        tokenizer["chat_template"] = source.chat_template
+        files["tokenizer_config.json"] = json.dumps(tokenizer)
+    if draft.demand and draft.demand.ignore_eos:
+        reasons.append("replies reach their full length only if TGI knows no end-of-text token")
+        # The shards stop at the tokenizer's token or the generation config's. The router needs the real one for chat.
+        endless = {"eos_token": None, "add_eos_token": False}
+        if tokenizer.get("eos_token") and not tokenizer.get("pad_token"):
+            endless["pad_token"] = tokenizer["eos_token"]
+        generation = {**model.configs.get("generation_config.json", {}), "eos_token_id": []}
+        files[_ROUTER_CONFIG] = json.dumps(tokenizer)
+        files["tokenizer_config.json"] = json.dumps(tokenizer | endless)
+        files["generation_config.json"] = json.dumps(generation)
+        without = ("special_tokens_map.json",) if "eos_token" in tokenizer else ()
+    if not reasons:
+        return draft.checkpoint.path()
+    draft.notes.append(f"The model is served through an overlay, and is not changed: {'; '.join(reasons)}.")
+    folder = draft.checkpoint.overlaid(files, without)
+    if _ROUTER_CONFIG in files:
+        draft.env["TOKENIZER_CONFIG_PATH"] = f"{folder}/{_ROUTER_CONFIG}"
+    return folder
+
+
+ENGINE = Engine(
+    name="tgi",
+    title="TGI",
+    describe=_describe,
+    image=_image,
+    image_names=("text-generation-inference", "tgi"),
+    program=("text-generation-launcher",),
+    jobs={"generate": "tgi"},
+    weights=("safetensors", "bin"),
+    port=80,
+    key_variable="API_KEY",
+    reads_env=_READS_ENV,
+    shm_size="1g",
+    list_separator=",",
+    valued_switches=("--sharded",),
+    splits_arguments=True,
+)

@@ -1,0 +1,76 @@
+"""TensorRT-LLM's `trtllm-serve`, from a checkpoint or a built engine."""
+
+import json
+from typing import Any
+
+from txi_backend.config.values import Notice
+from txi_backend.serving.engines.base import Draft, Engine, Hardware
+
+VERSION = "1.2.1"
+_OPTIONS = "txi-options.yaml"
+
+
+def _image(hardware: Hardware) -> str | None:
+    usable = hardware.vendor == "nvidia" and min(hardware.capabilities, default=8.0) >= 8.0
+    return f"nvcr.io/nvidia/tensorrt-llm/release:{VERSION}" if usable else None
+
+
+def _describe(draft: Draft) -> None:
+    built = draft.model.weights == "tensorrt"
+    if options := _options(draft, built):
+        folder = draft.checkpoint.overlaid({_OPTIONS: json.dumps(options)})
+        draft.put("--extra_llm_api_options", f"{folder}/{_OPTIONS}")
+        draft.notes.append(f"Settings without a flag go in an options file: {json.dumps(options)}.")
+    else:
+        folder = draft.checkpoint.path()
+    draft.positional.append(folder)
+    draft.put("--tokenizer", draft.take("tokenizer") and draft.checkpoint.tokenizer_path(), owner="tokenizer")
+    draft.listen("--host")
+    draft.put("--backend", "tensorrt" if built else "pytorch")
+    draft.map(
+        num_shard="--tp_size",
+        pipeline_parallel="--pp_size",
+        trust_remote_code="--trust_remote_code",
+        gpu_memory_fraction="--kv_cache_free_gpu_memory_fraction",
+        max_batch_size="--max_batch_size",
+        max_batch_tokens="--max_num_tokens",
+        max_total_tokens="--max_seq_len",
+    )
+    if "--kv_cache_free_gpu_memory_fraction" in draft.flags:
+        meaning = "To TensorRT-LLM, gpu_memory_fraction is the KV cache's share of what the weights leave free."
+        draft.warnings.append(Notice("different_meaning", meaning))
+    if not built:
+        draft.make_room("--max_batch_size", draft.concurrency, 2048)
+        draft.make_room("--max_num_tokens", draft.request_tokens, 8192)
+    draft.env["TRTLLM_NO_USAGE_STATS"] = "1"
+
+
+def _options(draft: Draft, built: bool) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    cache: dict[str, Any] = {}
+    if (caching := draft.prefix_caching()) is not None:
+        cache["enable_block_reuse"] = caching
+    # A built engine has its number formats compiled in.
+    if not built:
+        if dtype := draft.take("dtype"):
+            options["dtype"] = dtype
+        if kind := draft.take("kv_cache_dtype"):
+            cache["dtype"] = "fp8" if kind.startswith("fp8_e4m3") else kind
+    return options | ({"kv_cache_config": cache} if cache else {})
+
+
+ENGINE = Engine(
+    name="trtllm",
+    title="TensorRT-LLM",
+    describe=_describe,
+    image=_image,
+    image_names=("tensorrt-llm", "tensorrt_llm", "trtllm"),
+    program=("trtllm-serve",),
+    jobs={"generate": "openai"},
+    weights=("safetensors", "bin", "tensorrt"),
+    port=8000,
+    is_entrypoint=False,
+    cache_target="/root/.cache",
+    shm_size="16g",
+    word_separator="_",
+)

@@ -1,0 +1,127 @@
+"""Config + host + model -> Launch. It starts and writes nothing, and refuses all that can be known to fail."""
+
+import os
+import posixpath
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
+
+from txi_backend.config.server import ServerConfig
+from txi_backend.config.values import Demand, Notice
+from txi_backend.errors import InputError
+from txi_backend.serving.checkpoint import Checkpoint
+from txi_backend.serving.engines.base import Draft, Hardware
+from txi_backend.serving.facts import Host, ModelInfo, Placement
+from txi_backend.serving.launch import Launch, Mount
+from txi_backend.serving.models.fit import estimate
+from txi_backend.serving.planning import arguments, environment, gpus, settings
+from txi_backend.serving.planning.choice import choose_engine, choose_image
+from txi_backend.serving.planning.publishing import published
+
+__all__ = ["plan", "published"]
+
+
+def plan(config: ServerConfig, host: Host, model: ModelInfo, demand: Demand | None = None) -> Launch:
+    """The launch for a model. `demand` is what a benchmark will ask of it, and None for a plain endpoint."""
+    config = settings.with_model_kwargs(config)
+    choice = choose_engine(config, host, model)
+    if config.engine != "auto":
+        gpus.refuse_shards(config, choice.engine)
+    placement = gpus.place(config, host, choice.runtime)
+    hardware = Hardware(host.arch, placement.vendor, frozenset(gpu.arch for gpu in placement.gpus if gpu.arch))
+    choice = choose_image(choice, config, model, hardware)
+    engine, in_container = choice.engine, choice.runtime != "process"
+    gpus.refuse_shards(config, engine)
+    shards = gpus.count_shards(config, engine, placement)
+    resolved = config.model_copy(update={"engine": engine.name, "num_shard": shards})
+
+    address, port = published(config)
+    cache = host.cache / "engines" / engine.name
+    draft = Draft(
+        title=engine.title,
+        settings=settings.given_settings(resolved, model),
+        checkpoint=Checkpoint(model, in_container, host.cache),
+        hardware=hardware,
+        shards=shards,
+        demand=demand,
+        in_container=in_container,
+        address="0.0.0.0" if in_container else address,
+        port=engine.port if in_container else port or host.free_port,
+        spare_port=host.spare_port,
+        cache=PurePosixPath(engine.cache_target if in_container else cache),
+        env={**environment.OFFLINE, **(placement.container_env if in_container else placement.process_env)},
+        notes=list(choice.notes),
+        warnings=[*choice.warnings, *model.warnings, *placement.warnings],
+    )
+    gpus.explain(config, placement, draft)
+    engine.describe(draft)
+    args = arguments.command_line(draft, engine, config.engine_args)
+    secret_env = environment.forward(config.environment, host.environ, engine, draft)
+    if engine.key_variable and (key := draft.take("api_key")):
+        secret_env[engine.key_variable] = key
+
+    mounts: tuple[Mount, ...] = ()
+    shm_size = memory_limit = None
+    if in_container:
+        ours = [*draft.checkpoint.mounts, Mount(str(cache), engine.cache_target, read_only=False)]
+        mounts = _with_volumes(ours, draft.take("volumes") or {})
+        shm_size, memory_limit = draft.take("shm_size") or engine.shm_size, draft.take("memory_limit")
+    if choice.runtime == "kubernetes":
+        draft.take("kubernetes")
+    settings.settle_leftovers(draft)
+    _check_fit(resolved, placement, draft)
+
+    rocm = in_container and placement.vendor == "amd"
+    return Launch(
+        engine=engine.name,
+        runtime=choice.runtime,
+        model=model,
+        dialect=engine.jobs[model.job],
+        image=choice.image,
+        program=() if in_container and engine.is_entrypoint else engine.program,
+        args=args,
+        port=draft.port,
+        publish_host=address,
+        publish_port=port,
+        health_path=engine.health_path,
+        env=draft.env,
+        secret_env=secret_env,
+        unset_env=() if in_container else environment.not_inherited(host.environ, engine),
+        api_key=config.api_key or None,
+        mounts=mounts,
+        folders=(cache,),
+        overlay=draft.checkpoint.overlay,
+        placement=placement,
+        cdi=choice.runtime == "docker" and gpus.needs_cdi(host.daemon, placement),
+        shm_size=shm_size,
+        memory_limit=memory_limit,
+        # ROCm places memory by NUMA node, with calls that Docker's default profile filters out.
+        security_opt=("seccomp=unconfined",) if rocm else (),
+        notes=tuple(draft.notes),
+        warnings=tuple(dict.fromkeys(draft.warnings)),
+    )
+
+
+def _with_volumes(ours: list[Mount], volumes: Mapping[str, Mapping[str, str]]) -> tuple[Mount, ...]:
+    """Our mounts and the user's, which win at the same target."""
+    theirs: dict[str, Mount] = {}
+    for source, volume in volumes.items():
+        target, mode = posixpath.normpath(volume["bind"]), volume.get("mode", "rw")
+        if mode not in ("ro", "rw"):
+            raise InputError(f"The volume {source} has the mode {mode}. Use ro or rw.")
+        if target in theirs:
+            raise InputError(f"Two volumes are bound to {target}. Drop one of them.")
+        is_path = "/" in source or source.startswith((".", "~"))
+        theirs[target] = Mount(
+            os.path.normpath(Path(source).expanduser().absolute()) if is_path else source, target, mode == "ro"
+        )
+    return tuple(({mount.target: mount for mount in ours} | theirs).values())
+
+
+def _check_fit(config: ServerConfig, placement: Placement, draft: Draft) -> None:
+    fit = estimate(config, draft.model, placement)
+    if fit.refusal and config.check_fit:
+        raise InputError(fit.refusal)
+    draft.notes += fit.lines
+    draft.warnings += fit.warnings
+    if fit.refusal:
+        draft.warnings.append(Notice("does_not_fit", fit.refusal))

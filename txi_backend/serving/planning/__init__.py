@@ -1,0 +1,1 @@
+"""The steps of `plan`, each a pure function."""

@@ -1,0 +1,62 @@
+"""The command line: the engine's flags, with the user's `engine_args` after them."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from txi_backend.config.secrets import mask_args
+from txi_backend.errors import InputError
+from txi_backend.serving.engines.base import Draft, Engine
+
+
+def to_flags(engine_args: Mapping[str, Any] | Sequence[str], engine: Engine) -> list[str]:
+    """A list as it is. From a mapping: true is a bare switch, false and null are nothing, and 0 is a value."""
+    if not isinstance(engine_args, Mapping):
+        return list(engine_args)
+    words = []
+    for key, value in engine_args.items():
+        name, dot, rest = key.partition(".")
+        flag = key if key.startswith("-") else f"--{name.replace('_', engine.word_separator)}{dot}{rest}"
+        if isinstance(value, bool) and flag not in engine.valued_switches:
+            words += [flag] * value
+        elif isinstance(value, list | tuple):
+            items = [_text(item) for item in value]
+            if items:
+                words += [flag, engine.list_separator.join(items)] if engine.list_separator else [flag, *items]
+        elif value is not None:
+            words += [flag, _text(value)]
+    return words
+
+
+def command_line(draft: Draft, engine: Engine, engine_args: Mapping[str, Any] | Sequence[str]) -> tuple[str, ...]:
+    """`engine_args` replace txi's automatic flags, and may not contradict a setting."""
+    extra = to_flags(engine_args, engine)
+    theirs = {_identity(word) for word in extra if word.startswith("--")}
+    for flag, setting in {"--api-key": "api_key", **draft.owners}.items():
+        if _identity(flag) in theirs:
+            raise InputError(f"engine_args has {flag}, which follows from the setting {setting}. Set only {setting}.")
+    words = list(draft.positional)
+    for flag, value in draft.flags.items():
+        if _identity(flag) in theirs:
+            draft.notes[:] = [note for note in draft.notes if not note.startswith(f"{flag} ")]
+            draft.notes.append(f"engine_args replaces txi's own {' '.join(filter(None, (flag, value)))}.")
+        else:
+            words += [flag] if value is None else [flag, value]
+    if engine.splits_arguments and draft.in_container:
+        for word, shown in zip(extra, mask_args(extra), strict=True):
+            if re.search(r"\s", word):
+                raise InputError(
+                    f"{engine.title}'s images split arguments at spaces, which would break {shown!r}. "
+                    "Give it in environment, under the flag's name in upper case."
+                )
+    return (*words, *extra)
+
+
+def _identity(flag: str) -> str:
+    """The same for every spelling of a flag, and for its negation."""
+    return flag.partition("=")[0].replace("_", "-").removeprefix("--").removeprefix("no-")
+
+
+def _text(value: object) -> str:
+    return json.dumps(value, default=str) if isinstance(value, bool | dict | list) else str(value)

@@ -1,0 +1,69 @@
+"""The GPUs that a launch takes, and how the model is spread over them."""
+
+from txi_backend.config.server import ServerConfig
+from txi_backend.config.values import Notice
+from txi_backend.errors import InputError
+from txi_backend.serving.devices import selection
+from txi_backend.serving.engines.base import Draft, Engine
+from txi_backend.serving.facts import Daemon, Host, Placement
+
+
+def place(config: ServerConfig, host: Host, runtime: str) -> Placement:
+    unseen = runtime == "docker" and host.daemon and host.daemon.remote and not host.inventory.gpus
+    if runtime == "kubernetes" or unseen:
+        return selection.spelled_out(config)
+    return selection.select(config, host.inventory, host.claimed)
+
+
+def refuse_shards(config: ServerConfig, engine: Engine) -> None:
+    if not engine.multi_gpu and (config.sharded or (config.num_shard or 1) * (config.pipeline_parallel or 1) > 1):
+        raise InputError(
+            f"Cannot shard: {engine.title} uses one GPU. "
+            "Drop num_shard, sharded and pipeline_parallel, or use --engine vllm."
+        )
+
+
+def count_shards(config: ServerConfig, engine: Engine, placement: Placement) -> int:
+    """`num_shard`, by default all the GPUs of one pipeline stage."""
+    stages = config.pipeline_parallel or 1
+    if config.num_shard:
+        return config.num_shard
+    if not engine.multi_gpu or config.sharded is False or placement.vendor is None:
+        return 1
+    if placement.count % stages:
+        raise InputError(f"{placement.count} GPUs do not divide into {stages} pipeline stages. Set num_shard.")
+    return max(placement.count // stages, 2 if config.sharded else 1)
+
+
+def explain(config: ServerConfig, placement: Placement, draft: Draft) -> None:
+    """Say which GPUs are taken, and doubt a spread that wastes or will not fit them."""
+    if placement.vendor is None:
+        draft.notes.append("It runs on the CPU.")
+        return
+    named = config.device_ids is not None or config.gpus is not None or config.devices
+    draft.notes += [
+        f"It takes {selection.describe(gpu)}{'' if named else ', which is idle'}." for gpu in placement.gpus
+    ]
+    if not placement.gpus:
+        draft.notes.append(f"It asks for {draft.hardware} that txi cannot see, and counts on {placement.count}.")
+    if draft.shards > 1 and not config.num_shard:
+        draft.notes.append(f"num_shard is {draft.shards}, to use the {placement.count} GPUs chosen.")
+    if (used := draft.shards * (config.pipeline_parallel or 1)) < placement.count:
+        idle = f"The launch holds {placement.count} GPUs, but {draft.title} uses only {used}. Name fewer in device_ids."
+        draft.warnings.append(Notice("unused_gpus", idle))
+    heads = draft.architecture.get("num_attention_heads")
+    if isinstance(heads, int) and heads % draft.shards and draft.model.weights != "gguf":
+        uneven = f"The model's {heads} attention heads do not divide into {draft.shards} shards; expect a failed start."
+        draft.warnings.append(Notice("uneven_shards", uneven))
+
+
+def needs_cdi(daemon: Daemon | None, placement: Placement) -> bool:
+    """Whether NVIDIA GPUs must be asked for by CDI name."""
+    if daemon is None or placement.vendor != "nvidia":
+        return False
+    if daemon.podman and not daemon.cdi:
+        raise InputError(
+            f"Podman {daemon.version} would start the server without its NVIDIA GPU, since it takes no CDI request. "
+            "Use Podman 5.4 or later with a spec from `nvidia-ctk cdi generate`, or Docker, or --runtime process."
+        )
+    return daemon.cdi and (daemon.podman or not daemon.nvidia_runtime)
