@@ -1,0 +1,163 @@
+"""A prompt and its sampling settings, as the route and JSON body that a server expects."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from txi_backend.config.values import Target
+from txi_backend.errors import InputError
+from txi_backend.protocols.prompt import Prompt
+
+Shape = Literal["native", "completions", "chat", "embed", "rerank", "classify"]
+"""What kind of reply a request gets."""
+
+_TAKE_IGNORE_EOS = ("vllm", "sglang", "llamacpp", "trtllm", "builtin")
+_TAKE_STOP_TOKEN_IDS = ("vllm", "sglang", "trtllm")
+_BEAM_WIDTH_KEYS = {"vllm": "n", "trtllm": "best_of"}
+
+
+class Sampling(msgspec.Struct, frozen=True):
+    """The default is greedy. `extra_body` goes into every job's body, and has the last word."""
+
+    temperature: float = 0.0
+    top_p: float | None = None
+    top_k: int | None = None
+    seed: int | None = None
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+    eos_token_id: int | None = None
+    beam_width: int | None = None
+    extra_body: dict[str, Any] = {}
+
+
+class Request(msgspec.Struct, frozen=True, gc=False):
+    """A POST. `path` goes after `Target.url`."""
+
+    path: str
+    body: bytes
+    shape: Shape
+    stream: bool
+    inputs: int
+    """How many vectors, scores or label lists the reply must hold; 1 for generation."""
+
+
+GREEDY = Sampling()
+
+
+def build_request(
+    target: Target, prompt: Prompt, *, api: str | None = None, stream: bool = False, sampling: Sampling = GREEDY
+) -> Request:
+    """The request for `target.job`. `api` defaults to the server's own routes; messages always go to chat."""
+    native = target.dialect != "openai" and api in (None, "native")
+    shape: Shape
+    if target.job == "generate":
+        shape = "chat" if api == "chat" or prompt.messages else "native" if native else "completions"
+        path, body = (
+            _tgi(target, prompt, stream, sampling)
+            if shape == "native"
+            else _openai(target, prompt, shape, stream, sampling)
+        )
+        inputs = 1
+    else:
+        shape, stream = target.job, False
+        path, body = _encoder(target, prompt.texts, native)
+        inputs = len(prompt.texts) - (shape == "rerank")
+    if sampling.extra_body:
+        body = _merged(body, sampling.extra_body)
+    return Request(path, msgspec.json.encode(body), shape, stream, inputs)
+
+
+def takes_ignore_eos(target: Target) -> bool:
+    """TGI has no such field, and an unknown server may refuse a request that holds it."""
+    return target.engine in _TAKE_IGNORE_EOS
+
+
+def check_sampling(target: Target, api: str | None, stream: bool, sampling: Sampling) -> None:
+    """Refuse what the server would drop in silence, and so measure something else than was asked for."""
+    name = target.engine or "this server"
+    instead = "drop it, or pass the server's own field with extra_body"
+    beams = (sampling.beam_width or 1) > 1
+    if target.job != "generate":
+        if beams or sampling.temperature or sampling.top_p or sampling.top_k or sampling.eos_token_id is not None:
+            raise InputError(f"sampling settings need a generation model, and this one's job is to {target.job}")
+        return
+    if api == "native" and target.dialect == "openai":
+        raise InputError(f"{name} has only OpenAI's routes; use api completions or chat")
+    if beams and target.engine not in _BEAM_WIDTH_KEYS:
+        raise InputError(f"beam_width needs vllm or trtllm, not {name}; {instead}")
+    if beams and stream:
+        raise InputError("beam search cannot stream; add no_stream, or drop beam_width")
+    if sampling.eos_token_id is not None and target.engine not in _TAKE_STOP_TOKEN_IDS:
+        raise InputError(f"eos_token_id needs vllm, sglang or trtllm, not {name}; {instead}")
+    if sampling.top_k and sampling.temperature and target.dialect == "tgi" and api in ("completions", "chat"):
+        raise InputError(f"{name} ignores top_k on the {api} route; use api native, or drop top_k")
+
+
+def _tgi(target: Target, prompt: Prompt, stream: bool, sampling: Sampling) -> tuple[str, dict[str, Any]]:
+    parameters = {"details": True, **_shared_fields(target, sampling)}
+    if prompt.output_tokens is not None:
+        parameters["max_new_tokens"] = prompt.output_tokens
+    if sampling.temperature:  # TGI refuses 0, and is greedy when no sampling field is there.
+        parameters.update(do_sample=True, temperature=sampling.temperature)
+    return "/generate_stream" if stream else "/generate", {"inputs": prompt.texts[0], "parameters": parameters}
+
+
+def _openai(
+    target: Target, prompt: Prompt, shape: Shape, stream: bool, sampling: Sampling
+) -> tuple[str, dict[str, Any]]:
+    body = {"model": target.model, "temperature": sampling.temperature, **_shared_fields(target, sampling)}
+    if prompt.output_tokens is not None:
+        body["max_tokens"] = prompt.output_tokens
+    if stream:
+        body.update(stream=True, stream_options={"include_usage": True})
+    if sampling.eos_token_id is not None:
+        body["stop_token_ids"] = [sampling.eos_token_id]
+    if (sampling.beam_width or 1) > 1 and (key := _BEAM_WIDTH_KEYS.get(target.engine or "")):
+        body.update({"use_beam_search": True, key: sampling.beam_width})
+    if shape == "chat":
+        body["messages"] = prompt.messages or [{"role": "user", "content": prompt.texts[0]}]
+        return "/v1/chat/completions", body
+    body["prompt"] = prompt.texts[0]
+    return "/v1/completions", body
+
+
+def _shared_fields(target: Target, sampling: Sampling) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    if sampling.temperature:
+        if sampling.top_p is not None and sampling.top_p < 1:  # TGI refuses 1, which changes nothing anyway.
+            fields["top_p"] = sampling.top_p
+        if sampling.top_k is not None:
+            fields["top_k"] = sampling.top_k
+        if sampling.seed is not None:
+            fields["seed"] = sampling.seed % 2**63
+    if sampling.stop:
+        fields["stop"] = sampling.stop
+    # SGLang lets ignore_eos override the stop ids, so a named end token switches it off.
+    if sampling.ignore_eos and sampling.eos_token_id is None and takes_ignore_eos(target):
+        fields["ignore_eos"] = True
+    return fields
+
+
+def _encoder(target: Target, texts: tuple[str, ...], native: bool) -> tuple[str, dict[str, Any]]:
+    if target.job == "embed":
+        return ("/embed", {"inputs": texts}) if native else ("/v1/embeddings", {"model": target.model, "input": texts})
+    if target.job == "rerank":
+        if target.dialect != "openai":
+            return "/rerank", {"query": texts[0], "texts": texts[1:]}
+        return "/v1/rerank", {"model": target.model, "query": texts[0], "documents": texts[1:]}
+    if target.dialect != "openai":
+        return "/predict", {"inputs": [[text] for text in texts]}  # Two bare strings would be one sentence pair.
+    return "/v1/classify" if target.engine == "sglang" else "/classify", {"model": target.model, "input": texts}
+
+
+def _merged(body: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
+    """Objects merge key by key, and a null removes its key."""
+    merged = dict(body)
+    for key, value in extra.items():
+        if value is None:
+            merged.pop(key, None)
+        elif isinstance(value, dict) and isinstance(merged.get(key), dict):
+            merged[key] = _merged(merged[key], value)
+        else:
+            merged[key] = value
+    return merged
