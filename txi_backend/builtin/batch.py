@@ -21,12 +21,17 @@ def _arguments(model: Any) -> frozenset[str]:
     return frozenset(inspect.signature(model.forward).parameters)
 
 
+def _cache_name(model: Any) -> str:
+    """Releases of transformers, and models with code of their own, differ in what they call the cache."""
+    return next((name for name in ("cache", "cache_params") if name in _arguments(model)), "past_key_values")
+
+
 @cache
 def can_merge(model: Any) -> bool:
     config = model.config
     if config.is_encoder_decoder:
         return hasattr(config, "relative_attention_num_buckets")
-    return {"position_ids", "past_key_values"} <= _arguments(model) and all(
+    return {"position_ids", _cache_name(model)} <= _arguments(model) and all(
         type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in DynamicCache(config=config).layers
     )
 
@@ -59,9 +64,11 @@ class Batch:
             positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -self._ids.shape[1] :]
             optional = {"position_ids": positions, "logits_to_keep": 1}
             inputs = {name: value for name, value in optional.items() if name in _arguments(self._model)}
-            inputs |= {"input_ids": self._ids, "attention_mask": self._mask}
-        output = self._model(**inputs, past_key_values=self._cache, use_cache=True)
-        self._cache = output.past_key_values
+            # Only batches that can merge hold padding.
+            inputs |= {"input_ids": self._ids, "attention_mask": self._mask if can_merge(self._model) else None}
+        name = _cache_name(self._model)
+        output = self._model(**inputs, **{name: self._cache}, use_cache=True)
+        self._cache = getattr(output, name)
 
         for sequence, logits in zip(self.sequences, output.logits[:, -1].float().cpu(), strict=True):
             try:
