@@ -128,6 +128,8 @@ class ModelInfo:
     chat_template: str | None = None
     """The text of `chat_template.jinja`, which TGI does not read."""
     warnings: tuple[Notice, ...] = ()
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    """Bytes of each of `files`, where known."""
 
     @property
     def job(self) -> Job:
