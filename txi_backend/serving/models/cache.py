@@ -1,0 +1,137 @@
+"""What txi generates and keeps: making an entry atomically, listing them, clearing them. Never the Hub's cache."""
+
+import fcntl
+import os
+import re
+import shutil
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from txi_backend.config.values import Reporter
+from txi_backend.errors import InputError, LaunchError
+
+KINDS = ("no_weights", "merges", "engines", "overlays")
+
+_PARTIAL = ".partial"
+_LOCK_WAIT_S = 6 * 3600.0
+
+
+@dataclass(frozen=True)
+class Entry:
+    kind: str
+    name: str
+    path: Path
+    size_bytes: int
+
+
+def entries(cache: Path) -> list[Entry]:
+    """Includes what a killed process left half-written, under a name that ends in `.partial`."""
+    folders = [path for kind in KINDS for path in sorted((cache / kind).glob("*")) if path.is_dir()]
+    return [Entry(path.parent.name, path.name, path, _size(path)) for path in folders]
+
+
+def clear(entries: Iterable[Entry]) -> None:
+    """Remove all that can be removed, then report the rest."""
+    problems = []
+    for entry in entries:
+        try:
+            _remove(entry)
+        except TimeoutError:
+            problems.append(f"{entry.path} is being written by another txi; try again when that has finished")
+        except OSError as error:
+            problems.append(
+                f"{entry.path}: {error.strerror}; an engine that ran as root may own files there, "
+                "so remove the folder with sudo"
+            )
+    if problems:
+        raise InputError("could not clear " + "\nnor ".join(problems))
+
+
+def entry_path(cache: Path, kind: str, name: str, digest: str) -> Path:
+    """A folder name that a person can recognise, and that has no space for an engine's script to split on."""
+    label = re.sub(r"[^A-Za-z0-9_.]+", "-", name).strip("-.")[-60:].lstrip("-.") or "model"
+    return cache / kind / f"{label}-{digest[:12]}"
+
+
+def build_once(target: Path, build: Callable[[Path], None], reporter: Reporter) -> None:
+    """Have `build` fill an empty folder that becomes `target`, whole or not at all. A second process waits."""
+    if target.is_dir():
+        return
+    partial = target.with_name(target.name + _PARTIAL)
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with _locked(target, _LOCK_WAIT_S, reporter):
+            if target.is_dir():
+                return
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir()
+            try:
+                build(partial)
+                partial.rename(target)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+    except TimeoutError:
+        raise LaunchError(f"another txi has been writing {target} for hours. Stop it, and try again.") from None
+    except OSError as error:
+        raise InputError(f"cannot write {target}: {error}. Fix that, or set TXI_CACHE to another folder.") from None
+
+
+def require_space(folder: Path, needed: int, what: str, remedy: str) -> None:
+    free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+    if needed > free:
+        raise InputError(f"{what} needs {show_bytes(needed)}, but {folder} has {show_bytes(free)} free. {remedy}")
+
+
+def show_bytes(count: float) -> str:
+    for unit, size in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+@contextmanager
+def _locked(target: Path, wait_s: float, reporter: Reporter) -> Iterator[None]:
+    """The kernel frees the lock when its holder dies. The file stays, since removing it would let two in at once."""
+    deadline, told = time.monotonic() + wait_s, False
+    with target.with_name(f".{target.name.removesuffix(_PARTIAL)}.lock").open("a") as lock:
+        while True:
+            with suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            if time.monotonic() >= deadline:
+                raise TimeoutError
+            if not told:
+                reporter.say(f"Waiting for another txi that is writing {target}")
+                told = True
+            time.sleep(0.1)
+        yield
+
+
+def _remove(entry: Entry) -> None:
+    path = entry.path
+    if path.is_symlink():
+        path.unlink()
+    elif entry.kind in ("engines", "overlays"):
+        if path.exists():
+            shutil.rmtree(path)
+    else:
+        with _locked(path, 0, Reporter()):
+            if not path.exists():
+                return
+            if not path.name.endswith(_PARTIAL):  # so that an interrupted removal leaves no entry that looks whole
+                partial = path.with_name(path.name + _PARTIAL)
+                shutil.rmtree(partial, ignore_errors=True)
+                path = path.rename(partial)
+            shutil.rmtree(path)
+
+
+def _size(folder: Path) -> int:
+    total = 0
+    for parent, _, files in os.walk(folder):
+        for file in files:
+            with suppress(OSError):
+                total += Path(parent, file).lstat().st_size
+    return total

@@ -1,0 +1,250 @@
+"""Models on the Hugging Face Hub, or in its cache when the Hub cannot be asked.
+
+huggingface_hub has calls without a timeout, and lets the environment stretch the others without limit. So each call
+runs on a daemon thread, and the caller's thread keeps the deadline and takes Ctrl-C.
+"""
+
+import io
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from huggingface_hub import HfApi, constants, get_token, hf_hub_download, hf_hub_url
+from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
+from huggingface_hub.hf_api import RepoFile
+from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, tqdm  # type: ignore[attr-defined]
+
+from txi_backend.config.values import Notice, Reporter
+from txi_backend.errors import InputError, LaunchError, TxiError
+from txi_backend.serving.models.cache import require_space, show_bytes
+from txi_backend.serving.models.files import is_weights
+from txi_backend.serving.models.folder import file_sizes
+from txi_backend.serving.models.listing import Listing, read_part
+
+T = TypeVar("T")
+
+ANSWER_S = 30.0
+ANSWER_IF_CACHED_S = 10.0
+STALL_S = 300.0
+_PARALLEL_FILES = 4
+
+
+def open_repository(repo: str, revision: str | None, pick: str | None = None) -> Listing:
+    cached = _cached_commit(repo, revision or "main")
+    task, warnings = None, []
+    if constants.HF_HUB_OFFLINE:
+        if not cached:
+            raise InputError(
+                f"{repo}{f' at {revision}' if revision else ''} is not in the cache ({_cache()}), and HF_HUB_OFFLINE "
+                "is set. Unset it to download the model, or name a local folder."
+            )
+        commit, sizes = cached, file_sizes(_snapshot(repo, cached))
+    else:
+        try:
+            with _explained(repo, revision):
+                asked = _start(partial(_ask, repo, revision))
+                commit, sizes, task = asked.result(ANSWER_IF_CACHED_S if cached else ANSWER_S)
+        except TxiError as error:
+            if not cached:
+                raise
+            commit, sizes = cached, file_sizes(_snapshot(repo, cached))
+            warnings.append(Notice("cached_model", f"Using the cached commit {cached[:12]}, because {error}"))
+    snapshot = _snapshot(repo, commit)
+
+    def locate(file: str) -> Path:
+        download(repo, commit, {file: sizes.get(file, 0)}, Reporter())
+        if not cached:
+            remember(repo, revision, commit)
+        return snapshot / file
+
+    def read(file: str, start: int, length: int) -> bytes:
+        if (snapshot / file).exists():
+            return read_part(snapshot / file, start, length)
+        with _explained(repo, revision):
+            return _start(partial(_read_range, repo, commit, file, start, length)).result(STALL_S)
+
+    return Listing(repo, snapshot, sizes, locate, read, commit, task, pick, tuple(warnings))
+
+
+def mount_root(repo: str, commit: str, files: Iterable[str]) -> Path:
+    """The repository's folder, or the whole cache where its blobs are, or will be, links into the cache's own store."""
+    folder = _snapshot(repo, commit).parents[1]
+    paths = [_snapshot(repo, commit) / file for file in files]
+    shares = not getattr(constants, "HF_HUB_DISABLE_SHARED_BLOBS", True) and not constants.HF_HUB_DISABLE_XET
+    if all(path.exists() for path in paths):
+        shared = any(not path.resolve().is_relative_to(folder.resolve()) for path in paths)
+    else:
+        shared = shares or any(blob.is_symlink() for blob in folder.glob("blobs/*"))
+    return folder.parent if shared else folder
+
+
+def download(repo: str, commit: str, sizes: Mapping[str, int], reporter: Reporter) -> None:
+    """Bring those of the files that the cache lacks."""
+    snapshot = _snapshot(repo, commit)
+    missing = [file for file in sizes if not (snapshot / file).exists()]
+    if not missing:
+        return
+    if constants.HF_HUB_OFFLINE:
+        raise InputError(f"the cache lacks {missing[0]} of {repo}, and HF_HUB_OFFLINE is set. Unset it to download.")
+    total = sum(sizes[file] for file in missing)
+    remedy = "Free some space, or set HF_HUB_CACHE to a folder on a larger disk."
+    require_space(_cache(), total, f"Downloading {repo}", remedy)
+    reporter.say(f"Downloading {repo} ({show_bytes(total)})")
+    done = dict.fromkeys(missing, 0)
+    slots, abandoned = threading.Semaphore(_PARALLEL_FILES), threading.Event()
+
+    def fetch(file: str) -> None:
+        with slots:
+            if not abandoned.is_set():
+                counter = _counter(partial(done.__setitem__, file), abandoned)
+                hf_hub_download(repo, file, revision=commit, cache_dir=_cache(), tqdm_class=counter)
+                done[file] = sizes[file]
+
+    def activity() -> object:
+        reporter.progress(f"Downloading {repo}", min(sum(done.values()), total), total)
+        # Another process may hold the file's lock; then only the disk shows that it advances.
+        with suppress(OSError):
+            return sum(done.values()), [path.stat().st_size for path in snapshot.parents[1].glob("blobs/*.incomplete")]
+        return None
+
+    try:
+        with _explained(repo, None):
+            # Weights come last, so that a snapshot that has them is whole when it is used offline.
+            for weights in (False, True):
+                _watch([_start(partial(fetch, file)) for file in missing if is_weights(file) == weights], activity)
+    finally:
+        abandoned.set()
+
+
+def remember(repo: str, revision: str | None, commit: str) -> None:
+    """Record what a branch or tag stands for, which a download by commit does not, so that it is found offline."""
+    if revision != commit and _cached_commit(repo, revision or "main") != commit:
+        ref = _snapshot(repo, commit).parents[1] / "refs" / (revision or "main")
+        with suppress(OSError):  # a read-only cache still serves
+            ref.parent.mkdir(parents=True, exist_ok=True)
+            draft = ref.with_name(f".{os.getpid()}-{threading.get_ident()}")
+            draft.write_text(commit)
+            draft.replace(ref)
+
+
+def _cache() -> Path:
+    return Path(constants.HF_HUB_CACHE).expanduser().resolve()
+
+
+def _snapshot(repo: str, commit: str) -> Path:
+    return _cache() / f"models--{repo.replace('/', '--')}" / "snapshots" / commit
+
+
+def _cached_commit(repo: str, revision: str) -> str | None:
+    with suppress(OSError, ValueError):
+        revision = (_snapshot(repo, "any").parents[1] / "refs" / revision).read_text().strip()
+    return revision if re.fullmatch("[0-9a-f]{40,64}", revision) and _snapshot(repo, revision).is_dir() else None
+
+
+def _ask(repo: str, revision: str | None) -> tuple[str, dict[str, int], str | None]:
+    api = HfApi()
+    info = api.model_info(repo, revision=revision, files_metadata=True, timeout=ANSWER_S)
+    sizes = {file.rfilename: file.size for file in info.siblings or () if file.size is not None}
+    if not sizes:  # mirrors leave them out
+        tree = api.list_repo_tree(repo, revision=revision, recursive=True)
+        sizes = {file.path: file.size for file in tree if isinstance(file, RepoFile)}
+    return str(info.sha), sizes, info.pipeline_tag
+
+
+def _read_range(repo: str, commit: str, file: str, start: int, length: int) -> bytes:
+    headers = {**build_hf_headers(), "Range": f"bytes={start}-{start + length - 1}", "Accept-Encoding": "identity"}
+    url = hf_hub_url(repo, file, revision=commit)
+    with get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=STALL_S) as response:
+        hf_raise_for_status(response)
+        skip = 0 if response.status_code == 206 else start  # a mirror may ignore the range
+        data = bytearray()
+        for chunk in response.iter_bytes():
+            data += chunk[skip:]
+            skip = max(0, skip - len(chunk))
+            if len(data) >= length:
+                break
+    return bytes(data[:length])
+
+
+def _start(call: Callable[[], T]) -> Future[T]:
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def _watch(downloads: list[Future[None]], activity: Callable[[], object]) -> None:
+    """Wait for all, the first failure, or a long time in which `activity` stays the same."""
+    pending, seen, since = set(downloads), None, time.monotonic()
+    while pending:
+        finished, pending = wait(pending, 0.2, FIRST_EXCEPTION)
+        for future in finished:
+            future.result()
+        if (now := activity()) != seen or finished:
+            seen, since = now, time.monotonic()
+        elif time.monotonic() - since > STALL_S:
+            raise TimeoutError
+
+
+def _counter(report: Callable[[int], None], abandoned: threading.Event) -> type[tqdm]:
+    """A progress bar that draws nothing, and ends a download that nobody waits for any more."""
+
+    class Counter(tqdm):
+        def __init__(self, **options: Any) -> None:
+            super().__init__(**{**options, "disable": True, "file": io.StringIO()})
+
+        def update(self, n: float | None = 1) -> None:
+            if abandoned.is_set():
+                raise InterruptedError
+            self.n += n or 0
+            report(int(self.n))
+
+    return Counter
+
+
+@contextmanager
+def _explained(repo: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the HTTP library and the Xet client each raise their own kinds
+        raise _explain(error, repo, revision) from None
+
+
+def _explain(error: BaseException, repo: str, revision: str | None) -> TxiError:
+    answer = error if hasattr(error, "response") else error.__cause__
+    status = getattr(getattr(answer, "response", None), "status_code", None)
+    token = get_token()
+    login = "check that your token may read it (`hf auth whoami`)" if token else "set HF_TOKEN or run `hf auth login`"
+    if isinstance(answer, GatedRepoError):
+        return InputError(f"{repo} is gated. Ask for access at https://huggingface.co/{repo}, and {login}.")
+    if isinstance(answer, RevisionNotFoundError) or (
+        status == 404 and revision and type(answer).__name__[:4] != "Repo"
+    ):
+        return InputError(f"{repo} has no revision {revision!r}. Name a branch, a tag or a commit that it has.")
+    if status in (401, 403, 404):
+        return InputError(
+            f"{repo} is not a folder here, and the Hub does not have it or does not show it to you (HTTP {status}). "
+            f"Check the spelling. If it is private, {login}."
+        )
+    if isinstance(error, OSError) and error.filename:
+        return InputError(f"cannot write {error.filename}: {error.strerror}. Fix that, or set HF_HUB_CACHE elsewhere.")
+    detail = f"HTTP {status}" if status else str(error).partition("\n")[0] or "no answer in time"
+    # An error may quote a header, a signed URL, or a mirror's address with its password.
+    detail = re.sub(r"\w+://\S+|Bearer .*", "...", detail.replace(token, "...") if token else detail)
+    return LaunchError(
+        f"the Hub could not be reached for {repo} ({detail}). Check the network, HF_ENDPOINT and any proxy, "
+        "and try again."
+    )
