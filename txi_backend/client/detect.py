@@ -1,0 +1,219 @@
+"""Asks a running server what it is, what it serves and what its limits are."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from txi_backend.client.transport import NoAnswer, TimedOut, exchange, request_headers
+from txi_backend.config.secrets import mask, remember
+from txi_backend.config.values import Dialect, Job, Target
+from txi_backend.errors import InputError, LaunchError
+
+_OWNERS = {"vllm": "vllm", "sglang": "sglang", "llamacpp": "llamacpp", "tensorrt_llm": "trtllm"}
+_TEI_JOBS: dict[str, Job] = {"embedding": "embed", "reranker": "rerank", "classifier": "classify"}
+_REFUSAL_S = 2.0
+"""A server refuses the wrong kind of request at once; one that takes longer than this is working on it."""
+
+
+@dataclass
+class _Server:
+    url: str
+    headers: dict[str, str]
+    timeout_s: float
+    keyed: bool
+    statuses: dict[str, int] = field(default_factory=dict)
+    location: str | None = None
+
+    def ask(self, route: str, body: object = None, timeout_s: float | None = None) -> dict[str, Any]:
+        """The JSON object that the route answers with; empty when it has none."""
+        data = None if body is None else json.dumps(body).encode()
+        with exchange(self.url + route, data, self.headers, timeout_s or self.timeout_s, 16 * 2**20) as response:
+            self.statuses[route] = response.status
+            self.location = response.headers.get("location", self.location)
+            text = b"".join(response.chunks) if response.status == 200 else b""
+        try:
+            return _object(json.loads(text))
+        except (ValueError, RecursionError):
+            return {}
+
+    def optional(self, route: str, body: object = None) -> dict[str, Any]:
+        try:
+            return self.ask(route, body, min(self.timeout_s, _REFUSAL_S))
+        except NoAnswer:
+            return {}
+
+    def require_key(self, route: str) -> None:
+        if self.statuses.get(route) == 401:
+            raise self.key_error(401)
+
+    def key_error(self, status: int) -> InputError:
+        if self.keyed:
+            return InputError(f"{self.url} refused the API key (HTTP {status}); check --api-key")
+        return InputError(f"{self.url} needs an API key (HTTP {status}); give it with --api-key")
+
+
+def detect(
+    url: str,
+    *,
+    api_key: str | None = None,
+    headers: Mapping[str, str] = {},
+    model: str | None = None,
+    job: Job | None = None,
+    engine: str | None = None,
+    dialect: Dialect | None = None,
+    timeout_s: float = 10,
+) -> Target:
+    """`engine` and `dialect` are for a server that txi launched; it may then serve `model` under another name.
+
+    An OpenAI-style server that does not state its job, when none is given, is sent a request for one token.
+    """
+    remember(api_key)
+    url = re.sub(r"/v1(/(chat/completions|completions|embeddings|models|rerank))?$", "", url.rstrip("/"))
+    sent = request_headers(api_key, headers)
+    server = _Server(url, sent, timeout_s, keyed="authorization" in sent)
+    try:
+        info = {} if dialect == "openai" else server.ask("/info")
+        if isinstance(info.get("model_type"), dict) or ("model_id" in info and "router" in info):
+            target = _hugging_face(server, info, model, job, launched=bool(engine))
+        elif engine and dialect in ("tgi", "tei"):
+            raise _unknown(server)
+        else:
+            target = _openai(server, model, job, engine)
+    except NoAnswer as error:
+        raise LaunchError(f"{error}; check the address, and that the server is running") from None
+    return replace(target, api_key=api_key)
+
+
+def _hugging_face(server: _Server, info: dict[str, Any], model: str | None, job: Job | None, launched: bool) -> Target:
+    kind = info.get("model_type")
+    dialect: Dialect = "tei" if isinstance(kind, dict) else "tgi"
+    own: Job = _TEI_JOBS.get(next(iter(kind), ""), "embed") if isinstance(kind, dict) else "generate"
+    names = list(dict.fromkeys(filter(None, (_text(info.get("served_model_name")), _text(info.get("model_id"))))))
+    # A model loaded from a folder goes by its path, which says nothing about the name that the user knows it by.
+    if model and names and model not in names and not launched and not names[-1].startswith("/"):
+        raise _wrong_model(server, model, names)
+    # A classifier with one label is reported as a reranker.
+    if job and job != own and (job, own) != ("classify", "rerank"):
+        raise InputError(f"the model at {server.url} is there to {own}, not to {job}; drop or change --task")
+    if dialect == "tgi":  # its /info needs no key, and this route runs no model
+        server.optional("/tokenize", {"inputs": "a"})
+        server.require_key("/tokenize")
+    return Target(
+        url=server.url,
+        dialect=dialect,
+        job=job or own,
+        model=model or (names[0] if names else dialect),
+        engine="builtin" if info.get("engine") == "builtin" else dialect,
+        version=_text(info.get("version")),
+        max_input_tokens=_limit(info.get("max_input_tokens"), info.get("max_input_length")),
+        max_total_tokens=_limit(info.get("max_total_tokens")),
+        max_client_batch_size=_limit(info.get("max_client_batch_size")),
+        max_concurrent_requests=_limit(info.get("max_concurrent_requests")),
+    )
+
+
+def _openai(server: _Server, model: str | None, job: Job | None, engine: str | None) -> Target:
+    listed = server.ask("/v1/models").get("data")
+    server.require_key("/v1/models")
+    cards = {card["id"]: card for card in listed if _text(_object(card).get("id"))} if isinstance(listed, list) else {}
+    if cards:
+        model = _choose(server, model, list(cards), launched=bool(engine))
+    elif not model or (not engine and not _try_jobs(server, model)):
+        raise _unknown(server)
+    card = cards.get(model, {})
+    engine = engine or _OWNERS.get(str(card.get("owned_by")))
+    version, length = None, _limit(card.get("max_model_len"), card.get("context_length"))
+    if engine in ("vllm", "trtllm"):
+        version = server.optional("/version").get("version")
+    elif engine == "sglang":
+        about = server.optional("/server_info") or server.optional("/get_server_info")
+        version, length = about.get("version"), _limit(length, about.get("context_length"))
+        generates = (server.optional("/model_info") or server.optional("/get_model_info")).get("is_generation")
+        job = job or ("generate" if generates else None)
+    elif engine == "llamacpp":
+        about = server.optional("/props")
+        server.require_key("/props")  # its list of models needs no key
+        version = about.get("build_info")
+        length = _limit(_object(about.get("default_generation_settings")).get("n_ctx"), length)
+    job = job or _try_jobs(server, model) or "generate"
+    chat_only = job == "generate" and server.statuses.get("/v1/completions") in (404, 405)
+    chat_only = chat_only and server.statuses.get("/v1/chat/completions") not in (404, 405)
+    return Target(
+        server.url, "openai", job, model, engine, _text(version), max_total_tokens=length, chat_only=chat_only
+    )
+
+
+def _choose(server: _Server, model: str | None, names: list[str], launched: bool) -> str:
+    if model and model in names:
+        return model
+    if launched or (not model and len(names) == 1):
+        return names[0]
+    if model:
+        raise _wrong_model(server, model, names)
+    raise InputError(f"{server.url} serves several models; name one of {_listing(names)}")
+
+
+def _try_jobs(server: _Server, model: str) -> Job | None:
+    """The job of the first route that takes the smallest request."""
+    trials: list[tuple[Job, str, dict[str, Any]]] = [
+        ("generate", "/v1/completions", {"prompt": "Hello", "max_tokens": 1}),
+        ("generate", "/v1/chat/completions", {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}),
+        ("embed", "/v1/embeddings", {"input": ["Hello"]}),
+        ("rerank", "/v1/rerank", {"query": "Hello", "documents": ["Hello"]}),
+    ]
+    for job, route, body in trials:
+        try:
+            answer = server.ask(route, {"model": model, **body}, min(server.timeout_s, _REFUSAL_S))
+        except TimedOut:
+            return job
+        except NoAnswer:
+            continue
+        server.require_key(route)
+        # Older vLLM refuses a route that the model lacks with an error inside a 200.
+        if server.statuses[route] == 429 or answer.keys() & {"choices", "data", "results"}:
+            return job
+    return None
+
+
+def _unknown(server: _Server) -> Exception:
+    statuses = dict(server.statuses)
+    seen = ", ".join(f"{route} gave {status}" for route, status in statuses.items())
+    if refused := set(statuses.values()) & {401, 403}:
+        return server.key_error(min(refused))
+    if any(status >= 500 for status in statuses.values()):
+        return LaunchError(f"{server.url} is not ready ({seen}); wait for it to load, or read its log")
+    if server.location and any(300 <= status < 400 for status in statuses.values()):
+        place = mask(server.location.partition("?")[0][:200])
+        return InputError(f"{server.url} redirects to {place!r}; give the address that it redirects to")
+    routes = _object(server.optional("/openapi.json").get("paths"))
+    if any("/inference/" in route for route in routes):
+        return InputError(
+            f"{server.url} is a llama-stack server, whose own API txi does not speak; give the URL of the TGI or vLLM "
+            "server behind it, or of its OpenAI-style routes"
+        )
+    return InputError(
+        f"{server.url} answers, but not as TGI, TEI or an OpenAI-style server ({seen}); check the port and any path "
+        "prefix, and name the model if the server lists none"
+    )
+
+
+def _wrong_model(server: _Server, model: str, names: list[str]) -> InputError:
+    return InputError(f"{server.url} does not serve {model!r}; it serves {_listing(names)}")
+
+
+def _listing(names: list[str]) -> str:
+    return ", ".join(map(repr, names[:20])) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
+
+
+def _object(value: object) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _text(value: object) -> str | None:
+    return value if isinstance(value, str) and value else None
+
+
+def _limit(*values: object) -> int | None:
+    return next((value for value in values if type(value) is int and value > 0), None)

@@ -1,0 +1,106 @@
+"""One blocking HTTP exchange with a deadline on all of it and a limit on its size. It never goes through a proxy."""
+
+import http.client
+import socket
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from urllib.parse import quote, urlsplit
+
+from txi_backend.config.secrets import mask
+from txi_backend.errors import RequestError
+
+REPLY_BYTES = 256 * 2**20
+
+
+class NoAnswer(RequestError):
+    """The exchange failed below the level of an HTTP status."""
+
+
+class TimedOut(NoAnswer):
+    """The deadline passed."""
+
+
+@dataclass(frozen=True)
+class Response:
+    status: int
+    headers: dict[str, str]
+    """With names in lower case."""
+    chunks: Iterator[bytes]
+    """The body, as it arrives."""
+
+
+def request_headers(api_key: str | None, extra: Mapping[str, str]) -> dict[str, str]:
+    """An extra header replaces a usual one of the same name."""
+    usual = {"content-type": "application/json", "user-agent": "txi"}
+    if api_key:
+        usual["authorization"] = f"Bearer {api_key}"
+    return usual | {name.lower(): value for name, value in extra.items()}
+
+
+@contextmanager
+def exchange(
+    url: str, body: bytes | None, headers: Mapping[str, str], timeout_s: float, limit: int = REPLY_BYTES
+) -> Iterator[Response]:
+    """POST the body, or GET without one. Leaving the block closes the connection, which cancels the request."""
+    parts = urlsplit(url)
+    kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+    deadline = time.monotonic() + timeout_s
+    late = TimedOut(f"{url} did not answer in full within {timeout_s:g} s")
+
+    def chunks(response: http.client.HTTPResponse) -> Iterator[bytes]:
+        size = 0
+        while chunk := response.read1(2**16):
+            size += len(chunk)
+            if size > limit:
+                raise NoAnswer(f"{url} sent more than {limit // 2**20} MiB in one reply")
+            yield chunk
+        if time.monotonic() >= deadline:
+            raise late
+        if response.length:
+            raise http.client.IncompleteRead(b"")
+
+    timer = connection = response = None
+    try:
+        connection = kind(parts.hostname or "", parts.port or kind.default_port, timeout=timeout_s)
+        connection.connect()
+        # A socket's time-out starts anew with every byte, so a trickling server would never meet it.
+        timer = threading.Timer(deadline - time.monotonic(), _interrupt, [connection.sock])
+        timer.daemon = True
+        timer.start()
+        encoded = {name: value.encode() for name, value in headers.items()}
+        # A server that refuses a large body may hang up before it is all sent, and its reply says why.
+        with suppress(BrokenPipeError, ConnectionResetError):
+            connection.request("GET" if body is None else "POST", quote(parts.path, "/%:@+,=") or "/", body, encoded)
+        response = connection.getresponse()
+        yield Response(
+            response.status, {name.lower(): value for name, value in response.getheaders()}, chunks(response)
+        )
+    except (OSError, http.client.HTTPException, UnicodeError) as error:
+        if isinstance(error, TimeoutError) or time.monotonic() >= deadline:
+            raise late from None
+        raise NoAnswer(mask(f"no answer from {url}: {_cause(error)}")) from None
+    finally:
+        if timer:
+            timer.cancel()
+        for opened in filter(None, (response, connection)):
+            opened.close()
+
+
+def _interrupt(sock: socket.socket) -> None:
+    with suppress(OSError):
+        socket.socket.shutdown(sock, socket.SHUT_RDWR)  # not the TLS socket's own, which a reader would trip over
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, http.client.IncompleteRead):
+        return "the connection closed in the middle of the reply"
+    if isinstance(error, http.client.BadStatusLine) and not isinstance(error, ConnectionError):
+        return "what it sent is not HTTP"
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        return f"{getattr(error, 'verify_message', error)} (SSL_CERT_FILE names the certificates to trust)"
+    if "[SSL" in str(error):
+        return f"TLS failed ({getattr(error, 'reason', error)}); if the server has none, use http://"
+    return getattr(error, "strerror", None) or str(error)
