@@ -29,8 +29,12 @@ def select(config: ServerConfig, inventory: Inventory, claimed: frozenset[str] =
     if given:
         gpus = given
     elif (request.amd and request.render_nodes) or (request.kfd and not pool and not ask):
-        placement = handover.on_given_nodes(request)
-        return _checked(request, placement, _overruled(request, []))
+        if config.runtime == "process":
+            raise InputError(
+                "devices names no GPU of this host, and only a container can be handed other nodes; "
+                f"use --device-ids, or runtime docker.{_listing(pool, inventory)}"
+            )
+        return _checked(request, handover.on_given_nodes(request), _overruled(request, []))
     elif ask is None and config.device is None and all(gpu.integrated for gpu in pool) and not request.kfd:
         return _cpu_by_default(request, inventory)
     elif not pool:
