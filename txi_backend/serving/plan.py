@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
 from txi_backend.config.server import ServerConfig
-from txi_backend.config.values import Demand, Notice
+from txi_backend.config.values import Demand
 from txi_backend.errors import InputError
 from txi_backend.serving.checkpoint import Checkpoint
 from txi_backend.serving.engines.base import Draft, Hardware
-from txi_backend.serving.facts import Host, ModelInfo, Placement
+from txi_backend.serving.facts import Host, ModelInfo
 from txi_backend.serving.launch import Launch, Mount
 from txi_backend.serving.models.fit import estimate
 from txi_backend.serving.planning import arguments, environment, gpus, settings
@@ -68,7 +68,9 @@ def plan(config: ServerConfig, host: Host, model: ModelInfo, demand: Demand | No
     if choice.runtime == "kubernetes":
         draft.take("kubernetes")
     settings.settle_leftovers(draft)
-    _check_fit(resolved, placement, draft)
+    fit = estimate(resolved, model, placement)
+    if fit.refusal and config.check_fit:
+        raise InputError(fit.refusal)
 
     rocm = in_container and placement.vendor == "amd"
     return Launch(
@@ -96,8 +98,8 @@ def plan(config: ServerConfig, host: Host, model: ModelInfo, demand: Demand | No
         memory_limit=memory_limit,
         # ROCm places memory by NUMA node, with calls that Docker's default profile filters out.
         security_opt=("seccomp=unconfined",) if rocm else (),
-        notes=tuple(draft.notes),
-        warnings=tuple(dict.fromkeys(draft.warnings)),
+        notes=(*draft.notes, *draft.reasons.values(), *fit.lines),
+        warnings=tuple(dict.fromkeys((*draft.warnings, *fit.warnings))),
     )
 
 
@@ -115,13 +117,3 @@ def _with_volumes(ours: list[Mount], volumes: Mapping[str, Mapping[str, str]]) -
             os.path.normpath(Path(source).expanduser().absolute()) if is_path else source, target, mode == "ro"
         )
     return tuple(({mount.target: mount for mount in ours} | theirs).values())
-
-
-def _check_fit(config: ServerConfig, placement: Placement, draft: Draft) -> None:
-    fit = estimate(config, draft.model, placement)
-    if fit.refusal and config.check_fit:
-        raise InputError(fit.refusal)
-    draft.notes += fit.lines
-    draft.warnings += fit.warnings
-    if fit.refusal:
-        draft.warnings.append(Notice("does_not_fit", fit.refusal))

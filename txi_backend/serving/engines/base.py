@@ -68,6 +68,8 @@ class Draft:
     """Flags that `engine_args` may not replace, and the setting that decides each."""
     env: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    reasons: dict[str, str] = field(default_factory=dict)
+    """The note for each flag or variable that txi chose. It goes when the user replaces that choice."""
     warnings: list[Notice] = field(default_factory=list)
 
     @property
@@ -112,14 +114,19 @@ class Draft:
         """Raise a limit that the benchmark would run into, unless the user set it."""
         if needed is not None and needed > default and flag not in self.flags:
             self.put(flag, needed)
-            self.notes.append(f"{flag} is {needed}, so that the load fits.")
+            self.reasons[flag] = f"{flag} is {needed}, so that the load fits."
 
-    def prefix_caching(self) -> bool | None:
-        """As asked; else off for a benchmark, and None (the engine's default) for a plain endpoint."""
+    def prefix_caching(self, switch: str) -> bool | None:
+        """As asked; else off for a benchmark, and None (the engine's default) for a plain endpoint.
+
+        `switch` is the flag or variable with which the caller will say so.
+        """
         asked: bool | None = self.take("prefix_caching")
         if asked is None and self.demand and self.model.job == "generate":
-            self.notes.append("Prefix caching is off, so that no prompt skips its prefill; prefix_caching turns it on.")
+            self.reasons[switch] = "Prefix caching is off, so that no prompt skips its prefill."
             return False
+        if asked is not None:
+            self.owners[switch] = "prefix_caching"
         return asked
 
     @property
@@ -147,7 +154,9 @@ class Draft:
 
     @property
     def context(self) -> int | None:
+        gguf = self.model.configs.get("gguf", {})
         length = self.architecture.get("max_position_embeddings") or self.architecture.get("n_positions")
+        length = length or gguf.get(f"{gguf.get('general.architecture')}.context_length")
         return length if isinstance(length, int) else None
 
     @property
@@ -178,7 +187,7 @@ class Engine:
     key_variable: str | None = None
     reads_env: str = ""
     """A pattern for the variables that would change its flags behind the plan's back."""
-    cache_target: str = "/data"
+    cache_target: str = "/txi-cache"
     multi_gpu: bool = True
     shm_size: str | None = None
     word_separator: str = "-"
@@ -186,5 +195,7 @@ class Engine:
     """None gives each item a word of its own."""
     valued_switches: tuple[str, ...] = ()
     """Flags that take `true` or `false`."""
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """Other names of the flags that txi sets."""
     splits_arguments: bool = False
     """Its images split every argument at spaces."""

@@ -56,5 +56,6 @@ ENGINE = Engine(
     key_variable="API_KEY",
     reads_env="API_KEY|MODEL_ID|PORT",
     multi_gpu=False,
+    aliases={"-p": "--port"},
     valued_switches=("--auto-truncate",),
 )

@@ -28,7 +28,7 @@ def _describe(draft: Draft) -> None:
     cache_type = draft.choose("kv_cache_dtype", "--cache-type-k", _CACHE_TYPES, float16="f16", bfloat16="bf16")
     draft.put("--cache-type-v", cache_type, owner="kv_cache_dtype")
     draft.map(seed="--seed", max_batch_size="--parallel", max_batch_tokens="--batch-size")
-    if draft.prefix_caching() is False:
+    if draft.prefix_caching("--no-cache-prompt") is False:
         draft.put("--no-cache-prompt")
         draft.put("--cache-ram", 0)
     if draft.take("tokenizer"):
@@ -52,7 +52,7 @@ def _slots(draft: Draft) -> None:
         # The context is one pool, which an explicit number of slots divides evenly.
         slots = int(draft.flags.setdefault("--parallel", str(_DEFAULT_SLOTS)) or 0)
         draft.put("--ctx-size", length * slots, owner=asked and "max_total_tokens")
-        draft.notes.append(f"--ctx-size is {length * slots}: {slots} slots of {length} tokens.")
+        draft.reasons["--ctx-size"] = f"--ctx-size is {length * slots}: {slots} slots of {length} tokens."
 
 
 def _devices(draft: Draft) -> None:
@@ -79,4 +79,14 @@ ENGINE = Engine(
     key_variable="LLAMA_API_KEY",
     reads_env=r"LLAMA_API_KEY|LLAMA_ARG_\w+",
     list_separator=",",
+    aliases={
+        "-m": "--model",
+        "-c": "--ctx-size",
+        "-np": "--parallel",
+        "-b": "--batch-size",
+        "-ub": "--ubatch-size",
+        "-sm": "--split-mode",
+        "-ngl": "--n-gpu-layers",
+        "--gpu-layers": "--n-gpu-layers",
+    },
 )

@@ -41,10 +41,12 @@ def _describe(draft: Draft) -> None:
         api_key="--api-key",
     )
     draft.put("--max-prefill-tokens", draft.flags.get("--chunked-prefill-size"))
-    draft.put("--disable-radix-cache", draft.prefix_caching() is False)
+    draft.put("--disable-radix-cache", draft.prefix_caching("--disable-radix-cache") is False)
     draft.put("--enable-metrics")
     if draft.settings.get("cuda_graphs") == "0":
-        draft.put("--disable-cuda-graph", bool(draft.take("cuda_graphs")), owner="cuda_graphs")
+        draft.take("cuda_graphs")
+        draft.put("--disable-decode-cuda-graph", owner="cuda_graphs")
+        draft.put("--disable-prefill-cuda-graph", owner="cuda_graphs")
     if "--api-key" in draft.flags:
         exposure = "SGLang takes its API key only as an argument, which other users of the machine can read."
         draft.warnings.append(Notice("key_in_arguments", exposure))
@@ -72,4 +74,5 @@ ENGINE = Engine(
     is_entrypoint=False,
     cache_target="/root/.cache",
     shm_size="32g",
+    aliases={"--model": "--model-path", "--tensor-parallel-size": "--tp-size", "--pipeline-parallel-size": "--pp-size"},
 )

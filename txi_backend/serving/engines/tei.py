@@ -67,5 +67,6 @@ ENGINE = Engine(
     reads_env=_READS_ENV,
     multi_gpu=False,
     list_separator=",",
+    aliases={"-p": "--port"},
     valued_switches=("--auto-truncate",),
 )

@@ -62,7 +62,7 @@ def _describe(draft: Draft) -> None:
     draft.make_room("--max-batch-prefill-tokens", draft.request_tokens, 4096)
     draft.make_room("--payload-limit", draft.payload_bytes, 2_000_000)
     draft.put("--usage-stats", "off")
-    if (caching := draft.prefix_caching()) is not None:
+    if (caching := draft.prefix_caching("PREFIX_CACHING")) is not None:
         draft.env["PREFIX_CACHING"] = str(int(caching))
 
     if draft.in_container:
@@ -142,5 +142,6 @@ ENGINE = Engine(
     shm_size="1g",
     list_separator=",",
     valued_switches=("--sharded",),
+    aliases={"-p": "--port", "--max-input-length": "--max-input-tokens"},
     splits_arguments=True,
 )

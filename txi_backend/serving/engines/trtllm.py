@@ -8,6 +8,7 @@ from txi_backend.serving.engines.base import Draft, Engine, Hardware
 
 VERSION = "1.2.1"
 _OPTIONS = "txi-options.yaml"
+_OPTIONS_FLAG = "--extra_llm_api_options"
 
 
 def _image(hardware: Hardware) -> str | None:
@@ -19,8 +20,7 @@ def _describe(draft: Draft) -> None:
     built = draft.model.weights == "tensorrt"
     if options := _options(draft, built):
         folder = draft.checkpoint.overlaid({_OPTIONS: json.dumps(options)})
-        draft.put("--extra_llm_api_options", f"{folder}/{_OPTIONS}")
-        draft.notes.append(f"Settings without a flag go in an options file: {json.dumps(options)}.")
+        draft.put(_OPTIONS_FLAG, f"{folder}/{_OPTIONS}")
     else:
         folder = draft.checkpoint.path()
     draft.positional.append(folder)
@@ -48,14 +48,16 @@ def _describe(draft: Draft) -> None:
 def _options(draft: Draft, built: bool) -> dict[str, Any]:
     options: dict[str, Any] = {}
     cache: dict[str, Any] = {}
-    if (caching := draft.prefix_caching()) is not None:
+    if (caching := draft.prefix_caching(_OPTIONS_FLAG)) is not None:
         cache["enable_block_reuse"] = caching
     # A built engine has its number formats compiled in.
     if not built:
         if dtype := draft.take("dtype"):
             options["dtype"] = dtype
+            draft.owners[_OPTIONS_FLAG] = "dtype"
         if kind := draft.take("kv_cache_dtype"):
             cache["dtype"] = "fp8" if kind.startswith("fp8_e4m3") else kind
+            draft.owners[_OPTIONS_FLAG] = "kv_cache_dtype"
     return options | ({"kv_cache_config": cache} if cache else {})
 
 
@@ -73,4 +75,10 @@ ENGINE = Engine(
     cache_target="/root/.cache",
     shm_size="16g",
     word_separator="_",
+    aliases={
+        "--config": _OPTIONS_FLAG,
+        "--tensor_parallel_size": "--tp_size",
+        "--pipeline_parallel_size": "--pp_size",
+        "--free_gpu_memory_fraction": "--kv_cache_free_gpu_memory_fraction",
+    },
 )

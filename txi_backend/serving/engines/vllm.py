@@ -46,7 +46,7 @@ def _describe(draft: Draft) -> None:
     elif graphs:
         sizes = {"cudagraph_capture_sizes": [int(size) for size in graphs.split(",")]}
         draft.put("--compilation-config", json.dumps(sizes), owner="cuda_graphs")
-    if (caching := draft.prefix_caching()) is not None:
+    if (caching := draft.prefix_caching("--no-enable-prefix-caching")) is not None:
         draft.put("--enable-prefix-caching" if caching else "--no-enable-prefix-caching")
     if draft.model.job == "generate":
         # More sequences than a step has tokens is an error, and the smallest default step has 2048.
@@ -70,4 +70,5 @@ ENGINE = Engine(
     reads_env="VLLM_API_KEY",
     cache_target="/root/.cache",
     shm_size="16g",
+    aliases={"-tp": "--tensor-parallel-size", "-pp": "--pipeline-parallel-size", "-q": "--quantization"},
 )

@@ -32,15 +32,17 @@ def to_flags(engine_args: Mapping[str, Any] | Sequence[str], engine: Engine) -> 
 def command_line(draft: Draft, engine: Engine, engine_args: Mapping[str, Any] | Sequence[str]) -> tuple[str, ...]:
     """`engine_args` replace txi's automatic flags, and may not contradict a setting."""
     extra = to_flags(engine_args, engine)
-    theirs = {_identity(word) for word in extra if word.startswith("--")}
-    for flag, setting in {"--api-key": "api_key", **draft.owners}.items():
+    names = [word.partition("=")[0] for word in extra if word.startswith("-")]
+    theirs = {_identity(engine.aliases.get(name, name)) for name in names}
+    if "api-key" in theirs:
+        raise InputError("An API key in engine_args would lock txi out of the server. Give it as api_key.")
+    for flag, setting in draft.owners.items():
         if _identity(flag) in theirs:
-            raise InputError(f"engine_args has {flag}, which follows from the setting {setting}. Set only {setting}.")
+            raise InputError(f"engine_args has {flag}, but txi sets that from {setting}. Drop one of the two.")
     words = list(draft.positional)
     for flag, value in draft.flags.items():
         if _identity(flag) in theirs:
-            draft.notes[:] = [note for note in draft.notes if not note.startswith(f"{flag} ")]
-            draft.notes.append(f"engine_args replaces txi's own {' '.join(filter(None, (flag, value)))}.")
+            draft.reasons[flag] = f"engine_args replaces txi's own {' '.join(filter(None, (flag, value)))}."
         else:
             words += [flag] if value is None else [flag, value]
     if engine.splits_arguments and draft.in_container:
@@ -55,7 +57,7 @@ def command_line(draft: Draft, engine: Engine, engine_args: Mapping[str, Any] | 
 
 def _identity(flag: str) -> str:
     """The same for every spelling of a flag, and for its negation."""
-    return flag.partition("=")[0].replace("_", "-").removeprefix("--").removeprefix("no-")
+    return flag.replace("_", "-").removeprefix("--").removeprefix("no-")
 
 
 def _text(value: object) -> str:

@@ -27,11 +27,16 @@ def forward(entries: Sequence[str], environ: Mapping[str, str], engine: Engine, 
             draft.warnings.append(Notice("unset_variable", f"environment names {name}, which is not set."))
         elif name == engine.key_variable:
             raise InputError(f"{name} in environment would lock txi out of the server. Give the key as api_key.")
+        elif name in draft.owners:
+            raise InputError(
+                f"environment has {name}, but txi sets that from {draft.owners[name]}. Drop one of the two."
+            )
         elif is_secret_name(name) or mask(value) != value:
             draft.env.pop(name, None)
             secrets[name] = value
         else:
             draft.env[name] = value
+            draft.reasons.pop(name, None)
     return secrets
 
 

@@ -36,7 +36,7 @@ def count_shards(config: ServerConfig, engine: Engine, placement: Placement) -> 
 
 
 def explain(config: ServerConfig, placement: Placement, draft: Draft) -> None:
-    """Say which GPUs are taken, and doubt a spread that wastes or will not fit them."""
+    """Say which GPUs are taken, and warn of those that would stay unused."""
     if placement.vendor is None:
         draft.notes.append("It runs on the CPU.")
         return
@@ -51,10 +51,6 @@ def explain(config: ServerConfig, placement: Placement, draft: Draft) -> None:
     if (used := draft.shards * (config.pipeline_parallel or 1)) < placement.count:
         idle = f"The launch holds {placement.count} GPUs, but {draft.title} uses only {used}. Name fewer in device_ids."
         draft.warnings.append(Notice("unused_gpus", idle))
-    heads = draft.architecture.get("num_attention_heads")
-    if isinstance(heads, int) and heads % draft.shards and draft.model.weights != "gguf":
-        uneven = f"The model's {heads} attention heads do not divide into {draft.shards} shards; expect a failed start."
-        draft.warnings.append(Notice("uneven_shards", uneven))
 
 
 def needs_cdi(daemon: Daemon | None, placement: Placement) -> bool:

@@ -1,0 +1,232 @@
+"""Reads a server's log: why it died, and whether a healthy one runs as planned. The log never decides readiness."""
+
+import re
+import signal
+from dataclasses import dataclass
+
+from txi_backend.config.secrets import mask
+from txi_backend.config.values import Notice
+from txi_backend.errors import LaunchError
+from txi_backend.serving.launch import Launch
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    cause: str
+    remedy: str
+
+
+_COLOUR = re.compile(r"(\x1b|\\u001b)\[[0-9;]*m")
+_LESS_HOST_MEMORY = "Raise memory_limit or free some memory, lower max_batch_tokens, or use a smaller model."
+_GPU_REMEDY = "Check the driver and the container toolkit with `txi doctor`, or set device to cpu."
+
+# Lines that look fatal and are not, so they would hide the real cause.
+_HARMLESS = re.compile(
+    r"WARN|[Ww]arning|Could not start ORT backend|Could not download `|Traceback \(most recent"
+    r"|Error: (DownloadError|ShardCannotStart|ShardFailed|WebserverFailed)|exiting due to|\b(Args|Namespace|ServerArgs) ?[{(]"
+)
+
+# A pattern, the cause, the remedy. The first match wins. `{line}` is the line that matched.
+_SIGNS = (
+    (
+        r"unexpected argument|unrecognized arguments|invalid (value|choice|argument)|No such option|cannot honour"
+        r"|cannot be used (multiple times|with)|error while handling argument|: error: argument",
+        "It rejected its arguments: {line}",
+        "Check engine_args, and that the image or program is the engine and version that `txi plan` names.",
+    ),
+    (r"built-in server needs", "{line}", "Install the `builtin` extra."),
+    (
+        r"Not enough memory to handle",
+        "The GPU ran out of memory during the warm-up.",
+        "Lower max_batch_tokens, or add shards.",
+    ),
+    (
+        r"NotEnoughMemory\(|larger than the available KV cache|No available memory for the cache blocks",
+        "The memory left for the KV cache cannot hold one request of full length.",
+        "Lower max_total_tokens, raise gpu_memory_fraction, or add shards.",
+    ),
+    (
+        r"less than desired GPU memory utilization",
+        "Less of the GPU's memory is free than the server wants to take.",
+        "Lower gpu_memory_fraction, or pick an idle GPU with --device-ids.",
+    ),
+    (
+        r"(CUDA|HIP|ROCm).*out of memory|(CUDA_ERROR|hipError)_?OUT_?OF_?MEMORY|OutOfMemoryError|cudaMalloc failed",
+        "The GPU ran out of memory.",
+        "Pick an idle GPU, add shards, quantize, or lower max_batch_tokens.",
+    ),
+    (
+        r"(NCCL|RCCL).*(/dev/shm|shared memory)|Bus error",
+        "The container has too little shared memory.",
+        "Raise shm_size, for example to 16g.",
+    ),
+    (
+        r"signaled to shutdown with signal 9|bad_alloc|can(no|')t allocate memory|\bMemoryError|out of memory",
+        "The host ran out of memory.",
+        _LESS_HOST_MEMORY,
+    ),
+    (
+        r"'nvidia-smi' command not found|no NVIDIA driver|No (CUDA|HIP) GPUs|NotEnoughCUDADevices|libcuda\.so"
+        r"|Failed to infer device type|not compiled with CUDA|No GPU devices found|sees no GPU|CUDA is not available",
+        "The server does not find the GPUs it needs: {line}",
+        _GPU_REMEDY,
+    ),
+    (
+        r"driver version is insufficient|driver on your system is too old",
+        "The host's NVIDIA driver is too old for this image.",
+        "Update the driver, or name an image for an older CUDA with --image.",
+    ),
+    (
+        r"not compatible with compile time compute cap|cuda compute cap .* not supported|no kernel image is available"
+        r"|invalid device function|hipErrorNoBinaryForGpu|FlashAttention only supports",
+        "The image was not built for this GPU: {line}",
+        "Leave image and engine unset so that txi picks them, or name a build for this GPU.",
+    ),
+    (r"Only 1 can be set between", "dtype was combined with quantization.", "Drop dtype."),
+    (
+        r"only supported on Cuda devices in fp16",
+        "TEI runs this architecture only in float16, on a GPU with flash attention.",
+        "Use compute capability 8.0 or later with dtype float16, or another engine.",
+    ),
+    (r"only supported in fp32", "TEI runs this architecture only in float32.", "Set dtype to float32."),
+    (
+        r"requires Flash Attention enabled models|is not supported for AutoModel",
+        "TGI can shard or quantize this model only with flash attention: {line}",
+        "Use one shard and no quantization, a supported GPU, or --engine vllm.",
+    ),
+    (
+        r"trust_remote_code=True|requires you to execute|contains custom code",
+        "The model ships code of its own.",
+        "Read that code, and set trust_remote_code if you trust it.",
+    ),
+    (
+        r"Unsupported model type|Could not determine model type|Model is not supported|unknown model architecture"
+        r"|does not recognize this architecture|are not supported for now",
+        "This engine does not know the model's architecture: {line}",
+        "Try another --engine or a newer --image; set trust_remote_code if the model ships code that you trust.",
+    ),
+    (
+        r"could not find a pooling configuration|pass --pooling",
+        "The model does not say how to pool its tokens, in a way that this engine knows.",
+        "Set pooling to what the model was trained with: cls, mean or last-token.",
+    ),
+    (
+        r"which exceeds `--max-batch-tokens|max_batch_prefill_tokens`? must be",
+        "The longest input does not fit one batch.",
+        "Raise max_batch_tokens.",
+    ),
+    (
+        r"ArgumentValidation\(|Argument validation error|greater than the derived",
+        "Its settings contradict each other or the model: {line}",
+        "Change the setting named; `txi plan` shows the flag that each one becomes.",
+    ),
+    (
+        r"tokenizer\.json.? not found|Unable to load tokenizer|Can't load tokenizer",
+        "The model has no tokenizer that this engine can read.",
+        "Name one that has a tokenizer.json with the tokenizer setting.",
+    ),
+    (
+        r"No local weights found|weights found for model|Weights not found|no file named (pytorch_)?model",
+        "The server found no weights that it can read.",
+        "Check that the model's top folder holds safetensors files, and that `volumes` does not hide it.",
+    ),
+    (
+        r"HeaderTooLarge|header too (large|small)|MetadataIncomplete|deserializing header|invalid magic"
+        r"|not within the file bounds",
+        "A weights file is damaged or cut short.",
+        "Download or copy the model again.",
+    ),
+    (
+        r"config\.json.? not found|Failed to parse .*config\.json|neither a folder nor|failed to open GGUF",
+        "The server cannot read the model: {line}",
+        "Check the model's files, and that the container engine can see and share their folder.",
+    ),
+    (
+        r"GatedRepoError|RepositoryNotFoundError|Could not download model artifacts|OfflineModeIsEnabled"
+        r"|LocalEntryNotFoundError",
+        "The server tried to download something, but txi runs it offline on the model's own files.",
+        "If the model needs another repository, add HF_HUB_OFFLINE=0 (and HF_TOKEN, if private) to environment.",
+    ),
+    (
+        r"Address already in use|AddrInUse|failed to build prometheus recorder|could(n't| not) bind",
+        "A port that the server needs is taken.",
+        "Pick another with `ports`, or leave that unset.",
+    ),
+    (r"No space left on device", "A disk is full.", "Free some space; `txi cache` lists what txi keeps."),
+    (
+        r"Permission denied|Read-only file system",
+        "The server may not use a file: {line}",
+        "Check the permissions of the model and of `volumes`. With SELinux, label them for containers.",
+    ),
+)
+
+_ON_THE_CPU = re.compile(
+    r"Using CPU instead|Detected system cpu|no usable GPU found|failed to initialize (CUDA|ROCm)"
+    r"|offloaded 0/\d+ layers|detected platform cpu|device_config=cpu"
+)
+
+
+def diagnose(engine: str, exit_code: int | None, oom_killed: bool, log: str) -> Diagnosis:
+    """The likely cause of a server's death, and what to do."""
+    if oom_killed:
+        return Diagnosis("The kernel killed it for using too much host memory.", _LESS_HOST_MEMORY)
+    lines = [line for line in _lines(log) if not _HARMLESS.search(line)]
+    for pattern, cause, remedy in _SIGNS:
+        sign = re.compile(pattern, re.IGNORECASE)
+        for line in reversed(lines):
+            if found := sign.search(line):
+                return Diagnosis(cause.format(line=_excerpt(line, found.start())), remedy)
+    if by_code := _from_exit_code(engine, exit_code):
+        return by_code
+    errors = [line for line in lines if re.search(r"error|panic|fatal", line, re.IGNORECASE)]
+    cause = f"Its last error was: {_excerpt(errors[-1])}" if errors else "Its log names no cause that txi knows."
+    return Diagnosis(cause, "Read the log; `txi plan` shows how the server was started.")
+
+
+def check_log(launch: Launch, log: str) -> list[Notice]:
+    """Doubts about a server that turned healthy. One that fell back to the CPU is an error."""
+    notices = []
+    for line in _lines(log):
+        if launch.placement.vendor and (found := _ON_THE_CPU.search(line)):
+            raise LaunchError(
+                f"{launch.engine} was given a GPU, but runs on the CPU: {_excerpt(line, found.start())}\n  {_GPU_REMEDY}",
+                log=mask(log),
+            )
+        if launch.placement.vendor and "Could not import Flash Attention enabled models" in line:
+            notices.append(Notice("slow_fallback", "TGI could not load flash attention, and runs a much slower path."))
+        if launch.env.get("PREFIX_CACHING") == "0" and re.search(r"- Prefix caching (1|true)", line):
+            notices.append(
+                Notice("prefix_caching_on", "This build of TGI keeps prefix caching on, though told not to.")
+            )
+    return list(dict.fromkeys(notices))
+
+
+def _from_exit_code(engine: str, exit_code: int | None) -> Diagnosis | None:
+    if exit_code is None:
+        return Diagnosis(
+            "It is gone, and left no exit code.", "Check whether `txi down`, a TTL or a clean-up ended it."
+        )
+    if exit_code in (126, 127):
+        return Diagnosis(f"The {engine} program could not be run.", "Check that the image fits --engine.")
+    if exit_code == 128 + signal.SIGKILL:
+        return Diagnosis("It was killed, by someone or for lack of host memory.", f"See `dmesg`. {_LESS_HOST_MEMORY}")
+    if exit_code in (128 + signal.SIGTERM, 128 + signal.SIGINT, 0):
+        return Diagnosis(
+            "It was told to stop, or ended by itself.",
+            f"Check whether something else stopped it, and that the image or program runs {engine}.",
+        )
+    if exit_code == 128 + signal.SIGILL:
+        return Diagnosis("It was built for instructions that this CPU lacks.", "Use another --image or --engine.")
+    if exit_code == 128 + signal.SIGSEGV:
+        return Diagnosis("It crashed with a segmentation fault.", "Try another version with --image.")
+    return None
+
+
+def _lines(log: str) -> list[str]:
+    """Masked before anything is cut, since half a secret would no longer be recognized."""
+    return [line.strip() for line in mask(_COLOUR.sub("", log)).splitlines() if line.strip()]
+
+
+def _excerpt(line: str, at: int = 0) -> str:
+    start = max(0, at - 120)
+    return line[start : start + 400]
