@@ -1,7 +1,7 @@
 """A model that exists already, in a folder or on the Hub: find it, describe it, download it."""
 
 import re
-from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from txi_backend.config.values import Notice, Reporter
@@ -14,6 +14,7 @@ from txi_backend.serving.models.listing import Listing
 from txi_backend.serving.models.tasks import find_task, refuse_unserved
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_TEMPLATE = "chat_template.jinja"
 _CONFIGS = ("config.json", "generation_config.json", "tokenizer_config.json")
 
 
@@ -34,52 +35,61 @@ def open_listing(name: str, revision: str | None = None) -> Listing:
     return open_repository(place, revision, pick or None)
 
 
+def reopen(model: ModelInfo, revision: str | None) -> Listing:
+    """The files that `model` was described from. Mirrors may know a branch but not its commit, so ask by branch."""
+    listing = open_listing(model.name, revision)
+    return listing if listing.commit == model.revision else open_listing(model.name, model.revision)
+
+
 def describe(name: str, listing: Listing, task: str | None, *, prefer_gguf: bool = False) -> ModelInfo:
     if listing.task and not task:
         refuse_unserved(name, listing.task)
     weights, files = needed_files(listing, prefer_gguf=prefer_gguf)
+    model = _describe_files(name, listing, files)
     if weights == "gguf":
-        if not listing.commit:
-            folder.check_files(listing.folder, files)
-        path, configs = listing.folder / files[0], {"gguf": read_metadata(listing, files[0])}
-    else:
-        path, configs = listing.folder, {file: listing.json(file) for file in _CONFIGS if file in files}
-    root, linked = _mounts(listing, files)
-    missing = Notice("missing_weights", f"{name} has no weight files here: it can be planned, but not served.")
-    return ModelInfo(
-        name=name,
-        source="hub" if listing.commit else "folder",
-        task=task or find_task(listing, configs),
-        revision=listing.commit,
-        root=root,
-        path=path,
-        weights=weights,
-        files=files,
-        configs=configs,
-        linked=linked,
-        warnings=listing.warnings + (() if has_weights(files) else (missing,)),
-        sizes={file: listing.sizes.get(file, 0) for file in files},
-    )
+        model = replace(model, path=listing.folder / files[0], configs={"gguf": read_metadata(listing, files[0])})
+    if not has_weights(files):
+        missing = Notice("missing_weights", f"{name} has no weight files here: it can be planned, but not served.")
+        model = replace(model, warnings=(*model.warnings, missing))
+    return replace(model, weights=weights, task=task or find_task(listing, model.configs))
 
 
 def describe_tokenizer(name: str, task: str) -> ModelInfo:
     path = _local(name)
     listing = open_listing(str(path.parent) if path and path.is_file() else name)
-    files = tokenizer_files(listing)
-    root, linked = _mounts(listing, files)
+    return replace(_describe_files(name, listing, tokenizer_files(listing)), task=task)
+
+
+def describe_ingredient(listing: Listing) -> ModelInfo:
+    """What a merge reads: a model, a LoRA adapter or a tokenizer."""
+    if "config.json" in listing.sizes:
+        return describe(listing.name, listing, None)
+    adapter = tuple(file for file in listing.sizes if file.startswith(("adapter_config.", "adapter_model.")))
+    return _describe_files(listing.name, listing, adapter or tokenizer_files(listing))
+
+
+def _describe_files(name: str, listing: Listing, files: tuple[str, ...]) -> ModelInfo:
+    """All but the task and the weights' format."""
+    if listing.commit:
+        from txi_backend.serving.models.hub import mount_root
+
+        root, linked = mount_root(listing.name, listing.commit, files), tuple[Path, ...]()
+    else:
+        root, linked = folder.mounts(listing.folder, files)
     return ModelInfo(
         name=name,
         source="hub" if listing.commit else "folder",
-        task=task,
+        task="text-generation",
         revision=listing.commit,
         root=root,
         path=listing.folder,
         weights="safetensors",
         files=files,
+        sizes={file: listing.sizes.get(file, 0) for file in files},
         configs={file: listing.json(file) for file in _CONFIGS if file in files},
+        chat_template=listing.text(_TEMPLATE) if _TEMPLATE in files else None,
         linked=linked,
         warnings=listing.warnings,
-        sizes={file: listing.sizes[file] for file in files},
     )
 
 
@@ -99,13 +109,10 @@ def fetch(model: ModelInfo, revision: str | None, reporter: Reporter) -> None:
         repo = model.name.partition(":")[0]
         hub.download(repo, model.revision, model.sizes, reporter)
         hub.remember(repo, revision, model.revision)
+    elif model.weights == "gguf":
+        folder.check_files(model.path.parent, [Path(file).name for file in model.files])
     else:
-        folder.check_files(model.path.parent if model.path.is_file() else model.path, _from_path(model))
-
-
-def _from_path(model: ModelInfo) -> Iterable[str]:
-    """A GGUF file may lie in a subfolder, with its other parts beside it."""
-    return [Path(file).name for file in model.files] if model.weights == "gguf" else model.files
+        folder.check_files(model.path, model.files)
 
 
 def _local(name: str) -> Path | None:
@@ -116,11 +123,3 @@ def _local(name: str) -> Path | None:
         raise InputError(f"cannot read {name}: permission denied. Check the folders that lead to it.") from None
     except (OSError, RuntimeError):  # too long a name, or the home of an unknown user
         return None
-
-
-def _mounts(listing: Listing, files: tuple[str, ...]) -> tuple[Path, tuple[Path, ...]]:
-    if not listing.commit:
-        return folder.mounts(listing.folder, files)
-    from txi_backend.serving.models.hub import mount_root
-
-    return mount_root(listing.name, listing.commit, files), ()

@@ -29,7 +29,7 @@ class Fit:
     """The arithmetic."""
     warnings: tuple[Notice, ...] = ()
     refusal: str | None = None
-    """Why it should not be launched. With `check_fit: false` that is among the warnings instead."""
+    """Why it should not be launched. The caller applies `check_fit`."""
     parameters: int | None = None
     weight_bytes: int | None = None
     kv_bytes_per_token: int | None = None
@@ -71,9 +71,7 @@ def estimate(config: ServerConfig, model: ModelInfo, placement: Placement) -> Fi
             f"do not divide among {shards} shards. Set num_shard to one of {counts}.",
         )
     fit = _against_memory(fit, config, model, shape, placement, shards * stages)
-    if fit.refusal and not config.check_fit:
-        return replace(fit, refusal=None, warnings=(*fit.warnings, Notice("may_not_fit", fit.refusal)))
-    return replace(fit, refusal=fit.refusal and f"{fit.refusal} {_OVERRIDE}")
+    return replace(fit, refusal=f"{fit.refusal} {_OVERRIDE}") if fit.refusal and config.check_fit else fit
 
 
 def _against_memory(

@@ -29,14 +29,20 @@ class Listing:
     """The GGUF file or quantization that the user named."""
     warnings: tuple[Notice, ...] = ()
 
+    def text(self, file: str) -> str:
+        try:
+            return self.locate(file).read_text("utf-8-sig", errors="replace")
+        except OSError as error:
+            raise InputError(f"cannot read {file} of {self.name}: {error.strerror}. Check that file.") from None
+
     def json(self, file: str, kind: type = dict) -> Any:
         """A JSON file's content; empty where the model has no such file."""
         if file not in self.sizes:
             return kind()
         try:
-            value = json.loads(self.locate(file).read_bytes())
-        except (OSError, ValueError) as error:
-            raise InputError(f"cannot read {file} of {self.name}: {error}. Repair or replace that file.") from None
+            value = json.loads(self.text(file))
+        except json.JSONDecodeError as error:
+            raise InputError(f"{file} of {self.name} is not JSON: {error}. Repair or replace that file.") from None
         if not isinstance(value, kind):
             expected = "an object" if kind is dict else "a list"
             raise InputError(f"{file} of {self.name} should hold {expected}. Repair or replace that file.")

@@ -3,24 +3,74 @@
 from dataclasses import replace
 from pathlib import Path
 
-from txi_backend.config.server import ServerConfig
-from txi_backend.config.values import Reporter
+from txi_backend.config.server import Merge, ServerConfig
+from txi_backend.config.values import Notice, Reporter
+from txi_backend.errors import InputError
 from txi_backend.serving.facts import ModelInfo
-from txi_backend.serving.models import checkpoints
+from txi_backend.serving.models import checkpoints, merge, no_weights
+
+_NOT_THE_MODEL = ("dtype", "torch_dtype", "use_cache", "attn_implementation")
+"""Keys of config.json that say how to run a model, not what it is."""
 
 
 def inspect_model(config: ServerConfig, cache: Path) -> ModelInfo:
     """Describe the model from its metadata and small JSON files. Downloads no weights."""
-    listing = checkpoints.open_listing(config.model_name, config.revision)
-    model = checkpoints.describe(config.model_name, listing, config.task, prefer_gguf=config.engine == "llamacpp")
+    revision = _revision(config)
+    if isinstance(config.model, Merge):
+        if config.no_weights or revision:
+            raise InputError(
+                "a merge takes neither no_weights nor revision. Drop that; a recipe pins a model as NAME@REVISION."
+            )
+        model = merge.describe_merge(config, config.model.merge.expanduser(), cache)
+    else:
+        listing = checkpoints.open_listing(config.model, revision)
+        model = checkpoints.describe(config.model, listing, config.task, prefer_gguf=config.engine == "llamacpp")
+        if revision and not listing.commit:
+            ignored = Notice("revision_ignored", f"{model.name} is on this machine, so revision has no effect.")
+            model = replace(model, warnings=(*model.warnings, ignored))
+        if config.no_weights:
+            model = no_weights.describe_copy(model, cache)
+    _refuse_overrides(config, model)
     if config.tokenizer:
-        model = replace(model, tokenizer=checkpoints.describe_tokenizer(config.tokenizer, model.task))
+        tokenizer = checkpoints.describe_tokenizer(config.tokenizer, model.task)
+        model = replace(model, tokenizer=tokenizer, warnings=model.warnings + tokenizer.warnings)
     return model
 
 
-def fetch_model(config: ServerConfig, model: ModelInfo, reporter: Reporter) -> None:
-    """Make `model.path` exist. Cheap when it does."""
+def fetch_model(config: ServerConfig, model: ModelInfo, reporter: Reporter) -> ModelInfo:
+    """Make `model.path` exist; cheap when it does. Returns `model`, except for a merge that has only now run.
+
+    Its files and config were a forecast until then, so a launch planned from it should be planned again.
+    """
     checkpoints.require_weights(model)
     if model.tokenizer:
         checkpoints.fetch(model.tokenizer, None, reporter)
-    checkpoints.fetch(model, config.revision, reporter)
+    if isinstance(config.model, Merge):
+        if not model.path.is_dir():
+            merge.run_merge(config, config.model.merge.expanduser(), model, reporter)
+            return inspect_model(config, model.root.parents[1])
+    elif model.source == "no_weights":
+        no_weights.write_copy(model, lambda: checkpoints.reopen(model, _revision(config)), config.remote_code, reporter)
+    else:
+        checkpoints.fetch(model, _revision(config), reporter)
+    return model
+
+
+def _revision(config: ServerConfig) -> str | None:
+    """optimum-benchmark's configs name it in `model_kwargs`."""
+    given = config.model_kwargs.get("revision")
+    if given and config.revision and str(given) != config.revision:
+        raise InputError(f"revision is {config.revision}, but model_kwargs says {given}. Drop one of them.")
+    return str(given) if given else config.revision
+
+
+def _refuse_overrides(config: ServerConfig, model: ModelInfo) -> None:
+    """Engines read config.json and random weights follow the checkpoint, so an override would be lost."""
+    settings = model.configs.get("config.json", {})
+    for key, value in config.model_kwargs.items():
+        if key in settings and key not in _NOT_THE_MODEL and settings[key] != value:
+            raise InputError(
+                f"model_kwargs sets {key} to {value!r}, but {model.name} has {settings[key]!r}, and servers load a "
+                "model as its config.json says. Drop it, or put an edited config.json and the tokenizer in a folder "
+                "and run that with --no-weights."
+            )

@@ -1,0 +1,142 @@
+"""A copy of a model with random weights, made without downloading the real ones."""
+
+import json
+import os
+import re
+import shutil
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+
+from txi_backend.config.values import Notice, Reporter
+from txi_backend.errors import InputError
+from txi_backend.serving.facts import ModelInfo
+from txi_backend.serving.models import programs
+from txi_backend.serving.models.cache import build_once, entry_path, require_space, show_bytes
+from txi_backend.serving.models.files import has_weights, is_weights
+from txi_backend.serving.models.folder import check_files, file_sizes, fingerprint
+from txi_backend.serving.models.listing import Listing
+from txi_backend.serving.models.tensors import Tensor, header_bytes, read_header
+
+WARNING = Notice(
+    "random_weights",
+    "The weights are random, so the outputs mean nothing. Dense models run at their usual speed, but "
+    "mixture-of-experts routing and speculation are skewed, and replies do not end where real ones would.",
+)
+
+_SINGLE = "model.safetensors"
+_STRUCTURAL = re.compile(r"(position_ids|inv_freq|g_idx|weight_shape|quant_map|quant_state\.\w+)$")
+"""Small tensors that describe the layout and were never learnt. They are read from the source."""
+_SKELETON_S = 600.0
+
+
+def describe_copy(original: ModelInfo, cache: Path) -> ModelInfo:
+    """The copy that `write_copy` will make of `original`, or has made."""
+    if original.weights in ("gguf", "tensorrt"):
+        raise InputError(
+            f"no_weights cannot imitate {original.name}, a {original.weights} model. "
+            "Name the model that it was made from, or drop no_weights."
+        )
+    digest = original.revision or fingerprint(original.path, original.files)
+    folder = entry_path(cache, "no_weights", original.name, digest)
+    if folder.is_dir():
+        sizes = file_sizes(folder, depth=2)
+        files = tuple(sizes)
+    elif _has_headers(original):
+        files, sizes = original.files, dict(original.sizes)
+    else:
+        _require_transformers(original)
+        sizes = {file: size for file, size in original.sizes.items() if not _is_replaced(file)}
+        files = (*sizes, _SINGLE)
+    return replace(
+        original,
+        source="no_weights",
+        root=folder,
+        path=folder,
+        weights="safetensors",
+        files=files,
+        sizes=sizes,
+        linked=(),
+        warnings=(*(notice for notice in original.warnings if notice.code != "missing_weights"), WARNING),
+    )
+
+
+def write_copy(model: ModelInfo, open_source: Callable[[], Listing], remote_code: bool, reporter: Reporter) -> None:
+    def build(folder: Path) -> None:
+        source = open_source()
+        generated = [file for file in model.files if file.endswith(".safetensors")]
+        if not source.commit:
+            check_files(source.folder, [file for file in model.files if file in source.sizes or file != _SINGLE])
+        for file in model.files:
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            if file not in generated:
+                shutil.copyfile(source.locate(file), folder / file)
+        headers = {
+            file: read_header(source, file) if file in model.sizes else _skeleton(model, folder, remote_code)
+            for file in generated
+        }
+        _write_weights(model.name, source, headers, folder, reporter)
+
+    build_once(model.path, build, reporter)
+
+
+def _has_headers(model: ModelInfo) -> bool:
+    return model.weights == "safetensors" and has_weights(model.files)
+
+
+def _is_replaced(file: str) -> bool:
+    return (is_weights(file) or file.endswith(".index.json")) and ("/" not in file or file.startswith("onnx/"))
+
+
+def _require_transformers(model: ModelInfo) -> None:
+    problem = f"{model.name} has no safetensors files here to read the tensors' shapes from"
+    if model.configs["config.json"].get("quantization_config"):
+        raise InputError(
+            f"{problem}, and those of a quantized model do not follow from its config. "
+            "Name a copy that has safetensors, or the unquantized model with quantize."
+        )
+    if not (find_spec("transformers") and find_spec("torch")):
+        raise InputError(f"{problem}, so no_weights needs transformers and PyTorch: pip install 'txi-backend[builtin]'")
+
+
+def _skeleton(model: ModelInfo, folder: Path, remote_code: bool) -> list[Tensor]:
+    out = folder / ".tensors.json"
+    command = [sys.executable, "-P", str(Path(__file__).with_name("skeleton.py")), str(folder), str(out)]
+    programs.run(
+        command + ["--trust-remote-code"] * remote_code,
+        folder,
+        _SKELETON_S,
+        f"Building {model.name} from its config with transformers",
+        "Upgrade transformers, set trust_remote_code if the model has code of its own, or drop no_weights.",
+    )
+    tensors = [Tensor(name, dtype, tuple(shape), size) for name, dtype, shape, size in json.loads(out.read_text())]
+    out.unlink()
+    # Wider types first, so that every tensor is aligned.
+    return sorted(tensors, key=lambda tensor: -int(re.sub(r"\D", "", tensor.dtype) or 8))
+
+
+def _write_weights(
+    name: str, source: Listing, headers: Mapping[str, Sequence[Tensor]], folder: Path, reporter: Reporter
+) -> None:
+    from txi_backend.serving.models.noise import Noise
+
+    total, done = sum(tensor.size for tensors in headers.values() for tensor in tensors), 0
+    remedy = "Free some space (`txi cache` shows what txi keeps), or set TXI_CACHE to a folder on a larger disk."
+    require_space(folder.parent, total, f"A copy of {name} with random weights", remedy)
+    noise = Noise({tensor.name: tensor for tensors in headers.values() for tensor in tensors})
+    reporter.say(f"Writing random weights for {name} ({show_bytes(total)})")
+    for file, tensors in headers.items():
+        with (folder / file).open("wb") as out:
+            out.write(header_bytes(tensors))
+            for tensor in tensors:
+                real = b""
+                if tensor.offset and tensor.size and _STRUCTURAL.search(tensor.name):
+                    real = source.read(file, tensor.offset, tensor.size)
+                for data in [real] if len(real) == tensor.size else noise.data(tensor):
+                    done += out.write(data)
+                    reporter.progress("Writing random weights", done, total)
+            # Otherwise the kernel would write it out during the benchmark, or a crash would leave holes in it.
+            out.flush()
+            os.fsync(out.fileno())
