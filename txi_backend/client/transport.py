@@ -31,6 +31,15 @@ class Response:
     chunks: Iterator[bytes]
     """The body, as it arrives."""
 
+    def start(self) -> bytes:
+        """As much of the body as an error's message needs."""
+        body = b""
+        for chunk in self.chunks:
+            body += chunk
+            if len(body) > 2**16:
+                break
+        return body
+
 
 def request_headers(api_key: str | None, extra: Mapping[str, str]) -> dict[str, str]:
     """An extra header replaces a usual one of the same name."""
@@ -85,8 +94,10 @@ def exchange(
     finally:
         if timer:
             timer.cancel()
-        for opened in filter(None, (response, connection)):
-            opened.close()
+        if response:
+            response.close()
+        if connection:
+            connection.close()
 
 
 def _interrupt(sock: socket.socket) -> None:

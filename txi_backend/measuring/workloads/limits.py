@@ -41,12 +41,6 @@ def batch_limit(target: Target) -> int | None:
     return min(filter(None, limits), default=None)
 
 
-def input_limit(target: Target) -> int | None:
-    """The longest input, with room for one generated token."""
-    total = target.max_total_tokens and target.max_total_tokens - (target.job == "generate")
-    return min(filter(None, (target.max_input_tokens, total)), default=None)
-
-
 def excess(target: Target, input_tokens: int, output_tokens: int) -> str | None:
     """Which of the server's limits a request passes, if any."""
     if target.max_total_tokens and input_tokens + output_tokens > target.max_total_tokens:

@@ -1,6 +1,7 @@
 """Opens the workload that a config describes, for one server."""
 
 import random
+from collections import Counter
 from collections.abc import Iterator
 from typing import Protocol
 
@@ -10,7 +11,10 @@ from txi_backend.config.values import Job, Notice, Reporter, Target
 from txi_backend.errors import InputError
 from txi_backend.measuring.results import WorkloadFacts
 from txi_backend.measuring.workloads import limits
+from txi_backend.measuring.workloads.dataset import Dataset
 from txi_backend.measuring.workloads.limits import batch_size
+from txi_backend.measuring.workloads.rows import read_rows
+from txi_backend.measuring.workloads.survey import no_rows, specials, survey
 from txi_backend.measuring.workloads.synthetic import Synthetic
 from txi_backend.measuring.workloads.tokenizer import find_tokenizer
 from txi_backend.measuring.workloads.writer import Writer
@@ -45,23 +49,33 @@ def open_workload(config: WorkloadConfig, target: Target, tokenizer: str | None,
     """Raises `InputError` for what this server cannot take. `tokenizer` is the launch's: a path or a Hub id."""
     _check_settings(config)
     api = _api(config, target)
-    limits.fitted_batch_size(config, target)
+    batch = limits.fitted_batch_size(config, target)
     seed = random.SystemRandom().randrange(2**31) if config.seed is None else config.seed
     found, warnings = find_tokenizer(config.tokenizer, tokenizer, target.model)
-    # On the chat route the template brings the special tokens.
-    specials = found.num_special_tokens_to_add(target.job == "rerank") if found and api != "chat" else 0
-    writer = Writer(found, seed, config.shared_prefix_tokens)
-    if found and not writer.exact:
-        message = "This tokenizer has no words of one token, so lengths are counted in words; the server counts more."
-        warnings.append(Notice("inexact_lengths", message))
-    workload = Synthetic(config, target, api, seed, writer, specials)
+    workload: Workload
+    if config.dataset:
+        path = config.dataset.expanduser()
+        facts = survey(path, config, target, found, seed, reporter)
+        workload = dataset = Dataset(path, facts, target, batch, "chat" if facts.chat else api, seed, found)
+        reporter.say(dataset.describe())
+    else:
+        writer = Writer(found, seed, config.shared_prefix_tokens)
+        if found and not writer.exact:
+            message = "This tokenizer has no words of one token, so lengths are in words, and the server counts more."
+            warnings.append(Notice("inexact_lengths", message))
+        workload = Synthetic(config, target, api, seed, writer, specials(found, target, api == "chat"))
     workload.warnings[:0] = warnings
     return workload
 
 
 def check_workload(config: WorkloadConfig) -> None:
-    """Refuses what is wrong whatever the server."""
+    """Refuses what is wrong whatever the server: it reads every row of a dataset, but counts no tokens."""
     _check_settings(config)
+    if config.dataset:
+        path = config.dataset.expanduser()
+        reasons = Counter(row.skipped or "" for row in read_rows(path))
+        if not reasons[""]:
+            raise no_rows(path, reasons)
 
 
 def longest_request(config: WorkloadConfig, job: Job) -> int | None:
@@ -91,4 +105,4 @@ def _api(config: WorkloadConfig, target: Target) -> str:
             raise InputError(f"the server's job is to {target.job}, so it has no chat route; drop --api")
     elif config.api == "native" and target.dialect == "openai":
         raise InputError("this server has only OpenAI-style routes; use --api completions or --api chat")
-    return config.api or ("completions" if target.dialect == "openai" else "native")
+    return config.api or ("chat" if target.chat_only else "completions" if target.dialect == "openai" else "native")

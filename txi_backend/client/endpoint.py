@@ -1,0 +1,238 @@
+"""A running server as plain Python calls. They block and need no event loop, so they work inside a running one."""
+
+import threading
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar, overload
+
+from txi_backend.client.options import read_options
+from txi_backend.client.transport import Response, exchange, request_headers
+from txi_backend.config.secrets import remember
+from txi_backend.config.values import Job, Target
+from txi_backend.errors import InputError, RequestError
+from txi_backend.protocols.bodies import Request, Sampling, build_request
+from txi_backend.protocols.failures import ReplyError, status_error
+from txi_backend.protocols.prompt import Prompt
+from txi_backend.protocols.replies import Reply, decode_reply
+from txi_backend.protocols.streams import open_stream
+
+Conversation = list[dict[str, Any]]
+Labels = list[dict[str, Any]]
+T = TypeVar("T")
+R = TypeVar("R")
+
+_THREADS = 32
+_BATCH_SIZE = 32
+_BATCH_BYTES = 1_500_000
+"""TGI and TEI take 2 MB by default; the rest is room for JSON's escapes."""
+_OVERLOAD_WAITS_S = (0.05, 0.2, 0.8)
+
+
+class Endpoint:
+    """Each call takes one input or a list, and answers in kind and in order. Threads may share one."""
+
+    def __init__(self, target: Target, timeout_s: float = 300, headers: Mapping[str, str] = {}) -> None:
+        remember(target.api_key)
+        self.target, self.url, self.timeout_s = target, target.url, timeout_s
+        self._headers = request_headers(target.api_key, headers)
+        self._batch = min(target.max_client_batch_size or _BATCH_SIZE, _BATCH_SIZE)
+        self._at_once = target.max_concurrent_requests or 1024
+        if target.dialect == "tei":  # it counts inputs, not requests
+            self._batch = min(self._batch, self._at_once)
+            self._at_once //= self._batch
+        self._slots = threading.Semaphore(self._at_once)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.target.model} at {self.url}>"
+
+    @overload
+    def generate(self, prompt: str, **options: Any) -> str: ...  # type: ignore[overload-overlap]
+    @overload
+    def generate(self, prompt: Iterable[str], **options: Any) -> list[str]: ...
+    def generate(self, prompt: str | Iterable[str], **options: Any) -> str | list[str]:
+        """Continue the text. Options are TGI's: `max_new_tokens`, `temperature`, `top_p`, `stop`, `seed`..."""
+        requests = [self.generation(text, options) for text in _texts(prompt)]
+        texts = [reply.text for reply in self._map(self.send, requests)]
+        return texts[0] if isinstance(prompt, str) else texts
+
+    @overload
+    def chat(self, messages: str | Conversation, **options: Any) -> str: ...
+    @overload
+    def chat(self, messages: list[str] | list[Conversation], **options: Any) -> list[str]: ...
+    def chat(self, messages: Any, **options: Any) -> str | list[str]:
+        """Answer a user's message, or a conversation in OpenAI's shape, through the model's chat template."""
+        one, inputs = _inputs(messages)
+        requests = [self.generation(item, options, chat=True) for item in inputs]
+        texts = [reply.text for reply in self._map(self.send, requests)]
+        return texts[0] if one else texts
+
+    @overload
+    def stream(self, prompt: str | Conversation, **options: Any) -> Iterator[str]: ...
+    @overload
+    def stream(self, prompt: list[str] | list[Conversation], **options: Any) -> list[Iterator[str]]: ...
+    def stream(self, prompt: Any, **options: Any) -> Iterator[str] | list[Iterator[str]]:
+        """The pieces of a reply as they arrive. A request is sent when first read, and cancelled when closed."""
+        one, inputs = _inputs(prompt)
+        streams: list[Iterator[str]] = [self.pieces(self.generation(item, options, stream=True)) for item in inputs]
+        return streams[0] if one else streams
+
+    @overload
+    def encode(self, text: str, **options: Any) -> list[float]: ...  # type: ignore[overload-overlap]
+    @overload
+    def encode(self, text: Iterable[str], **options: Any) -> list[list[float]]: ...
+    def encode(self, text: str | Iterable[str], **options: Any) -> Any:
+        """A vector for each text. Options, such as TEI's `normalize` and `truncate`, go into the request."""
+        return self._batched("embed", (), text, options)
+
+    @overload
+    def rerank(self, query: str, texts: str, **options: Any) -> float: ...  # type: ignore[overload-overlap]
+    @overload
+    def rerank(self, query: str, texts: Iterable[str], **options: Any) -> list[float]: ...
+    def rerank(self, query: str, texts: str | Iterable[str], **options: Any) -> Any:
+        """How well each text answers the query, in the order of `texts`."""
+        return self._batched("rerank", tuple(_texts([query])), texts, options)
+
+    @overload
+    def classify(self, text: str, **options: Any) -> Labels: ...  # type: ignore[overload-overlap]
+    @overload
+    def classify(self, text: Iterable[str], **options: Any) -> list[Labels]: ...
+    def classify(self, text: str | Iterable[str], **options: Any) -> Any:
+        """For each text, every `{"label", "score"}`, best first."""
+        return self._batched("classify", (), text, options)
+
+    def generation(
+        self, prompt: str | Conversation, options: Mapping[str, Any], *, chat: bool = False, stream: bool = False
+    ) -> Request:
+        """A request for `send` or `pieces`, which give the token counts and the finish reason as well."""
+        self._require("generate")
+        chat = chat or self.target.chat_only or not isinstance(prompt, str)
+        api = "chat" if chat else "native" if self.target.dialect == "tgi" else "completions"
+        tokens, sampling = read_options(self.target, api, options)
+        content = Prompt((prompt,), None, None, tokens) if isinstance(prompt, str) else Prompt((), prompt, None, tokens)
+        return self._build(content, sampling, api, stream)
+
+    def send(self, request: Request) -> Reply:
+        """One request. A server that others keep full gets a second to make room."""
+        waits_s = iter(_OVERLOAD_WAITS_S)
+        while True:
+            try:
+                with self._post(request) as response:
+                    return decode_reply(request.shape, b"".join(response.chunks), request.inputs, response.headers)
+            except ReplyError as error:
+                if error.cause != "overloaded" or not (wait_s := next(waits_s, 0)):
+                    raise
+            time.sleep(wait_s)
+
+    def pieces(self, request: Request) -> Generator[str, None, Reply]:
+        """One streamed request. The generator's return value is the whole reply."""
+        stream, given = open_stream(request.shape, keep_text=True), 0
+        texts = stream.texts if stream.texts is not None else []
+        with self._post(request) as response:
+            for chunk in response.chunks:
+                stream.feed(chunk)
+                yield from filter(None, texts[given:])
+                given = len(texts)
+                if stream.ended:
+                    break
+        reply = stream.close()
+        yield from filter(None, texts[given:])
+        return reply
+
+    def _require(self, job: Job) -> None:
+        if self.target.job != job:
+            call = {"embed": "encode"}.get(self.target.job, self.target.job)
+            raise InputError(f"{self.target.model} is served to {self.target.job}, not to {job}; call {call}()")
+
+    def _build(self, prompt: Prompt, sampling: Sampling, api: str | None = None, stream: bool = False) -> Request:
+        try:
+            return build_request(self.target, prompt, api=api, stream=stream, sampling=sampling)
+        except (TypeError, UnicodeError) as error:
+            raise InputError(f"the input cannot be sent as JSON: {error}") from None
+
+    @contextmanager
+    def _post(self, request: Request) -> Iterator[Response]:
+        if not self._slots.acquire(timeout=self.timeout_s):
+            raise RequestError(f"the server takes {self._at_once} requests at once; finish or close the open streams")
+        try:
+            with exchange(self.url + request.path, request.body, self._headers, self.timeout_s) as response:
+                if response.status != 200:
+                    raise status_error(response.status, response.start())
+                yield response
+        finally:
+            self._slots.release()
+
+    def _batched(self, job: Job, lead: tuple[str, ...], given: str | Iterable[str], options: dict[str, Any]) -> Any:
+        self._require(job)
+
+        def send(texts: list[str], options: dict[str, Any] = options) -> list[Any]:
+            try:
+                return self.send(self._build(Prompt((*lead, *texts)), Sampling(extra_body=options))).results
+            except ReplyError as error:
+                if str(error).startswith("HTTP 413") and len(texts) > 1:  # no server states its payload limit
+                    return send(texts[: len(texts) // 2]) + send(texts[len(texts) // 2 :])
+                if "SPLADE" in str(error) and "normalize" not in options:  # TEI normalizes unless told not to
+                    return send(texts, {**options, "normalize": False})
+                raise
+
+        results = [item for part in self._map(send, list(_batches(_texts(given), self._batch))) for item in part]
+        return results[0] if isinstance(given, str) else results
+
+    def _map(self, call: Callable[[T], R], items: list[T]) -> list[R]:
+        if len(items) < 2:
+            return [call(item) for item in items]
+        from concurrent.futures import ThreadPoolExecutor
+
+        pool = ThreadPoolExecutor(min(_THREADS, self._at_once))
+        try:
+            return list(pool.map(call, items))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)  # the first failure, or Ctrl-C, ends the rest
+
+
+def first_request(target: Target, timeout_s: float) -> None:
+    """Proves that a healthy server also does its job, with the smallest request there is. Raises `RequestError`."""
+    endpoint = Endpoint(target, timeout_s)
+    if target.job == "generate":
+        endpoint.generate("Hello", max_new_tokens=1)
+    elif target.job == "rerank":
+        endpoint.rerank("Hello", "Hello")
+    else:
+        (endpoint.encode if target.job == "embed" else endpoint.classify)("Hello")
+
+
+def _texts(given: object) -> list[str]:
+    many = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
+    items = list(given) if many else [given]  # type: ignore[call-overload]
+    for index, item in enumerate(items):
+        if not isinstance(item, str):
+            raise InputError(f"expected a string or a list of strings, but input {index} is {type(item).__name__}")
+    return [str(item) for item in items]  # NumPy's strings are a subclass that the encoder refuses
+
+
+def _inputs(given: object) -> tuple[bool, list[Any]]:
+    """Whether it is one prompt or conversation, and the list of them."""
+    items = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping) else given
+    if isinstance(items, str) or _is_conversation(items):
+        return True, [items]
+    if not isinstance(items, list) or not all(isinstance(item, str) or _is_conversation(item) for item in items):
+        raise InputError('expected a string, a list of {"role": ..., "content": ...} messages, or a list of either')
+    return False, items
+
+
+def _is_conversation(item: object) -> bool:
+    return isinstance(item, list) and bool(item) and all(isinstance(m, dict) and "role" in m for m in item)
+
+
+def _batches(texts: list[str], size: int) -> Iterator[list[str]]:
+    batch: list[str] = []
+    total = 0
+    for text in texts:
+        length = len(text.encode(errors="replace"))
+        if batch and (len(batch) == size or total + length > _BATCH_BYTES):
+            yield batch
+            batch, total = [], 0
+        batch.append(text)
+        total += length
+    if batch:
+        yield batch

@@ -1,0 +1,61 @@
+"""Counts and times as files spell them. What could mean two things is refused, never guessed."""
+
+import re
+from datetime import UTC, datetime
+from math import isfinite
+
+_GROUPED = re.compile(r"[1-9]\d{0,2}([,.'’_ \xa0\u202f])\d{3}(?:\1\d{3})*(?:(?!\1)[.,](\d+))?")  # noqa: RUF001
+_MISSING = {"", "null", "none", "nan", "n/a", "na", "#n/a", "-"}
+
+
+def is_missing(value: object) -> bool:
+    return value is None or value != value or (isinstance(value, str) and value.strip().lower() in _MISSING)
+
+
+def read_count(name: str, value: object) -> int:
+    """A whole number, also as `8.0`, `"8"` or `1,024`."""
+    if type(value) is str and value.isascii() and value.isdigit() and len(value) < 16:
+        return int(value)
+    number = value if type(value) is int else _number(name, value, whole=True)
+    if number is None or number < 0 or number != int(number):
+        raise ValueError(f"{name} is {shown(value)}, not a whole number of 0 or more")
+    return int(number)
+
+
+def read_seconds(name: str, value: object, unit_s: float) -> float:
+    """From a number of `unit_s`, or from an ISO date and time, which is UTC unless it names a zone."""
+    if isinstance(value, str) and ":" in value:
+        text = re.sub(r"^(\d{4})/(\d\d)/", r"\1-\2-", value.strip()).upper().replace(" UTC", "Z")
+        try:
+            moment = datetime.fromisoformat(text)
+        except ValueError:
+            pass
+        else:
+            return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+    elif (number := _number(name, value, whole=False)) is not None:
+        return number * unit_s
+    raise ValueError(f"{name} is {shown(value)}; write a number, or a time like 2024-05-31 23:59:59.123")
+
+
+def shown(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def _number(name: str, value: object, whole: bool) -> float | None:
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        return None
+    text = str(value).strip()
+    if isinstance(value, str) and (grouped := _GROUPED.fullmatch(text)):
+        mark, fraction = grouped[1], grouped[2]
+        if mark in ".," and text.count(mark) == 1 and not fraction:  # three decimals, or thousands?
+            if text.endswith(".000") if whole else mark == ",":
+                raise ValueError(f"{name} is {shown(value)}, which can be read two ways; write it without separators")
+            if not whole:
+                return float(text)
+        text = text.replace(mark, "")
+    try:
+        number = float(text.replace(",", "."))
+    except ValueError:
+        return None
+    return number if isfinite(number) else None

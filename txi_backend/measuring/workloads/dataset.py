@@ -1,0 +1,120 @@
+"""Prompts from a dataset or a trace, in the file's order. Rows that give only lengths get synthetic text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import count, islice
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from txi_backend.config.values import Target
+from txi_backend.errors import InputError
+from txi_backend.measuring.results import WorkloadFacts
+from txi_backend.measuring.workloads.files import bad_row
+from txi_backend.measuring.workloads.rows import Row, read_rows
+from txi_backend.measuring.workloads.survey import Survey, sequences, specials, texts_of
+from txi_backend.measuring.workloads.writer import Writer
+from txi_backend.protocols.prompt import Prompt
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+BLOCK_TOKENS = 512
+
+_Sent = tuple[Row, list[int], int]
+"""A row, the lengths of its texts, and the tokens to ask for."""
+
+
+class Dataset:
+    """Rows of one text are gathered into batches where the job has them; a row of several is a request as it is."""
+
+    def __init__(
+        self, path: Path, found: Survey, target: Target, batch: int, api: str, seed: int, tokenizer: Tokenizer | None
+    ) -> None:
+        self.api, self.seed, self.reused, self.warnings = api, seed, 0, found.warnings
+        self.summary: WorkloadFacts | None = found.summary
+        self.size: int | None = found.summary.requests
+        self._path, self._found, self._target, self._tokenizer = path, found, target, tokenizer
+        self._texts_per_request = batch + (target.job == "rerank")
+        self._added = specials(tokenizer, target, found.chat)
+        self._writer = Writer(tokenizer, seed)
+        self._serial = 0
+        self._prompts = self._endless()
+
+    def take(self, count: int) -> Iterator[Prompt]:
+        if self._found.written:
+            self._writer.prepare(self._serial + count * self._texts_per_request)
+        return islice(self._prompts, count)
+
+    def trace(self) -> Iterator[Prompt]:
+        found = self._found
+        if found.untimed_line:
+            problem = "replay needs a timestamp on every row, and this one has none that txi can read"
+            raise bad_row(self._path, found.untimed_line, f"{problem}; use --rate, or a trace")
+        if found.written:
+            self._writer.prepare(self._serial + found.summary.requests)
+        # Only a trace that is out of order has to be held in memory.
+        rows = self._rows() if found.in_order else sorted(self._rows(), key=lambda sent: sent[0].time_s or 0)
+        blocks: dict[int, int] = {}
+        return (self._prompt([sent], blocks, round((sent[0].time_s or 0) - found.start_s, 6)) for sent in rows)
+
+    def describe(self) -> str:
+        facts, found = self._found.summary, self._found
+        lengths = {
+            "input": (facts.avg_isl, facts.max_isl),
+            "output": (facts.avg_osl, facts.max_osl),
+            "sequence": (facts.avg_sequence_length, facts.max_sequence_length),
+        }
+        listed = ", ".join(f"{name} {mean:.1f} / {most}" for name, (mean, most) in lengths.items() if mean is not None)
+        span = "" if found.untimed_line else f" over {found.end_s - found.start_s:g} s"
+        unit = "tokens" if self._tokenizer or found.written else "words"
+        return f"Dataset {self._path.name}: {facts.requests:,} rows{span}; {unit}, average / longest: {listed}"
+
+    def _rows(self) -> Iterator[_Sent]:
+        lengths, seen = iter(self._found.lengths), 0
+        for row, output in zip(read_rows(self._path), self._found.outputs, strict=False):
+            seen += 1
+            if output >= 0:
+                yield row, list(islice(lengths, len(row.texts) or 1)), output
+        if seen != len(self._found.outputs):
+            raise InputError(f"{self._path} changed during the run; leave it alone, or run on a copy")
+
+    def _endless(self) -> Iterator[Prompt]:
+        group: list[_Sent] = []
+        for lap in count():
+            blocks: dict[int, int] = {}  # anew on each lap: a trace shares prefixes within itself, not with its past
+            for sent in self._rows():
+                whole = len(sent[1]) > 1
+                if not whole:
+                    group.append(sent)
+                if whole or len(group) == self._texts_per_request:
+                    prompt = self._prompt([sent] if whole else group, blocks)
+                    self.reused += bool(lap and not sent[0].input_tokens)
+                    group = group if whole else []
+                    yield prompt
+
+    def _prompt(self, group: list[_Sent], blocks: dict[int, int], due_s: float | None = None) -> Prompt:
+        row, _, output = group[0]
+        lengths = [length for _, own, _ in group for length in own]
+        texts = [text for row, own, _ in group for text in self._texts(row, own[0], blocks)]
+        if self._target.job == "rerank" and len(texts) == 1:  # a replayed row has no other to be ranked with
+            texts, lengths = texts * 2, lengths * 2
+        known = self._tokenizer or row.input_tokens
+        tokens = sum(sequences(lengths, self._target, self._added)) if known else None
+        if row.messages and self.api == "chat":
+            return Prompt((), row.messages, tokens, output or None, due_s)
+        return Prompt(tuple(texts), None, tokens, output or None, due_s)
+
+    def _texts(self, row: Row, tokens: int, blocks: dict[int, int]) -> tuple[str, ...]:
+        if not row.input_tokens:
+            return texts_of(row, self._tokenizer)
+        text, start = "", 0
+        for index, block in enumerate([*(row.blocks or ()), None]):
+            # The special tokens open the first block, and what the ids do not cover is the row's own.
+            end = tokens if block is None else min(tokens, (index + 1) * BLOCK_TOKENS - self._added)
+            if end > start:
+                serial = self._serial if block is None else blocks.setdefault(block, self._serial)
+                self._serial += serial == self._serial
+                text += (self._writer.continuation if start else self._writer.text)(serial, end - start)
+                start = end
+        return (text,)

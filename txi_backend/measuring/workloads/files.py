@@ -1,0 +1,223 @@
+"""Reads a dataset file as a stream of numbered entries, whatever its encoding, compression and layout."""
+
+import codecs
+import csv
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, BinaryIO, TextIO, cast
+
+from txi_backend.errors import InputError
+
+ROW_CHARACTERS = 16 * 2**20
+NESTING = 32
+
+Entry = tuple[int, Any]
+"""The line on which it starts, and a JSON value, a table's row by column, or a line of text."""
+
+_HEAD_LINES = 20
+_JSON_START = re.compile(r"""\s*(\{\s*("|'|\}|$)|\[\s*(\{|"|\]\s*$|$))""")
+_BETWEEN_ROWS = re.compile(r"(?:[\s,\[\]\ufeff\x1a]+|(?:#|//)[^\n]*\n)*")
+_OTHER_FILES = {
+    b"PAR1": "a Parquet file",
+    b"ARROW1": "an Arrow file",
+    b"PK\x03\x04": "a zip file or a spreadsheet",
+    b"\xd0\xcf\x11\xe0": "a spreadsheet",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"\xfd7zXZ": "compressed with xz",
+    b"BZh91AY": "compressed with bzip2",
+    b"version https://git-lfs": "a Git LFS pointer, not the data",
+}
+
+
+def _as_windows(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+def bad_row(path: Path, line: int, problem: object) -> InputError:
+    return InputError(f"{path}, line {line}: {problem}")
+
+
+def entries(path: Path, is_column: Callable[[str], bool]) -> Iterator[Entry]:
+    """`is_column` knows the names by which a table's header is recognised."""
+    with _open(path) as file:
+        # Enough to tell the layout by, even if the whole file is one line.
+        head = file.read(2**16)
+        lines = [line for line in head.split("\n") if line.strip()][:_HEAD_LINES]
+        suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+        first = next((line for line in lines if not line.lstrip().startswith(("#", "//"))), "")
+        if _JSON_START.match(first):
+            yield from _json(path, head, file)
+        elif header := _header(head, is_column, suffix in (".csv", ".tsv")):
+            yield from _table(path, _lines(path, head, file), *header)
+        elif suffix in (".json", ".jsonl", ".ndjson"):
+            yield from _json(path, head, file)
+        elif suffix in (".csv", ".tsv") and lines:
+            raise InputError(
+                f"{path}: no column in its first lines has a known name (it starts {first[:80]!r}); name the text "
+                "column 'prompt', or give the file the ending .txt to send each line as it is"
+            )
+        else:
+            yield from ((n, line.strip()) for n, line in enumerate(_lines(path, head, file), 1) if line.strip())
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[TextIO]:
+    try:
+        if path.exists() and not path.is_file():
+            kind = "a folder" if path.is_dir() else "a pipe or a device, which cannot be read twice"
+            raise InputError(f"the dataset {path} is {kind}; name a file")
+        with ExitStack() as stack:
+            raw: BinaryIO = stack.enter_context(path.open("rb"))
+            if _peek(raw).startswith(b"\x1f\x8b"):
+                raw = cast(BinaryIO, stack.enter_context(gzip.open(raw)))
+            encoding = _encoding(path, _peek(raw))
+            # Excel and Notepad save in the Windows code page; its bytes are next to never valid UTF-8.
+            codecs.register_error("txi-windows", _as_windows)
+            errors = "txi-windows" if encoding == "utf-8-sig" else "strict"
+            yield stack.enter_context(io.TextIOWrapper(raw, encoding, errors))
+    except FileNotFoundError:
+        raise InputError(f"the dataset {path} does not exist; check the path") from None
+    except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
+        raise InputError(f"{path} is cut short or damaged ({error}); fetch or save it again") from None
+    except OSError as error:
+        raise InputError(f"cannot read the dataset {path}: {error.strerror}") from None
+
+
+def _peek(raw: BinaryIO) -> bytes:
+    start = raw.read(4096)
+    raw.seek(0)
+    return start
+
+
+def _encoding(path: Path, start: bytes) -> str:
+    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    kind = next((kind for magic, kind in _OTHER_FILES.items() if start.startswith(magic)), None)
+    even, odd = start[::2].count(0), start[1::2].count(0)
+    if not kind and max(even, odd) > max(len(start) // 4, 10 * min(even, odd)):
+        return "utf-16-be" if even > odd else "utf-16-le"
+    if kind or even or odd:
+        raise InputError(f"{path} is {kind or 'not text'}; txi reads JSON, JSONL, CSV and text, plain or in gzip")
+    return "utf-8-sig"
+
+
+def _too_long(path: Path, line: int) -> InputError:
+    return bad_row(path, line, f"the row is longer than the limit of {ROW_CHARACTERS:,} characters")
+
+
+def _lines(path: Path, head: str, file: TextIO) -> Iterator[str]:
+    """Split at line feeds alone: U+2028 and its kin are part of a prompt."""
+    start = io.StringIO(head + file.readline(ROW_CHARACTERS + 1))
+    for number, line in enumerate(chain(start, iter(lambda: file.readline(ROW_CHARACTERS + 1), "")), 1):
+        if len(line) > ROW_CHARACTERS:
+            raise _too_long(path, number)
+        yield line.strip("\ufeff\x1a")
+
+
+def _header(head: str, is_column: Callable[[str], bool], named_so: bool) -> tuple[int, str] | None:
+    """The line of a table's header and its delimiter. Lines above it are titles."""
+    lines = [(number, line) for number, line in enumerate(head.split("\n"), 1) if line.strip()][: _HEAD_LINES + 1]
+    best: tuple[int, int, str] | None = None
+    for index, (number, line) in enumerate(lines[:_HEAD_LINES]):
+        for delimiter in ",;\t|":
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            known = sum(map(is_column, cells))
+            # Prose can hold ", text," too, but its other cells are long, or the next line is not split alike.
+            below = lines[index + 1][1] if index + 1 < len(lines) else line
+            is_table = len(cells) > 1 and delimiter in below and all(len(cell.split()) <= 4 for cell in cells)
+            if known and (named_so or is_table or (index, len(cells)) == (0, 1)) and (not best or known > best[0]):
+                best = known, number, delimiter
+    return best and best[1:]
+
+
+def _table(path: Path, lines: Iterator[str], header_line: int, delimiter: str) -> Iterator[Entry]:
+    csv.field_size_limit(max(csv.field_size_limit(), ROW_CHARACTERS))
+    size = 0
+
+    def counted() -> Iterator[str]:
+        nonlocal size
+        for text in islice(lines, header_line - 1, None):
+            size += len(text)
+            if size > ROW_CHARACTERS:
+                raise _too_long(path, line)
+            yield text
+
+    reader = csv.reader(counted(), delimiter=delimiter, skipinitialspace=True, strict=True)
+    line, names = header_line, None
+    try:
+        for cells in reader:
+            cells = [cell.strip() for cell in cells]
+            if names is None:
+                names = cells
+            elif any(cells[len(names) :]):
+                problem = f"{len(cells)} cells under {len(names)} columns; put text that holds {delimiter!r} in quotes"
+                raise bad_row(path, line, problem)
+            elif any(cells) and cells != names:  # joined files repeat their header
+                yield line, Cells(zip(names, chain(cells, [""] * len(names)), strict=False))
+            line, size = header_line + reader.line_num, 0
+    except csv.Error as error:
+        raise bad_row(path, line, f"its quotes do not pair up ({error}); write a quote inside a cell twice") from None
+
+
+class Cells(dict[str, str]):
+    """A table's row, in which numbers and lists are text too."""
+
+
+def _json(path: Path, buffer: str, file: TextIO) -> Iterator[Entry]:
+    """The rows of JSON lines, of one array, or of objects that span lines: only a row at a time is in memory."""
+    decode = json.JSONDecoder().raw_decode
+    at, line, ended, depth = 0, 1, False, 0
+    while True:
+        start = cast(re.Match[str], _BETWEEN_ROWS.match(buffer, at)).end()
+        between = buffer[at:start]
+        line, at = line + between.count("\n"), start
+        depth += between.count("[") - between.count("]")
+        try:
+            if depth > 1:
+                raise bad_row(path, line, 'a row is a list; write it as an object, such as {"prompt": "..."}')
+            value, end = decode(buffer, at)
+            if buffer.count("{", at, end) + buffer.count("[", at, end) > NESTING:
+                _check_depth(value, NESTING)
+        except RecursionError:
+            raise bad_row(path, line, f"the row is nested deeper than the limit of {NESTING} levels") from None
+        except InputError:
+            raise
+        except ValueError as error:
+            # A row that the buffer cuts short fails at the cut, or at the start of the string that is cut.
+            cut = getattr(error, "pos", at) > len(buffer) - 16 or "Unterminated" in str(error) or buffer[at] in "#/"
+            if ended and at == len(buffer):
+                if depth > 0:
+                    raise bad_row(path, line, "the file ends inside its array; fetch or save it again") from None
+                return
+            if ended or not cut:
+                reason = getattr(error, "msg", "a number is too long").removesuffix(" at").removesuffix(" starting")
+                raise bad_row(path, line, f"the row is not valid JSON ({reason}): {_shown(buffer, at)}") from None
+            if len(buffer) - at > ROW_CHARACTERS:
+                raise _too_long(path, line) from None
+            more = file.read(min(max(2**18, len(buffer) - at), ROW_CHARACTERS + 1 - (len(buffer) - at)))
+            buffer, at, ended = buffer[at:] + more, 0, not more
+        else:
+            yield line, value
+            line, at = line + buffer.count("\n", at, end), end
+
+
+def _shown(buffer: str, at: int) -> str:
+    return repr(buffer[at : at + 60].partition("\n")[0])
+
+
+def _check_depth(value: object, room: int) -> None:
+    if isinstance(value, dict | list):
+        if not room:
+            raise RecursionError
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_depth(item, room - 1)

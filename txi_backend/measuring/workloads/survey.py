@@ -1,0 +1,216 @@
+"""One pass over a dataset before the load: it counts tokens, settles each row's lengths and refuses what cannot run.
+
+Only numbers are kept, so the load can read the file again without a tokenizer and without holding it in memory.
+"""
+
+from __future__ import annotations
+
+import random
+from array import array
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from txi_backend.config.lengths import parse_lengths
+from txi_backend.config.run import WorkloadConfig
+from txi_backend.config.values import Notice, Reporter, Target
+from txi_backend.errors import InputError
+from txi_backend.measuring.results import WorkloadFacts
+from txi_backend.measuring.workloads import limits
+from txi_backend.measuring.workloads.files import bad_row
+from txi_backend.measuring.workloads.rows import Row, has_media, message_text, read_rows
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+
+@dataclass
+class Survey:
+    outputs: array[int] = field(default_factory=lambda: array("i"))
+    """For every row of the file: the tokens to ask for, 0 where none are generated, or -1 if it is left out."""
+    lengths: array[int] = field(default_factory=lambda: array("i"))
+    """The tokens of each text of each row that is sent, special tokens aside. A conversation is one text."""
+    summary: WorkloadFacts = field(default_factory=WorkloadFacts)
+    warnings: list[Notice] = field(default_factory=list)
+    chat: bool = False
+    written: bool = False
+    """Some rows give only a length, so their text is synthetic."""
+    untimed_line: int | None = None
+    """The first row without a time."""
+    in_order: bool = True
+    start_s: float = float("inf")
+    end_s: float = float("-inf")
+
+
+def specials(tokenizer: Tokenizer | None, target: Target, chat: bool) -> int:
+    """How many tokens the server adds to each input. On the chat route the template brings them."""
+    return int(tokenizer.num_special_tokens_to_add(target.job == "rerank")) if tokenizer and not chat else 0
+
+
+def sequences(lengths: list[int], target: Target, added: int) -> list[int]:
+    """The length of each sequence that the model reads. A reranker reads the query with every text."""
+    if target.job == "rerank" and len(lengths) > 1:
+        return [lengths[0] + length + added for length in lengths[1:]]
+    return [length + added for length in lengths]
+
+
+def texts_of(row: Row, tokenizer: Tokenizer | None) -> tuple[str, ...]:
+    if row.messages:
+        return ("\n\n".join(map(message_text, row.messages)),)
+    if row.ids and tokenizer:
+        return (tokenizer.decode(row.ids),)
+    return row.texts
+
+
+def survey(
+    path: Path, config: WorkloadConfig, target: Target, tokenizer: Tokenizer | None, seed: int, reporter: Reporter
+) -> Survey:
+    found = Survey(chat=config.api == "chat" or (target.chat_only and not config.api))
+    if target.job == "generate" and not config.api and not found.chat:
+        # The route decides how special tokens count, so it is settled first. Files are of one kind, as a rule.
+        found.chat = any(row.messages for _, row in zip(range(1000), read_rows(path), strict=False))
+    added = specials(tokenizer, target, found.chat)
+    rng = random.Random(f"lengths {seed}")
+    named = parse_lengths(config.output_tokens) if config.output_tokens else None
+    wanted = parse_lengths(config.input_tokens or f"1-{2**31}")
+    shortest = wanted.low if wanted.low < wanted.high else 1
+    skipped: Counter[str] = Counter()
+    repaired: Counter[str] = Counter()
+    over: list[str] = []
+    count = over_count = inputs = outputs = max_input = max_output = max_sequence = max_characters = total = 0
+
+    for row, lengths, answer_tokens in _counted(path, tokenizer, added, reporter):
+        read = sequences(lengths, target, added)
+        longest, output = max(read, default=0), 0
+        if target.job == "generate" and row.output_tokens == 0 and not named:
+            row.skipped = row.skipped or "with 0 output tokens"
+        if not shortest <= longest <= wanted.high or not all(lengths):
+            row.skipped = row.skipped or ("outside --input-tokens" if all(lengths) else "with no input")
+        if row.skipped:
+            skipped[row.skipped] += 1
+            found.outputs.append(-1)
+            continue
+        if problem := _unsendable(row, target, found.chat):
+            raise bad_row(path, row.line, problem)
+        if row.input_tokens and row.input_tokens <= added:
+            row.repaired = "had no room for text beside the special tokens, and got one token of it"
+        if target.job == "generate":
+            output = named.draw(rng) if named else row.output_tokens or answer_tokens or limits.OUTPUT_TOKENS
+            room = (target.max_total_tokens or 2**31) - longest - limits.TEMPLATE_TOKENS * found.chat
+            if not (named or row.output_tokens) and output > max(room, 1):
+                output, row.repaired = max(room, 1), "got a shorter output length, to fit the server"
+        if problem := limits.excess(target, longest, output):
+            over_count += 1
+            over = over or [f"{path}, line {row.line}: {problem}"]
+        if row.repaired:
+            repaired[row.repaired] += 1
+        found.outputs.append(min(output, 2**31 - 1))
+        found.lengths.extend(lengths)
+        found.written = found.written or bool(row.input_tokens)
+        _note_time(found, row)
+        count, total, inputs, outputs = count + 1, total + len(read), inputs + sum(read), outputs + output
+        max_input, max_output = max(max_input, longest), max(max_output, output)
+        max_sequence, max_characters = (
+            max(max_sequence, longest + output),
+            max(max_characters, sum(map(len, row.texts))),
+        )
+
+    if not count:
+        raise no_rows(path, skipped)
+    if over:
+        problem = over[0] + (f", as do those of {over_count - 1} more rows" if over_count > 1 else "")
+        remedy = "leave out long inputs with --input-tokens MAX" + (", set --output-tokens" if outputs else "")
+        found.warnings.append(limits.refuse_or_warn(target, problem, remedy))
+    found.warnings += limits.payload_warnings(target, max_characters)
+    if skipped:
+        found.warnings.append(Notice("rows_skipped", f"Rows of {path.name} left out: {_listed(skipped)}."))
+    if repaired:
+        found.warnings.append(Notice("rows_repaired", f"Rows of {path.name} changed: {_listed(repaired)}."))
+    found.summary = WorkloadFacts(
+        requests=count,
+        avg_isl=inputs / total,
+        max_isl=max_input,
+        avg_osl=outputs / count if outputs else None,
+        max_osl=max_output or None,
+        avg_sequence_length=(inputs + outputs) / total,
+        max_sequence_length=max_sequence,
+    )
+    return found
+
+
+def no_rows(path: Path, skipped: Counter[str]) -> InputError:
+    why = f"every row was left out ({_listed(skipped)})" if skipped else "it is empty"
+    return InputError(f"{path} has no row to send: {why}; docs/workloads.md shows the formats")
+
+
+def _listed(counts: Counter[str]) -> str:
+    return "; ".join(f"{count} {reason}" for reason, count in counts.items())
+
+
+def _note_time(found: Survey, row: Row) -> None:
+    if row.time_s is None:
+        found.untimed_line = found.untimed_line or row.line
+    else:
+        found.in_order = found.in_order and row.time_s >= found.end_s
+        found.start_s, found.end_s = min(found.start_s, row.time_s), max(found.end_s, row.time_s)
+
+
+def _unsendable(row: Row, target: Target, chat: bool) -> str | None:
+    if row.messages and not chat and has_media(row.messages):
+        remedy = "use --api chat" if target.job == "generate" else "use a dataset of text"
+        return f"the row holds an image or other media, which only the chat route carries; {remedy}"
+    if target.job == "generate" and len(row.texts) > 1:
+        return f"the row holds {len(row.texts)} texts, but a generation request takes one; give each its own row"
+    inputs, limit = len(row.texts) - (target.job == "rerank"), limits.batch_limit(target)
+    if limit and inputs > limit:
+        return f"the row holds {inputs} inputs and the server takes {limit}; split it, or raise max_client_batch_size"
+    return None
+
+
+def _counted(
+    path: Path, tokenizer: Tokenizer | None, added: int, reporter: Reporter
+) -> Iterator[tuple[Row, list[int], int]]:
+    """Each row with the lengths of its texts and of its recorded answer."""
+    size, done = tokenizer.get_vocab_size() if tokenizer else 0, 0
+    for rows in _batches(read_rows(path)):
+        for row in rows:
+            if row.ids and not tokenizer:
+                raise bad_row(path, row.line, "token ids need their tokenizer to become text; give --tokenizer")
+            if row.ids and max(row.ids) >= size:
+                problem = f"the token id {max(row.ids)} is outside this tokenizer's {size}"
+                raise bad_row(path, row.line, f"{problem}; give the --tokenizer that made the file")
+        parts = [(texts_of(row, tokenizer), row.answer) for row in rows]
+        texts = [text for own, answer in parts for text in (*own, *([answer] if answer else []))]
+        counts = iter(_count(tokenizer, texts))
+        for row, (own, answer) in zip(rows, parts, strict=True):
+            lengths = [max(1, row.input_tokens - added)] if row.input_tokens else [next(counts) for _ in own]
+            if row.messages and has_media(row.messages):
+                lengths = [max(1, lengths[0])]
+            yield row, lengths, next(counts) if answer else 0
+        done += len(rows)
+        if done > 2000:
+            reporter.progress("Reading the dataset", done, None)
+    if done > 2000:
+        reporter.progress("Reading the dataset", done, done)
+
+
+def _count(tokenizer: Tokenizer | None, texts: list[str]) -> list[int]:
+    if not tokenizer or not texts:
+        return [len(text.split()) for text in texts]
+    return [len(encoding) for encoding in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+
+
+def _batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
+    """Enough rows to keep the tokenizer's threads busy, and few enough to keep memory flat."""
+    batch: list[Row] = []
+    size = 0
+    for row in rows:
+        batch.append(row)
+        size += 500 + sum(map(len, row.texts)) + 5 * len(row.ids or ())
+        size += len(row.answer or "") + (len(str(row.messages)) if row.messages else 0)
+        if size > 500_000:
+            yield batch
+            batch, size = [], 0
+    yield batch
