@@ -39,7 +39,7 @@ def card_folder(root: Path, gpu: Gpu) -> Path:
     """Where the card's readings are. A partition's render node belongs to a platform device that has none."""
     own = root / "sys/class/drm" / Path(gpu.render_node or "").name / "device"
     card = root / f"sys/bus/pci/devices/{gpu.pci_address}"
-    return card if (card / "mem_info_vram_total").exists() else own
+    return card if sysfs.text(card / "mem_info_vram_total") else own
 
 
 def _gpu(root: Path, index: int, folder: Path, node: dict[str, int], partitions: Counter[str | None]) -> Gpu:
@@ -60,7 +60,7 @@ def _gpu(root: Path, index: int, folder: Path, node: dict[str, int], partitions:
     total = total or bank or None
 
     paths = (KFD, render_node)
-    groups = dict.fromkeys(str((root / path[1:]).stat().st_gid) for path in paths if (root / path[1:]).exists())
+    groups = dict.fromkeys(gid for path in paths if (gid := sysfs.group(root / path[1:])))
     denied = None
     if any(_refusal(root, path) == errno.EACCES for path in paths):
         denied = (

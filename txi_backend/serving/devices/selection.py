@@ -23,6 +23,8 @@ def select(config: ServerConfig, inventory: Inventory, claimed: frozenset[str] =
     if request.cpu:
         return _checked(request, handover.on_cpu(request), _overruled(request, []))
     pool = [gpu for gpu in inventory.gpus if gpu.vendor == "amd" or not request.amd]
+    if inventory.problems and not request.amd and all(gpu.integrated for gpu in pool):
+        pool = []  # An integrated GPU must not stand in for the card whose driver is broken.
     ask = request.gpus or request.device_ids
     warnings: list[Notice] = []
     given = _given_nodes(request, pool)
@@ -204,7 +206,8 @@ def _overruled(request: Request, gpus: list[Gpu], pool: Sequence[Gpu] = (), by_d
     def agrees(ask: Ask) -> bool:
         same_vendor = [gpu for gpu in pool if gpus and gpu.vendor == gpus[0].vendor]
         if ask.ids:
-            return bool(gpus) and {gpu for name in ask.ids for gpu in matching(name, same_vendor) or [None]} == {*gpus}
+            found = [matching(name, same_vendor) for name in ask.ids]
+            return all(found) and {gpu for some in found for gpu in some} == set(gpus)
         return ask.count == len(gpus) or (ask.every and bool(gpus) and gpus == _usual(same_vendor))
 
     if by_devices or (request.amd and request.render_nodes):

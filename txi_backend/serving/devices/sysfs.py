@@ -15,6 +15,14 @@ def number(path: Path) -> int | None:
     return int(value) if value and value.isdecimal() else None
 
 
+def group(path: Path) -> str | None:
+    """As a number, since a container looks names up in its image."""
+    try:
+        return str(path.stat().st_gid)
+    except OSError:
+        return None
+
+
 def properties(path: Path) -> dict[str, int]:
     """A file of `key value` lines."""
     pairs = (line.split() for line in (text(path) or "").splitlines())
