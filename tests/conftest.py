@@ -1,3 +1,4 @@
+import uuid
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ def private_state(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TXI_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("TXI_STATE", str(tmp_path_factory.mktemp("state")))
+        patch.setenv("TXI_USER", f"test-{uuid.uuid4().hex}")
         yield
 
 

@@ -1,1 +1,54 @@
+"""Launch an inference server on the GPU you meant, benchmark it, and leave nothing running.
+
+The names in `__all__`, `txi_backend.compat.py_txi` and the pytest fixtures are public. All else may change.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from txi_backend.errors import InputError, LaunchError, RequestError, TxiError
+
+if TYPE_CHECKING:
+    from txi_backend.api.benchmarking import benchmark
+    from txi_backend.api.served import Server, serve
+    from txi_backend.compat.config import PyTXIConfig
+    from txi_backend.config.server import ServerConfig
+    from txi_backend.experiments.matrix import benchmark_matrix
+    from txi_backend.measuring.reports.folder import load_report
+    from txi_backend.measuring.results import Report
+
 __version__ = "0.1.0"
+__all__ = [
+    "InputError",
+    "LaunchError",
+    "PyTXIConfig",
+    "Report",
+    "RequestError",
+    "Server",
+    "ServerConfig",
+    "TxiError",
+    "benchmark",
+    "benchmark_matrix",
+    "load_report",
+    "serve",
+]
+
+_HOMES = {
+    "PyTXIConfig": "compat.config",
+    "Report": "measuring.results",
+    "Server": "api.served",
+    "ServerConfig": "config.server",
+    "benchmark": "api.benchmarking",
+    "benchmark_matrix": "experiments.matrix",
+    "load_report": "measuring.reports.folder",
+    "serve": "api.served",
+}
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """Loads each name on first use, so that importing the package costs nothing."""
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,10 +1,14 @@
 """The failures that txi reports. Each message names the cause and the next step; each class has an exit code."""
 
+from typing import Any
+
 
 class TxiError(Exception):
     """Base of every error that txi raises on purpose."""
 
     exit_code = 1
+    report: Any = None
+    """From `benchmark`: the `Report` of what was measured before the failure."""
 
 
 class InputError(TxiError, ValueError):

@@ -61,6 +61,8 @@ class Section(BaseModel):
     )
     near_names: ClassVar[dict[str, str]] = {}
     """Likely wrong keys that spelling alone would not lead to the right one."""
+    other_names: ClassVar[tuple[str, ...]] = ()
+    """Names that are taken before the settings get here, and are worth suggesting too."""
 
     def __init__(self, /, **settings: Any) -> None:
         try:
@@ -74,11 +76,12 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, settings: Any) -> Any:
+        names = [*cls.model_fields, *cls.other_names]
         for key in settings if isinstance(settings, dict) else ():
             if key not in cls.model_fields:
                 near = [cls.near_names[key]] if key in cls.near_names else []
-                near += difflib.get_close_matches(str(key).replace("-", "_").lower(), cls.model_fields, 1)
-                advice = f"did you mean {near[0]!r}?" if near else f"the keys are {', '.join(cls.model_fields)}"
+                near += difflib.get_close_matches(str(key).replace("-", "_").lower(), names, 1)
+                advice = f"did you mean {near[0]!r}?" if near else f"the keys are {', '.join(names)}"
                 raise ValueError(f"unknown key {key!r}; {advice}")
         return settings
 

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag,
 
 from txi_backend.config.base import Count, Seconds, Section, Share, as_list
 from txi_backend.config.lengths import parse_lengths
+from txi_backend.config.secrets import MASK, is_secret_name, remember
 from txi_backend.config.server import RemoteConfig, ServerConfig, Text
 from txi_backend.config.slo import Objective, parse_objective
 
@@ -55,6 +56,10 @@ class WorkloadConfig(Section):
         for name, value in headers.items():
             if not (name + value).isprintable() or not name.isascii() or not name or set(name) & set(": "):
                 raise ValueError(f"the header {name!r} has a line break or another character that HTTP forbids")
+            if value == MASK:
+                raise ValueError(f"the header {name!r} was masked when it was saved; give it again with --header")
+            if is_secret_name(name):
+                remember(value.split()[-1] if value.strip() else None)
         return headers
 
 
@@ -107,7 +112,8 @@ def _objective_list(value: object) -> object:
 
 
 def _server_kind(value: object) -> str:
-    return "running" if isinstance(value, RemoteConfig) or (isinstance(value, dict) and "url" in value) else "launched"
+    named = isinstance(value, dict) and ("url" in value or "name" in value)
+    return "running" if named or isinstance(value, RemoteConfig) else "launched"
 
 
 class RunConfig(Section):

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from txi_backend.config.base import Count, Seconds, Section, as_list
+from txi_backend.config.secrets import MASK, remember
 from txi_backend.config.values import JOBS
 
 EngineName = Literal["auto", "tgi", "tei", "vllm", "sglang", "llamacpp", "trtllm", "builtin"]
@@ -51,16 +52,21 @@ def _size(value: str) -> str:
     return value.lower()
 
 
-def _key(value: str) -> str:
-    if not re.fullmatch(r"[!-~]+", value):
+def _key_or_none(value: object) -> object:
+    if value is None or value is False:
+        return value
+    value = _text(value)
+    if value == MASK:
+        raise ValueError("this is the mask that txi saves in place of a key; give the real key, or set TXI_API_KEY")
+    if not isinstance(value, str) or not re.fullmatch(r"[!-~]+", value):
         raise ValueError("an API key is printable ASCII without spaces; check it for a stray newline")
+    remember(value)
     return value
 
 
 Task = Annotated[str, AfterValidator(_task)]
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
 Size = Annotated[str, BeforeValidator(_text), AfterValidator(_size)]
-Key = Annotated[str, BeforeValidator(_text), AfterValidator(_key)]
 
 
 class Merge(Section):
@@ -119,7 +125,7 @@ class ServerConfig(Section):
     ports: dict[str, Any] | None = None
     environment: list[str] = Field(default=[], repr=False)
     volumes: dict[str, dict[str, str]] = {}
-    api_key: Key | Literal[False] | None = Field(default=None, repr=False)
+    api_key: Annotated[str | Literal[False] | None, BeforeValidator(_key_or_none)] = Field(default=None, repr=False)
     connection_timeout: Seconds = 1200.0
     first_request_timeout: Seconds = 120.0
 
@@ -204,16 +210,29 @@ class ServerConfig(Section):
 
 
 class RemoteConfig(Section):
-    """A server that already runs."""
+    """A server that already runs: at a URL, or under the name that `txi up` gave it."""
 
-    url: str
-    api_key: Key | None = Field(default=None, repr=False)
+    url: str | None = None
+    name: Text | None = None
+    api_key: Annotated[str | None, BeforeValidator(lambda key: _key_or_none(key) or None)] = Field(None, repr=False)
     model: Text | None = None
     task: Task | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_launch_settings(cls, settings: Any) -> Any:
+        if isinstance(settings, dict):
+            if idle := sorted((settings.keys() - cls.model_fields.keys()) & ServerConfig.model_fields.keys()):
+                raise ValueError(f"a server that already runs cannot be given {', '.join(idle)}; drop that setting")
+            if bool(settings.get("url")) == bool(settings.get("name")):
+                raise ValueError("give either a url or a name")
+        return settings
+
     @field_validator("url")
     @classmethod
-    def _read_url(cls, url: str) -> str:
+    def _read_url(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
         url = url.strip() if "://" in url else f"http://{url.strip()}"
         try:
             parts = urlsplit(url)

@@ -140,6 +140,8 @@ class Report(Struct):
     """Why the server did not start, or died."""
     variant: dict[str, Any] = {}
     """In a matrix, the settings that tell this run apart, by dotted name."""
+    fingerprint: str | None = None
+    """Of the config as it was given, so that `--resume` knows its own runs."""
     started_at: str | None = None
     folder: str | None = None
 

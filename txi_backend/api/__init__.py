@@ -1,0 +1,1 @@
+"""Joins serving and measuring."""

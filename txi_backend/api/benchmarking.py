@@ -1,0 +1,203 @@
+"""`benchmark`, and the steps that it shares with a matrix: begin a trial, run some on one server, finish each."""
+
+import os
+import platform
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import txi_backend
+from txi_backend.api.connection import Connection, connected
+from txi_backend.api.served import LOGGING, Server, as_config
+from txi_backend.api.trial import Trial, measure
+from txi_backend.config.run import LoadConfig, RunConfig, WorkloadConfig
+from txi_backend.config.saving import config_yaml, fingerprint, stored
+from txi_backend.config.secrets import mask
+from txi_backend.config.server import RemoteConfig, ServerConfig
+from txi_backend.config.values import Demand, Job, Reporter, cache_dir
+from txi_backend.errors import LaunchError, TxiError
+from txi_backend.measuring import metrics
+from txi_backend.measuring.load.stages import stage_loads
+from txi_backend.measuring.reports import folder as files
+from txi_backend.measuring.reports.html import write_page
+from txi_backend.measuring.results import Report, ServerFacts
+from txi_backend.measuring.workloads.workload import batch_size, check_workload, longest_request
+
+if TYPE_CHECKING:
+    from txi_backend.serving.facts import ModelInfo
+
+
+def benchmark(
+    server: Server | ServerConfig | str,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    slo: str | Sequence[str] = (),
+    **settings: Any,
+) -> Report:
+    """Measure a server from `serve`, one at a URL, or one launched for this call from a config or a model's name.
+
+    `settings` are the keys of a config's `workload` and `load` sections. Without `out`, nothing stays on disk.
+    A bad result is returned, with `passed` false; a server that fails raises `LaunchError`.
+    """
+    connection = server._connection if isinstance(server, Server) else None
+    load = {name: settings.pop(name) for name in settings.keys() & LoadConfig.model_fields.keys()}
+    _Settings(**settings)
+    config = connection.config if connection else as_config(server)
+    run = RunConfig(server=config, workload=settings, load=load, slo=slo if isinstance(slo, str) else list(slo))
+    check_workload(run.workload)
+    with results_folder(out) as folder:
+        trial = begin(run, files.create_folder(folder, "", {}), kept=out is not None)
+        if connection:
+            _attempt(trial, connection, LOGGING)
+        else:
+            run_trials([trial], LOGGING)
+        discard_if_empty(trial)
+    if trial.error:
+        trial.error.report = trial.report
+        raise trial.error
+    return trial.report
+
+
+class _Settings(WorkloadConfig):
+    """Lets a misspelt argument of `benchmark` be matched against the load's names too."""
+
+    other_names = tuple(LoadConfig.model_fields)
+
+
+@contextmanager
+def results_folder(out: str | os.PathLike[str] | None) -> Iterator[Path]:
+    """Records go through a file even when the results stay in memory, so that memory stays bounded."""
+    if out is not None:
+        yield Path(out)
+        return
+    with tempfile.TemporaryDirectory(prefix="txi-") as folder:
+        yield Path(folder)
+
+
+def model_of(config: ServerConfig | RemoteConfig) -> str:
+    return config.model_name if isinstance(config, ServerConfig) else config.model or config.name or str(config.url)
+
+
+def begin(run: RunConfig, folder: Path, variant: Mapping[str, Any] | None = None, *, kept: bool = True) -> Trial:
+    host = {
+        "txi": txi_backend.__version__,
+        "python": platform.python_version(),
+        "system": f"{platform.system()} {platform.release()}",
+        "machine": platform.machine(),
+        "cpu": _cpu_name(),
+        "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
+        "memory_bytes": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+    }
+    report = Report(
+        config=stored(run, defaults=True),
+        host=host,
+        server=ServerFacts(model=model_of(run.server)),
+        variant=dict(variant or {}),
+        fingerprint=fingerprint(run),
+        started_at=datetime.now(UTC).isoformat(timespec="seconds"),
+        folder=str(folder) if kept else None,
+    )
+    return Trial(run, folder, report)
+
+
+def _cpu_name() -> str | None:
+    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), None)
+    return None
+
+
+def demand_of(runs: Sequence[RunConfig], job: Job) -> Demand:
+    caps = [None if run.load.search else load.concurrency for run in runs for load in stage_loads(run.load)]
+    lengths = [longest_request(run.workload, job) for run in runs]
+    return Demand(
+        concurrency=None if None in caps else max(filter(None, caps)),
+        batch_size=max(batch_size(run.workload, job) for run in runs),
+        total_tokens=None if None in lengths else max(filter(None, lengths)),
+        ignore_eos=all(run.workload.ignore_eos for run in runs),
+    )
+
+
+def run_trials(
+    trials: Sequence[Trial],
+    reporter: Reporter,
+    model: "ModelInfo | None" = None,
+    finished: Callable[[Trial], None] = lambda trial: None,
+) -> None:
+    """Run trials that share one server config. It starts once, and again only if it dies with trials left.
+
+    Failures end up in each trial's `error`; only an interrupt is raised.
+    """
+    pending, first = list(trials), trials[0].run
+    while pending:
+        try:
+            demand = None
+            if isinstance(first.server, ServerConfig):
+                from txi_backend.serving.models.sources import inspect_model
+
+                model = model or inspect_model(first.server, cache_dir())
+                demand = demand_of([trial.run for trial in trials], model.job)
+            with connected(
+                first.server, reporter, headers=first.workload.headers, demand=demand, model=model
+            ) as server:
+                while pending:
+                    trial = pending.pop(0)
+                    try:
+                        _attempt(trial, server, reporter)
+                    finally:
+                        finished(trial)
+                    if isinstance(trial.error, LaunchError):
+                        break
+        except TxiError as error:
+            if not pending:
+                raise  # Everything was measured, but the server could not be removed.
+            while pending:
+                fail(trial := pending.pop(0), error)
+                finished(trial)
+
+
+def fail(trial: Trial, error: TxiError) -> None:
+    """Record a trial whose server never came up."""
+    trial.error = error
+    files.write_atomically(trial.folder / files.CONFIG, config_yaml(trial.run))
+    _finish(trial, error.log.splitlines() if isinstance(error, LaunchError) else ())
+
+
+def _attempt(trial: Trial, connection: Connection, reporter: Reporter) -> None:
+    try:
+        measure(trial, connection, reporter)
+    except TxiError as error:
+        trial.error = error
+    finally:
+        _finish(trial, connection.log())
+
+
+def _finish(trial: Trial, log: Iterable[str]) -> None:
+    report, folder = trial.report, trial.folder
+    report.error = mask(str(trial.error)) if trial.error else None
+    report.workload = metrics.workload_facts(metrics.read_records(folder / files.RECORDS))
+    # A search overloads the server on purpose, so only the stages within its answer need be sound.
+    sound = any if trial.run.load.search else all
+    report.valid = report.complete and sound(stage.valid for stage in report.stages)
+    if trial.run.slo and report.complete:
+        every_stage = all(check.met for stage in report.stages for check in stage.slo)
+        report.slo_met = report.capacity is not None if trial.run.load.search else every_stage
+    files.save_report(folder, report)
+    (folder / files.SAMPLES).touch()
+    with (folder / files.LOG).open("a", encoding="utf-8") as file, suppress(LaunchError):
+        file.writelines(f"{line}\n" for line in log)
+    if report.folder:
+        write_page([folder], folder / files.PAGE)
+
+
+def discard_if_empty(trial: Trial) -> bool:
+    """A run with nothing measured and no crash to read about leaves no folder, so that the same --out works again."""
+    if trial.report.stages or (isinstance(trial.error, LaunchError) and trial.error.log):
+        return False
+    for name in (files.REPORT, files.PAGE, files.RECORDS, files.SAMPLES, files.OUTPUTS, files.LOG, files.CONFIG):
+        (trial.folder / name).unlink(missing_ok=True)
+    with suppress(OSError):
+        trial.folder.rmdir()
+    return True

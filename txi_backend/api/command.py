@@ -1,0 +1,56 @@
+"""Runs the user's command beside an endpoint."""
+
+import os
+import shutil
+import signal
+import subprocess
+from collections.abc import Sequence
+from contextlib import suppress
+
+from txi_backend.api.connection import Connection
+from txi_backend.api.signals import handled
+from txi_backend.errors import InputError
+from txi_backend.serving.runtimes.family import COMMAND_MARK
+
+
+def check_command(command: Sequence[str]) -> None:
+    if not command:
+        raise InputError("give the command after two dashes: txi run MODEL -- COMMAND...")
+    if not shutil.which(command[0]):
+        raise InputError(f"the command {command[0]!r} is not on PATH or is not executable; check its name")
+
+
+def run_command(command: Sequence[str], connection: Connection) -> int:
+    """Its exit code, as a shell would give it. Signals are passed on, and the command decides what they mean."""
+    target = connection.target
+    env = {"TXI_URL": target.url, "TXI_MODEL": target.model, "OPENAI_BASE_URL": f"{target.url}/v1"}
+    # OpenAI's clients insist on a key, and the user's real one has no business going to this server.
+    env["OPENAI_API_KEY"] = target.api_key or "unused"
+    if target.api_key:
+        env["TXI_API_KEY"] = target.api_key
+    if connection.server:
+        env[COMMAND_MARK] = connection.server.lease.token
+    child: subprocess.Popen[bytes] | None = None
+    early: list[int] = []
+
+    def pass_on(number: int) -> None:
+        if child is None:
+            early.append(number)
+        elif number != signal.SIGINT or not _in_foreground():  # A terminal's Ctrl-C has reached the command already.
+            child.send_signal(number)
+
+    with handled(pass_on):
+        try:
+            child = subprocess.Popen(command, env={**os.environ, **env})
+        except OSError as error:
+            raise InputError(f"cannot run {command[0]}: {error.strerror}; check that it runs by hand") from None
+        for number in early:
+            child.send_signal(number)
+        code = child.wait()
+    return 128 - code if code < 0 else code
+
+
+def _in_foreground() -> bool:
+    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:  # noqa: PTH123
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False

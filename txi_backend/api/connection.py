@@ -1,0 +1,135 @@
+"""A server that is ready for requests, whether txi launched it, found it by name, or was given its URL.
+
+The serving half is imported only where it is used, so that a run against a URL starts quickly.
+"""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+from txi_backend.client.detect import detect
+from txi_backend.client.endpoint import first_request
+from txi_backend.config.secrets import mask, remember
+from txi_backend.config.server import RemoteConfig, ServerConfig
+from txi_backend.config.values import JOBS, Demand, Notice, Reporter, Target
+from txi_backend.errors import LaunchError, TxiError
+from txi_backend.measuring.results import ServerFacts, Startup
+
+if TYPE_CHECKING:
+    from txi_backend.serving.facts import Gpu, ModelInfo
+    from txi_backend.serving.lease import Terms
+    from txi_backend.serving.runtimes.base import Server
+
+
+@dataclass(frozen=True)
+class Connection:
+    config: ServerConfig | RemoteConfig
+    """With txi's automatic choices filled in."""
+    target: Target
+    facts: ServerFacts
+    startup: Startup = field(default_factory=Startup)
+    warnings: list[Notice] = field(default_factory=list)
+    server: "Server | None" = None
+    """None for one that txi did not make."""
+    gpus: "tuple[Gpu, ...]" = ()
+    keep: Callable[[], None] = lambda: None
+
+    def log(self) -> Iterator[str]:
+        if self.server:
+            from txi_backend.serving.logs import log_lines
+
+            yield from log_lines(self.server)
+
+    def check_alive(self, when: str) -> None:
+        """Raises `LaunchError`, with the diagnosis, if a server of txi's has died."""
+        if self.server and (ended := self.server.exit()):
+            from txi_backend.serving.readiness import died
+
+            raise died(self.server, ended, when)
+
+
+@contextmanager
+def connected(
+    config: ServerConfig | RemoteConfig,
+    reporter: Reporter,
+    *,
+    headers: Mapping[str, str] | None = None,
+    demand: Demand | None = None,
+    model: "ModelInfo | None" = None,
+    terms: "Terms | None" = None,
+) -> Iterator[Connection]:
+    """Removes, at the end, only what it launched."""
+    if isinstance(config, RemoteConfig):
+        yield _by_name(config.name, config) if config.name else _by_url(config, headers or {})
+        return
+    from txi_backend.serving.lifecycle import launched
+    from txi_backend.serving.readiness import died, failure
+
+    with launched(config, reporter, demand=demand, model=model, terms=terms) as running:
+        launch, server, began = running.launch, running.server, time.monotonic()
+        choices = {"engine": launch.engine, "runtime": launch.runtime, "image": launch.image, "task": launch.model.task}
+        resolved = config.model_copy(update=choices | {"revision": launch.model.revision or config.revision})
+        try:
+            connection = _to_own(resolved, server, launch.api_key, launch.placement.gpus)
+            first_request(connection.target, config.first_request_timeout)
+        except TxiError as error:
+            time.sleep(0.3)  # A server that the request killed takes a moment to be seen dead.
+            if ended := server.exit():
+                raise died(server, ended, "on its first request") from None
+            advice = "If it was only slow, raise server.first_request_timeout."
+            raise failure(
+                server, mask(f"{launch.engine} is healthy, but a first request failed: {error}\n  {advice}")
+            ) from None
+        startup = Startup(**running.seconds, first_request=time.monotonic() - began)
+        yield replace(connection, startup=startup, warnings=running.warnings, keep=running.keep)
+
+
+def _by_url(config: RemoteConfig, headers: Mapping[str, str]) -> Connection:
+    key = config.api_key or os.environ.get("TXI_API_KEY", "").strip() or None
+    remember(key)
+    job = JOBS[config.task] if config.task else None
+    target = detect(str(config.url), api_key=key, headers=headers, model=config.model, job=job)
+    facts = ServerFacts(
+        engine=target.engine, version=target.version, model=target.model, job=target.job, url=target.url
+    )
+    return Connection(config, target, facts)
+
+
+def _by_name(name: str, config: RemoteConfig) -> Connection:
+    from txi_backend.serving.devices.discovery import discover
+    from txi_backend.serving.endpoints import find_endpoint, state_of
+    from txi_backend.serving.state import read_key
+
+    server = find_endpoint(name)
+    if (state := state_of(server)) != "running":
+        raise LaunchError(f"the endpoint {name} is not ready: its state is {state}. See `txi logs {name}`.")
+    key = config.api_key or read_key(server.lease.token)
+    remember(key)
+    seen = discover(ServerConfig.model_fields["host_root"].default, {}).gpus if server.lease.gpus else ()
+    connection = _to_own(config, server, key, tuple(gpu for gpu in seen if gpu.key in server.lease.gpus))
+    return replace(connection, warnings=list(server.lease.warnings))
+
+
+def _to_own(
+    config: ServerConfig | RemoteConfig, server: "Server", key: str | None, gpus: "tuple[Gpu, ...]"
+) -> Connection:
+    from txi_backend.serving.devices.selection import gpu_json
+
+    lease = server.lease
+    target = detect(str(server.url), api_key=key, job=lease.job, engine=lease.engine, dialect=lease.dialect)
+    facts = ServerFacts(
+        engine=target.engine or lease.engine,
+        version=target.version,
+        runtime=server.runtime,
+        image=lease.image,
+        image_digest=server.image_digest,
+        model=lease.model,
+        revision=lease.revision,
+        devices=[gpu_json(gpu) for gpu in gpus],
+        job=lease.job,
+        url=target.url,
+    )
+    return Connection(config, target, facts, server=server, gpus=gpus)

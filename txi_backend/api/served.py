@@ -1,0 +1,48 @@
+"""`serve`: an endpoint for the length of a `with` block."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from txi_backend.api.connection import Connection, connected
+from txi_backend.client.endpoint import Endpoint
+from txi_backend.config.server import RemoteConfig, ServerConfig
+from txi_backend.config.values import Reporter
+from txi_backend.errors import InputError
+
+_log = logging.getLogger("txi_backend")
+LOGGING = Reporter(say=_log.info, warn=lambda notice: _log.warning("%s", notice.message))
+
+
+class Server(Endpoint):
+    """What `serve` gives: `url`, `generate`, `stream`, `chat`, `encode`, `rerank` and `classify`."""
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection.target)
+        self._connection = connection
+
+    @property
+    def api_key(self) -> str | None:
+        return self.target.api_key
+
+    def logs(self) -> str:
+        """The server's output so far, without secrets. Empty for a server that txi did not launch."""
+        return "\n".join(self._connection.log())
+
+
+def as_config(server: object) -> ServerConfig | RemoteConfig:
+    if isinstance(server, str):
+        return RemoteConfig(url=server) if "://" in server else ServerConfig(model=server)
+    if not isinstance(server, ServerConfig | RemoteConfig):
+        raise InputError(f"expected a ServerConfig, a model's name or a URL, not a {type(server).__name__}")
+    return server
+
+
+@contextmanager
+def serve(config: ServerConfig | RemoteConfig | str) -> Iterator[Server]:
+    """Launch a server and wait until it has answered a request. It is removed when the block or this process ends.
+
+    A string is a model's name, or the URL of a server that already runs and is left running.
+    """
+    with connected(as_config(config), LOGGING) as connection:
+        yield Server(connection)

@@ -1,0 +1,147 @@
+"""One run against a ready server: its stages, and its folder kept current as each one ends."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from txi_backend.api.connection import Connection
+from txi_backend.api.signals import deferred
+from txi_backend.config.run import RunConfig
+from txi_backend.config.saving import config_yaml, stored
+from txi_backend.config.server import ServerConfig
+from txi_backend.config.values import Notice, Reporter
+from txi_backend.errors import LaunchError, TxiError
+from txi_backend.measuring import metrics, sampling
+from txi_backend.measuring.load.driver import Driver
+from txi_backend.measuring.load.stages import stage_loads
+from txi_backend.measuring.records import StageLoad
+from txi_backend.measuring.reports import folder as files
+from txi_backend.measuring.results import Report, Stage
+from txi_backend.measuring.search import search
+from txi_backend.measuring.workloads.workload import open_workload
+
+CUT_SHORT = Notice("cut_short", "The stage ended early, so its figures cover only the requests that had finished.")
+
+
+@dataclass
+class Trial:
+    run: RunConfig
+    folder: Path
+    report: Report
+    """Holds the finished stages of an earlier attempt, when the run is resumed."""
+    error: TxiError | None = None
+
+
+def measure(trial: Trial, connection: Connection, reporter: Reporter) -> None:
+    """If the server dies or a signal comes, what was measured is saved before that is raised."""
+    run, report, target = trial.run, trial.report, connection.target
+    report.server, report.startup_s = connection.facts, connection.startup
+    tokenizer = connection.server.lease.tokenizer if connection.server else None
+    workload = open_workload(run.workload, target, tokenizer, reporter)
+    run = run.model_copy(
+        update={"server": connection.config, "workload": run.workload.model_copy(update={"seed": workload.seed})}
+    )
+    with _watched(connection) as died:
+        driver = Driver(target, workload, run.workload, run.load, reporter, alive=lambda: not died.is_set())
+        report.warnings = [*connection.warnings, *workload.warnings, *driver.warnings]
+        report.config = stored(run, defaults=True)
+        files.write_atomically(trial.folder / files.CONFIG, config_yaml(run))
+        files.save_report(trial.folder, report)
+        finished, warm = iter(list(report.stages)), False
+
+        def stage(load: StageLoad, repeat: int = 0) -> Stage:
+            nonlocal warm
+            if earlier := next(finished, None):  # The stages, a search's too, come in the same order each time.
+                return earlier
+            if not warm:
+                with deferred(driver.stop):
+                    driver.warm_up()
+                connection.check_alive("during the warm-up")
+                warm = True
+            return _run_stage(trial, run, connection, driver, load, repeat)
+
+        loads = stage_loads(run.load)
+        if run.load.search:
+            start = loads[0] if run.load.concurrency or run.load.rate else None
+            report.capacity = search(run.load.search_by, start, stage, report.warnings.append)
+        else:
+            for repeat in range(run.load.repeats):
+                for load in loads:
+                    stage(load, repeat)
+        report.warnings += [
+            notice for notice in (*workload.warnings, *driver.warnings) if notice not in report.warnings
+        ]
+    report.complete = True
+
+
+def _run_stage(
+    trial: Trial, run: RunConfig, connection: Connection, driver: Driver, load: StageLoad, repeat: int
+) -> Stage:
+    index, records = len(trial.report.stages), trial.folder / files.RECORDS
+    outputs = trial.folder / files.OUTPUTS if run.workload.save_outputs else None
+    with deferred(driver.stop) as signals:
+        with _probes(connection) as probes, sampling.sampling(probes, index) as samples:
+            client = driver.run(index, load, records, outputs)
+        stage = metrics.summarize(load, metrics.read_records(records, index), client, run)
+        stage.repeat = repeat
+        stage.resources = sampling.resources(samples, stage, run.load.price_per_hour)
+        stage.warnings += [
+            n for n in sampling.sample_warnings(samples) if n.code not in {w.code for w in stage.warnings}
+        ]
+        death = _death(connection, stage)
+        if signals or death:
+            stage.valid = False
+            stage.warnings.append(CUT_SHORT)
+        files.append_samples(trial.folder, samples)
+        trial.report.stages.append(stage)
+        trial.report.valid = not (signals or death) and trial.report.valid
+        files.save_report(trial.folder, trial.report)
+    if death:
+        raise death
+    return stage
+
+
+def _death(connection: Connection, stage: Stage) -> LaunchError | None:
+    # Connections break a moment before the runtime sees the exit, and a stage of failures can be over by then.
+    for _ in range(10 if stage.requests.failed and connection.server else 1):
+        try:
+            connection.check_alive("during the benchmark")
+        except LaunchError as error:
+            return error
+        if stage.requests.failed and connection.server:
+            threading.Event().wait(0.1)
+    return None
+
+
+@contextmanager
+def _probes(connection: Connection) -> Iterator[sampling.Probes]:
+    with ExitStack() as stack:
+        probes = {"engine": sampling.engine_probe(connection.target), "host": sampling.host_probe()}
+        if connection.server:
+            probes["server"] = stack.enter_context(connection.server.usage())
+        if connection.gpus:
+            from txi_backend.serving.devices.readings import gpu_reader
+
+            root = connection.config.host_root if isinstance(connection.config, ServerConfig) else Path("/")
+            probes["gpus"] = stack.enter_context(gpu_reader(connection.gpus, root))
+        yield probes
+
+
+@contextmanager
+def _watched(connection: Connection) -> Iterator[threading.Event]:
+    """Asks the runtime from a thread, so that the load's own loop never waits for a daemon."""
+    died, over = threading.Event(), threading.Event()
+
+    def watch() -> None:
+        while connection.server and not over.wait(0.4):
+            with suppress(LaunchError):
+                if connection.server.exit():
+                    died.set()
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield died
+    finally:
+        over.set()

@@ -1,0 +1,73 @@
+"""The commands' table, and the one place where errors and signals become exit codes."""
+
+import errno
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from txi_backend import __version__
+from txi_backend.api.signals import handled
+from txi_backend.cli import benchmarks, endpoints, machine, reports
+from txi_backend.cli.output import show_error
+from txi_backend.errors import TxiError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+for command in (
+    *(benchmarks.bench, benchmarks.plan, benchmarks.check),
+    *(endpoints.up, endpoints.ps, endpoints.logs, endpoints.down, endpoints.run),
+    *(reports.report, reports.compare, machine.doctor),
+):
+    app.command()(command)
+app.add_typer(machine.image, name="image")
+app.add_typer(machine.cache, name="cache")
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"txi {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def txi(
+    version: Annotated[bool, typer.Option("--version", callback=_version, help="Show the version and exit.")] = False,
+) -> None:
+    """Launch an inference server on the GPU you meant, benchmark it, and leave nothing running.
+
+    Exit codes: 0 fine; 1 the result is bad; 2 bad input; 3 the server did not start, or died; 130, 143 interrupted.
+    """
+
+
+class _Interrupted(BaseException):
+    """Unwinds like KeyboardInterrupt, which Typer would take for its own."""
+
+
+def _interrupt(number: int) -> None:
+    raise _Interrupted(number)
+
+
+def main() -> None:
+    args, command = sys.argv[1:], []
+    if args[:1] == ["run"] and "--" in args:  # MODEL is optional, so only the dashes tell where COMMAND starts.
+        args, command = args[: args.index("--")], args[args.index("--") + 1 :]
+    try:
+        with handled(_interrupt):
+            app(args, prog_name="txi", obj=command)
+    except _Interrupted as interrupt:
+        show_error("interrupted")
+        sys.exit(128 + interrupt.args[0])
+    except TxiError as error:
+        show_error(str(error))
+        sys.exit(error.exit_code)
+    except OSError as error:
+        if os.environ.get("TXI_DEBUG") or not (error.filename or error.errno == errno.ENOSPC):
+            raise
+        show_error(f"{error.filename or 'a write failed'}: {error.strerror}; check the path, its rights and free space")
+        sys.exit(2)

@@ -1,0 +1,140 @@
+"""`txi bench`, `txi plan` and `txi check`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from txi_backend.cli.options import LOAD, RUNNING, SERVER, WORKLOAD, Given, Json, Out, with_flags
+from txi_backend.cli.output import console, plain, reporting, say, show_error, show_json, show_table
+from txi_backend.errors import InputError
+
+if TYPE_CHECKING:
+    from txi_backend.api.trial import Trial
+
+Resume = Annotated[bool, typer.Option("--resume", help="Go on with an interrupted run of the same command.")]
+Parallel = Annotated[int, typer.Option(min=1, metavar="N", help="On Kubernetes, servers of a matrix at once.")]
+_NAMING = ("server.engine", "server.quantize", "server.dtype", "server.num_shard", "server.device_ids", "workload.dataset", "workload.input_tokens", "workload.output_tokens", "workload.batch_size", "load.concurrency", "load.rate")  # fmt: skip
+
+
+@with_flags(*SERVER, *RUNNING, *WORKLOAD, *LOAD)
+def bench(given: Given, out: Out = None, as_json: Json = False, resume: Resume = False, parallel: Parallel = 1) -> None:
+    """Launch a server or attach to one, measure it, and report."""
+    from txi_backend.cli.settings import command_line, variants_of
+    from txi_backend.experiments.matrix import execute
+    from txi_backend.measuring.reports.terminal import print_ranking, print_report
+
+    def finished(trial: "Trial") -> None:
+        if as_json:
+            show_json(trial.report)
+        if trial.report.stages or trial.report.variant:
+            print_report(trial.report, console(stderr=as_json))
+
+    variants = variants_of(given)
+    naming = {key: value for key, value in command_line(given).items() if key in _NAMING}
+    with reporting() as reporter:
+        trials = execute(variants, out, reporter, settings=naming, resume=resume, parallel=parallel, finished=finished)
+    if variants[0].settings:
+        print_ranking([trial.report for trial in trials], console(stderr=as_json))
+        say(f"All variants on one page: {trials[0].folder.parent / 'report.html'}")
+    elif error := trials[0].error:
+        if not trials[0].report.stages:  # Otherwise the report above has said it.
+            show_error(str(error))
+        if (log := trials[0].folder / "server.log").exists():
+            say(f"The whole log is in {log}")
+    raise typer.Exit(max(trial.error.exit_code if trial.error else int(not trial.report.passed) for trial in trials))
+
+
+@with_flags(*SERVER, *RUNNING, *WORKLOAD, *LOAD)
+def plan(
+    given: Given,
+    form: Annotated[Literal["text", "json", "docker", "compose", "kubernetes"], typer.Option("--format")] = "text",
+    out: Out = None,
+    as_json: Json = False,
+    resume: Resume = False,
+    parallel: Parallel = 1,
+) -> None:
+    """Show what `txi bench` would run, and start nothing."""
+    from txi_backend.cli.settings import variants_of
+    from txi_backend.experiments.planning import plan_steps
+    from txi_backend.measuring.workloads.workload import check_workload
+    from txi_backend.serving import exports
+
+    form = "json" if as_json else form
+    variants = variants_of(given)
+    for variant in variants:
+        check_workload(variant.run.workload)
+    steps = plan_steps(
+        variants, runtime={"docker": "docker", "compose": "docker", "kubernetes": "kubernetes"}.get(form)
+    )
+    for number, step in enumerate(steps, 1):
+        labels = [variant.label for variant in step.variants if variant.settings]
+        if step.error:
+            show_error(f"{labels[0]}: {step.error}" if labels else str(step.error))
+        elif not step.launch:
+            if form not in ("text", "json"):
+                raise InputError("that server already runs, so there is no launch to export; name a model")
+            say("That server already runs, so nothing would be launched.")
+        elif form == "json":
+            show_json(exports.plan_json(step.launch) | {"variants": [v.settings for v in step.variants if v.settings]})
+        elif form == "text":
+            heading = [f"Server {number} of {len(steps)}, for", *(f"  {label}" for label in labels)] if labels else []
+            print(plain("\n".join([*heading, exports.plan_text(step.launch)])), end="\n\n" if labels else "\n")
+        else:
+            for notice in step.launch.warnings:
+                say(f"warning: {notice.message}")
+    launches = [step.launch for step in steps if step.launch]
+    if launches and form == "docker":
+        print("\n\n".join(map(exports.docker_command, launches)))
+    elif launches and form == "compose":
+        print(exports.compose_file(launches), end="")
+    raise typer.Exit(max(step.error.exit_code if step.error else 0 for step in steps))
+
+
+@with_flags(*SERVER, *RUNNING)
+def check(
+    given: Given,
+    junit: Annotated[
+        Path | None, typer.Option("--junit", "--junit-xml", metavar="FILE", help="Write JUnit XML.")
+    ] = None,
+    out: Out = None,
+    as_json: Json = False,
+) -> None:
+    """Smoke test: does the server answer, and sensibly?"""
+    from txi_backend.api.benchmarking import model_of
+    from txi_backend.api.connection import connected
+    from txi_backend.cli.endpoints import keeping_log
+    from txi_backend.cli.settings import single_run
+    from txi_backend.client.checks import CheckResult, junit_xml, run_checks
+    from txi_backend.client.endpoint import Endpoint
+    from txi_backend.config.secrets import mask
+    from txi_backend.errors import TxiError
+
+    run, results = single_run(given), []
+    model = model_of(run.server)
+    if junit:
+        junit.parent.mkdir(parents=True, exist_ok=True)
+        junit.write_bytes(b"")  # Fails now and not after the launch; and an old pass cannot outlive a crash.
+    try:
+        with (
+            reporting() as reporter,
+            keeping_log(out) as keep_log,
+            connected(run.server, reporter, headers=run.workload.headers) as connection,
+        ):
+            trained = not (connection.server and connection.server.lease.random_weights)
+            results = run_checks(Endpoint(connection.target, run.load.request_timeout), semantic=trained)
+            keep_log(connection)
+            passed = all(result.passed for result in results)
+            if as_json:
+                show_json({"model": connection.facts.model, "passed": passed, "checks": results})
+            else:
+                rows = [("pass" if result.passed else "FAIL", result.name, result.detail) for result in results]
+                show_table(("RESULT", "CHECK", "DETAIL"), rows)
+            connection.check_alive("during the checks")
+    except TxiError as error:
+        results.append(CheckResult("server is up", False, mask(str(error)), 0.0))
+        raise
+    finally:
+        if junit and results:
+            junit.write_text(junit_xml(model, results), encoding="utf-8")
+    raise typer.Exit(int(not passed))

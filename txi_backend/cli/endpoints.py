@@ -1,0 +1,221 @@
+"""`txi up`, `ps`, `logs`, `down` and `run`."""
+
+import json
+import shlex
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from txi_backend.cli.options import SERVER, Given, Json, Out, with_flags
+from txi_backend.cli.output import plain, reporting, say, show_error, show_json, show_table
+from txi_backend.config.values import Target
+from txi_backend.errors import InputError, LaunchError
+
+if TYPE_CHECKING:
+    from txi_backend.api.connection import Connection
+    from txi_backend.serving.runtimes.base import Server
+
+
+@with_flags(*SERVER)
+def up(
+    given: Given,
+    name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="By default from the model's.")] = None,
+    ttl: Annotated[str, typer.Option(metavar="TIME", help="Remove it after this long; or none.")] = "8h",
+    idle_timeout: Annotated[str, typer.Option(metavar="TIME", help="Remove it once unused for this long.")] = "none",
+    replace: Annotated[bool, typer.Option("--replace", help="Replace an endpoint of this name.")] = False,
+    out: Out = None,
+    as_json: Json = False,
+) -> None:
+    """Start an endpoint that outlives this command."""
+    from txi_backend.api import endpoints
+    from txi_backend.cli.settings import single_run
+    from txi_backend.config.server import ServerConfig
+    from txi_backend.serving.state import key_file
+
+    config = single_run(given).server
+    if not isinstance(config, ServerConfig):
+        raise InputError("the config names a server that already runs, so there is nothing to start; name a model")
+    ttl_s, idle_s = _time_limit("--ttl", ttl), _time_limit("--idle-timeout", idle_timeout)
+    with reporting() as reporter, keeping_log(out) as keep_log:
+        connection, new = endpoints.up(config, reporter, name=name, ttl_s=ttl_s, idle_timeout_s=idle_s, replace=replace)
+        keep_log(connection)
+    assert connection.server
+    lease, target = connection.server.lease, connection.target
+    key_path = key_file(lease.token) if target.api_key else None
+    generated = target.api_key if new and not config.api_key else None
+    if as_json:
+        row = _row(connection.server, "running") | {"api_key_file": key_path}
+        show_json(row | ({"api_key": generated} if generated else {}), masked=not generated)
+        return
+    ends = f"ends in {_time_left(lease.expires_at)}" if lease.expires_at else "has no time limit"
+    say(f"{lease.name} is {'ready' if new else 'already running'} and {ends}. Remove it with: txi down {lease.name}")
+    print(target.url, flush=True)
+    if generated:
+        typer.echo(f"Its API key, shown only now: {generated}", err=True)
+    say(f"Try it:\n  {_example(target, key_path)}")
+
+
+def _time_limit(flag: str, text: str) -> float | None:
+    from txi_backend.config.base import parse_duration
+
+    seconds = None if text.lower() == "none" else parse_duration(text)
+    if seconds is not None and not 0 < seconds < 10 * 365 * 86400:
+        raise InputError(f"{flag} must be more than 0 and under ten years; `none` means no limit")
+    return seconds
+
+
+def _example(target: Target, key_path: Path | None) -> str:
+    native = target.dialect != "openai"
+    route, body = {
+        "generate": ("/generate", {"inputs": "Once upon a time", "parameters": {"max_new_tokens": 20}})
+        if native
+        else ("/v1/completions", {"model": target.model, "prompt": "Once upon a time", "max_tokens": 20}),
+        "embed": ("/embed", {"inputs": "Hello"})
+        if native
+        else ("/v1/embeddings", {"model": target.model, "input": "Hello"}),
+        "rerank": ("/rerank", {"query": "What is a cat?", "texts": ["A small animal.", "A city."]})
+        if native
+        else (
+            "/v1/rerank",
+            {"model": target.model, "query": "What is a cat?", "documents": ["A small animal.", "A city."]},
+        ),
+        "classify": ("/predict", {"inputs": "I like it."})
+        if native
+        else ("/classify", {"model": target.model, "input": "I like it."}),
+    }[target.job]
+    key = f' -H "Authorization: Bearer $(cat {shlex.quote(str(key_path))})"' if key_path else ""
+    return f"curl {shlex.quote(target.url + route)} -H 'Content-Type: application/json'{key} -d {shlex.quote(json.dumps(body))}"
+
+
+def _row(server: "Server", state: str) -> dict[str, Any]:
+    lease = server.lease
+    expires_at = (
+        datetime.fromtimestamp(lease.expires_at, UTC).isoformat(timespec="seconds") if lease.expires_at else None
+    )
+    row = {"name": lease.name, "url": server.url, "model": lease.model, "engine": lease.engine, "state": state}
+    return row | {"expires_at": expires_at, "runtime": server.runtime, "user": lease.user}
+
+
+def _time_left(expires_at: float | None) -> str | None:
+    if expires_at is None:
+        return None
+    seconds = max(0, round(expires_at - time.time()))
+    return f"{seconds // 3600}h{seconds // 60 % 60:02}m" if seconds >= 3600 else f"{seconds // 60}m{seconds % 60:02}s"
+
+
+def ps(
+    all_users: Annotated[bool, typer.Option("--all-users", help="Show other users' containers too.")] = False,
+    as_json: Json = False,
+) -> None:
+    """List your endpoints, and the servers of commands that are running."""
+    from txi_backend.serving.endpoints import list_endpoints, state_of
+
+    servers = list_endpoints(all_users=all_users)
+    rows = [_row(server, state_of(server)) for server in servers]
+    if as_json:
+        for row in rows:
+            show_json(row)
+    elif not rows:
+        say("No endpoints. Start one with: txi up MODEL")
+    else:
+        keys = ["name", "state", "url", "model", "engine", "runtime", *(["user"] if all_users else [])]
+        left = [_time_left(server.lease.expires_at) for server in servers]
+        cells = [[*(row[key] for key in keys), ends] for row, ends in zip(rows, left, strict=True)]
+        show_table([*map(str.upper, keys), "ENDS IN"], cells)
+
+
+def logs(
+    name: str,
+    follow: Annotated[bool, typer.Option("-f", "--follow", help="Keep printing until the endpoint ends.")] = False,
+    tail: Annotated[int | None, typer.Option(min=0, metavar="N", help="Only the last lines.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Print an endpoint's log, with secrets masked."""
+    from txi_backend.serving.endpoints import find_endpoint
+    from txi_backend.serving.logs import log_lines
+
+    for line in log_lines(find_endpoint(name), tail=tail, follow=follow):
+        if as_json:
+            show_json({"line": line})
+        else:
+            print(plain(line), flush=True)
+
+
+def down(
+    names: Annotated[list[str] | None, typer.Argument(metavar="NAME...", show_default=False)] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Every server that txi made for you.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Remove endpoints."""
+    from txi_backend.serving.endpoints import find_endpoint, list_endpoints
+    from txi_backend.serving.lifecycle import remove
+
+    if bool(names) == everything:
+        raise InputError("name the endpoints to remove, or pass --all; `txi ps` lists them")
+    servers, stuck = list_endpoints() if everything else [find_endpoint(name) for name in names or ()], False
+    if not servers:
+        say("No endpoints to remove.")
+    for server in servers:
+        try:
+            remove(server)
+        except LaunchError as error:
+            show_error(str(error))
+            stuck = True
+        else:
+            show_json(_row(server, "removed")) if as_json else say(f"Removed {server.lease.name}")
+    raise typer.Exit(LaunchError.exit_code if stuck else 0)
+
+
+@with_flags(*SERVER)
+def run(given: Given, context: typer.Context, out: Out = None, as_json: Json = False) -> None:
+    """Keep an endpoint up while a command runs: txi run MODEL -- COMMAND...
+
+    COMMAND gets TXI_URL and OPENAI_BASE_URL, and txi exits as it does.
+    """
+    from txi_backend.api.command import check_command, run_command
+    from txi_backend.api.connection import connected
+    from txi_backend.cli.settings import single_run
+
+    check_command(context.obj)
+    config = single_run(given).server
+    with reporting() as reporter, keeping_log(out) as keep_log, connected(config, reporter) as connection:
+        say(f"Ready at {connection.target.url}")
+        if as_json and connection.server:
+            show_json(_row(connection.server, "running"))
+        code = run_command(context.obj, connection)
+        keep_log(connection)
+        try:
+            connection.check_alive("while the command ran")
+        except LaunchError as error:
+            show_error(str(error))
+    raise typer.Exit(code)
+
+
+@contextmanager
+def keeping_log(out: Path | None) -> Iterator[Callable[["Connection"], None]]:
+    """With --out, the server's log is saved there: when the function that this gives is called, or on a crash."""
+    if out:
+        out.mkdir(parents=True, exist_ok=True)
+
+    def save(lines: Iterable[str]) -> None:
+        if out:
+            with (out / "server.log").open("a", encoding="utf-8") as file:
+                file.writelines(f"{line}\n" for line in lines)
+
+    saved = False
+
+    def keep(connection: "Connection") -> None:
+        nonlocal saved
+        save(connection.log())
+        saved = True
+
+    try:
+        yield keep
+    except LaunchError as error:
+        save(() if saved else error.log.splitlines())
+        raise

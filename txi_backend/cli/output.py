@@ -1,0 +1,112 @@
+"""Results go to standard output; messages and progress to standard error. Text is never read as markup."""
+
+import sys
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+from txi_backend.config.secrets import mask_tree
+from txi_backend.config.values import Reporter
+
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.progress import Progress
+
+_LOGGED_PROGRESS_S = 10.0
+_lock = threading.RLock()
+_bar: "Progress | None" = None
+
+
+def console(*, stderr: bool = False) -> "Console":
+    from rich.console import Console
+
+    _clear_progress()
+    stream = sys.stderr if stderr else sys.stdout
+    return Console(file=stream, markup=False, highlight=False, emoji=False, width=None if stream.isatty() else 160)
+
+
+def plain(text: str) -> str:
+    from txi_backend.measuring.reports.wording import printable
+
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def say(line: str) -> None:
+    _clear_progress()
+    with suppress(OSError):  # A closed terminal must not get in the way of the clean-up.
+        print(plain(line), file=sys.stderr, flush=True)
+
+
+def show_error(message: str) -> None:
+    say(f"error: {message}")
+
+
+def show_json(value: Any, *, masked: bool = True) -> None:
+    import msgspec
+
+    data = msgspec.to_builtins(value, enc_hook=str)
+    _clear_progress()
+    print(msgspec.json.encode(mask_tree(data) if masked else data).decode(), flush=True)
+
+
+def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Unwrapped columns, so that a name or a URL can be copied or cut out by a script."""
+    cells = [list(header), *([plain("-" if cell is None else str(cell)) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _clear_progress() -> None:
+    global _bar
+    with _lock:
+        if _bar:
+            with suppress(OSError):
+                _bar.stop()
+            _bar = None
+
+
+def _draw_progress(label: str, done: float, total: float | None) -> None:
+    """Drawn by the caller and not by a thread of its own, which would compete with the load."""
+    global _bar
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+    with _lock:
+        if not _bar or _bar.tasks[0].description != plain(label):
+            screen = console(stderr=True)
+            columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
+            _bar = Progress(
+                *columns,
+                TimeElapsedColumn(),
+                console=screen,
+                transient=True,
+                auto_refresh=False,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+            _bar.add_task(plain(label), total=total)
+            _bar.start()
+        _bar.update(_bar.task_ids[0], completed=done, total=total, refresh=True)
+
+
+@contextmanager
+def reporting() -> Iterator[Reporter]:
+    """A live bar on a terminal; elsewhere, as in a CI log, a line now and then."""
+    live = sys.stderr.isatty()
+    shown_at = time.monotonic()
+
+    def progress(label: str, done: float, total: float | None) -> None:
+        nonlocal shown_at
+        if time.monotonic() - shown_at >= (0.2 if live else _LOGGED_PROGRESS_S):
+            shown_at = time.monotonic()
+            if live:
+                _draw_progress(label, done, total)
+            else:
+                say(f"{label}: {min(done / total, 1):.0%}" if total else f"{label}...")
+
+    try:
+        yield Reporter(say, progress, lambda notice: say(f"warning: {notice.message}"))
+    finally:
+        _clear_progress()

@@ -1,0 +1,155 @@
+"""Reads config files and `--set` values into plain data, and lays one over the other."""
+
+import codecs
+import copy
+import json
+import re
+import tomllib
+from collections.abc import Hashable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from txi_backend.errors import InputError
+
+Tree = dict[str, Any]
+
+FORMAT = 1
+LARGEST_BYTES = 1 << 20
+_LARGEST_VALUES = 100_000
+_PATHS = ("server.model", "server.model.merge", "server.tokenizer", "workload.dataset", "workload.tokenizer")
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML without its surprises: `off`, `0123`, `1:30` and dates stay text, and a key cannot come twice."""
+
+    yaml_implicit_resolvers: dict[str | None, list[Any]] = {
+        None: [
+            (f"tag:yaml.org,2002:{tag}", re.compile(f"(?:{pattern})$"))
+            for tag, pattern in {
+                "null": "~|null|Null|NULL|",
+                "bool": "true|True|TRUE|false|False|FALSE",
+                "int": "[-+]?(?:0|[1-9][0-9_]*)",
+                "float": r"[-+]?(?:\d+\.\d*|\.\d+)(?:[eE][-+]?\d+)?|[-+]?\d+[eE][-+]\d+",
+                "merge": "<<",
+            }.items()
+        ]
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def read_text(path: Path) -> str:
+    """As editors on any system save it: UTF-8 with or without a BOM, UTF-16, or Windows-1252."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(LARGEST_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read the config {path}: {error.strerror}; check the path") from None
+    if len(data) > LARGEST_BYTES:
+        raise InputError(f"{path} is over 1 MiB, too large for a config; if it holds prompts, use --dataset")
+    encoding = json.detect_encoding(data) if data[:2] != codecs.BOM_UTF16_BE else "utf-16"
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError:
+        return data.decode("cp1252", errors="replace")
+
+
+def read_file(path: Path) -> Tree:
+    """YAML, JSON or TOML, told by the suffix. Errors give the line but never quote it: it may hold a key."""
+    text, suffix = read_text(path), path.suffix.lower()
+    try:
+        if suffix == ".toml":
+            tree: Any = tomllib.loads(text)
+        else:
+            tree = json.loads(text, object_pairs_hook=_unique) if suffix == ".json" else yaml.load(text, _Loader)
+        _check_size(tree)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{path}{line}: {error.problem}; fix the YAML there") from None
+    except (ValueError, yaml.YAMLError) as error:
+        raise InputError(f"{path} cannot be read: {str(error).splitlines()[0]}; fix the file") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply for a config; check that it is the right file") from None
+    if not isinstance(tree, dict):
+        raise InputError(f"{path} holds no settings; a config starts like `server: {{model: NAME}}`")
+    return {str(name): value for name, value in tree.items()}
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> Tree:
+    tree: Tree = {}
+    for name, value in pairs:
+        if name in tree:
+            raise ValueError(f"{name!r} is given twice")
+        tree[name] = value
+    return tree
+
+
+def _check_size(tree: object) -> None:
+    """A few lines of YAML aliases can stand for billions of values, or for a cycle."""
+    pending = [tree]
+    for _ in range(_LARGEST_VALUES):
+        if not pending:
+            return
+        value = pending.pop()
+        pending += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    raise ValueError(f"it holds more than {_LARGEST_VALUES:,} values")
+
+
+def own_format(tree: Tree, path: Path) -> Tree:
+    """A txi config's sections. A relative path means the file beside the config, where there is one."""
+    tree = {name: value for name, value in tree.items() if value is not None}
+    if (version := tree.pop("format", FORMAT)) != FORMAT:
+        raise InputError(f"{path} has format {version!r}, and this txi reads {FORMAT}; upgrade txi-backend")
+    for dotted in _PATHS:
+        value: Any = tree
+        for name in dotted.split("."):
+            value = value.get(name) if isinstance(value, dict) else None
+        if isinstance(value, str) and value and len(value) < 255 and (path.parent / value).exists():
+            tree = overlaid(tree, {dotted: str(path.parent / value)})
+    return tree
+
+
+def parse_value(text: str) -> Any:
+    """A value typed on the command line, read as YAML would. Only brackets make a list or a mapping."""
+    try:
+        value = yaml.load(text, _Loader)
+    except (yaml.YAMLError, ValueError, RecursionError):
+        if text.startswith(("[", "{")):
+            raise InputError(
+                "a value that starts with a bracket must be valid YAML or JSON; check its quotes"
+            ) from None
+        return text
+    structured = text.startswith(("[", "{", "'", '"'))
+    return value if structured or not (isinstance(value, str | list | dict) or "#" in text) else text
+
+
+def parse_assignment(text: str, flag: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals or not all(name.strip().split(".")):
+        raise InputError(f"{flag} takes NAME=VALUE, such as {flag} server.dtype=bfloat16")
+    return name.strip(), value
+
+
+def overlaid(tree: Tree, settings: Mapping[str, Any]) -> Tree:
+    """A copy of the tree with values set by dotted name."""
+    tree = copy.deepcopy(tree)
+    for dotted, value in settings.items():
+        *parents, last = dotted.split(".")
+        branch = tree
+        for name in parents:
+            if not isinstance(branch.get(name), dict):
+                if isinstance(branch.get(name), list):
+                    raise InputError(f"cannot set {dotted}, because {name} is a list; set the whole list")
+                branch[name] = {}
+            branch = branch[name]
+        branch[last] = value
+    return tree

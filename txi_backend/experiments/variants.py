@@ -1,0 +1,81 @@
+"""Turns a config with a `matrix` section into plain runs. Pure."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from txi_backend.config.files import Tree, overlaid
+from txi_backend.config.run import RunConfig
+from txi_backend.config.secrets import mask_tree
+from txi_backend.errors import InputError
+
+MOST_VARIANTS = 1000
+
+
+@dataclass(frozen=True)
+class Variant:
+    settings: dict[str, Any]
+    """What tells it from the others, by dotted name and without secrets. Empty when there is no matrix."""
+    run: RunConfig
+
+    @property
+    def label(self) -> str:
+        return " ".join(f"{name}={'null' if value is None else value}" for name, value in self.settings.items())
+
+
+def _axes(matrix: object, prefix: str = "") -> Iterator[tuple[str, list[Any]]]:
+    """Names may be dotted or nested."""
+    if not isinstance(matrix, dict):
+        raise InputError("matrix maps settings to lists of values, like `server.quantize: [null, fp8]`")
+    for name, values in matrix.items():
+        if isinstance(values, dict):
+            yield from _axes(values, f"{prefix}{name}.")
+        elif not isinstance(values, list) or not values:
+            raise InputError(f"matrix.{prefix}{name} must be a list of values, such as [a, b]")
+        else:
+            yield f"{prefix}{name}", values
+
+
+def expand(tree: Tree) -> list[Variant]:
+    """Every combination once: those that normalise to the same run are one. Variants of one server are adjacent."""
+    base = {name: value for name, value in tree.items() if name != "matrix"}
+    axes = dict(_axes(tree.get("matrix") or {}))
+    if (count := math.prod(map(len, axes.values()))) > MOST_VARIANTS:
+        raise InputError(f"the matrix has {count:,} variants, and the limit is {MOST_VARIANTS:,}; split it")
+    variants: list[Variant] = []
+    for values in itertools.product(*axes.values()):
+        settings = dict(zip(axes, values, strict=True))
+        shown = mask_tree({name: {name.rpartition(".")[2]: value} for name, value in settings.items()})
+        shown = {name: next(iter(masked.values())) for name, masked in shown.items()}
+        try:
+            run = RunConfig(**_lifted(overlaid(base, settings)))
+        except InputError as error:
+            raise InputError(f"in the matrix, at {shown}: {error}") if settings else error from None
+        if all(run != earlier.run for earlier in variants):
+            variants.append(Variant(shown, run))
+    return [variant for group in by_server(variants) for variant in group]
+
+
+def _lifted(tree: Tree) -> Tree:
+    """`--slo` is among the load's flags, so `load.slo` is a natural way to write it."""
+    if isinstance(tree.get("load"), dict) and "slo" in tree["load"]:
+        tree.setdefault("slo", tree["load"].pop("slo"))
+    if "server" not in tree and tree.keys() <= RunConfig.model_fields.keys():
+        raise InputError("name a model, or give -c FILE, --url URL or --name NAME")
+    return tree
+
+
+def by_server(variants: list[Variant]) -> list[list[Variant]]:
+    """The variants that one running server can serve. Whether it ignores end-of-text can be part of its launch."""
+    groups: list[list[Variant]] = []
+    for variant in variants:
+        for group in groups:
+            first = group[0].run
+            if first.server == variant.run.server and first.workload.ignore_eos == variant.run.workload.ignore_eos:
+                group.append(variant)
+                break
+        else:
+            groups.append([variant])
+    return groups

@@ -1,0 +1,104 @@
+"""What this machine offers a launch, and what to fix."""
+
+import importlib.util
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from huggingface_hub import constants, get_token
+
+from txi_backend.config.values import cache_dir
+from txi_backend.errors import LaunchError
+from txi_backend.serving.devices.discovery import discover
+from txi_backend.serving.facts import Daemon, Inventory
+from txi_backend.serving.runtimes.daemon import connect, describe
+from txi_backend.serving.runtimes.docker_errors import explained
+
+_LOW_DISK_BYTES = 20 << 30
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    status: Literal["ok", "warn", "fail"]
+    detail: str
+    fix: str | None = None
+
+
+def examine(host_root: Path) -> tuple[Inventory, list[Finding]]:
+    inventory = discover(host_root, os.environ)
+    findings = [Finding("gpus", "fail", problem) for problem in inventory.problems]
+    if not inventory.problems:
+        findings.append(
+            Finding("gpus", "ok", f"{len(inventory.gpus)} found" if inventory.gpus else "none; the CPU is used")
+        )
+    try:
+        findings += _containers(inventory)
+    except LaunchError as error:
+        findings.append(Finding("container engine", "fail", str(error)))
+    findings += [_folder("model cache", Path(constants.HF_HUB_CACHE), "HF_HUB_CACHE")]
+    findings += [_folder("txi cache", cache_dir(), "TXI_CACHE"), _builtin(), _token()]
+    return inventory, findings
+
+
+def _containers(inventory: Inventory) -> Iterator[Finding]:
+    if not (client := connect()):
+        asked = os.environ.get("DOCKER_HOST")
+        detail = (
+            f"nothing answers at DOCKER_HOST={asked}" if asked else "none is running, so the built-in server is used"
+        )
+        yield Finding("container engine", "fail" if asked else "warn", detail, "Start Docker or Podman.")
+        return
+    with explained("ask the container engine"):
+        daemon, images = describe(client, gpus=True), Path(client.info().get("DockerRootDir") or "/nowhere")
+    kind = ("rootless " if daemon.rootless else "") + ("Podman" if daemon.podman else "Docker")
+    yield Finding("container engine", "ok", f"{kind} {daemon.version} ({daemon.arch}) at {daemon.address}")
+    if any(gpu.vendor == "nvidia" for gpu in inventory.gpus):
+        yield _toolkit(daemon)
+    else:
+        yield Finding("NVIDIA toolkit", "ok", "not needed")
+    if not daemon.remote and os.path.isdir(images):  # noqa: PTH112 (Path.is_dir raises where it is denied.)
+        yield _room("image store", images, "Engine images take 10 to 40 GiB; `docker image prune` frees room.")
+
+
+def _toolkit(daemon: Daemon) -> Finding:
+    specs = [spec for folder in ("/etc/cdi", "/var/run/cdi") for spec in Path(folder).glob("*nvidia*")]
+    if daemon.cdi and specs:
+        return Finding("NVIDIA toolkit", "ok", f"CDI spec {specs[0]}")
+    if daemon.podman:
+        fix = "Use Podman 5.4 or later, and run: sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml"
+        return Finding("NVIDIA toolkit", "fail", "Podman hands over GPUs only through CDI, which is not set up", fix)
+    if daemon.nvidia_runtime or shutil.which("nvidia-container-runtime-hook"):
+        return Finding("NVIDIA toolkit", "ok", "installed")
+    fix = "Install the NVIDIA Container Toolkit, run `sudo nvidia-ctk runtime configure`, and restart Docker."
+    return Finding("NVIDIA toolkit", "fail", "missing, so containers cannot have GPUs", fix)
+
+
+def _folder(name: str, path: Path, variable: str) -> Finding:
+    existing = next(folder for folder in (path, *path.parents) if os.path.exists(folder))  # noqa: PTH110
+    if not os.access(existing, os.W_OK):
+        return Finding(name, "fail", f"{path} is not writable", f"Fix its owner, or set {variable}.")
+    return _room(name, existing, f"Free some room, or set {variable} to a larger disk.", shown=path)
+
+
+def _room(name: str, path: Path, fix: str, shown: Path | None = None) -> Finding:
+    free = shutil.disk_usage(path).free
+    detail = f"{shown or path}, {free / 2**30:.0f} GiB free on its disk"
+    return Finding(name, "ok", detail) if free >= _LOW_DISK_BYTES else Finding(name, "warn", detail, fix)
+
+
+def _builtin() -> Finding:
+    if importlib.util.find_spec("torch") and importlib.util.find_spec("transformers"):
+        return Finding("built-in server", "ok", "PyTorch and transformers are installed")
+    return Finding("built-in server", "warn", "PyTorch is not installed", "In a checkout: pip install '.[builtin]'")
+
+
+def _token() -> Finding:
+    if get_token():
+        return Finding("Hugging Face token", "ok", "found (not checked against the Hub)")
+    return Finding(
+        "Hugging Face token", "warn", "none; only public models load", "Run `hf auth login`, or set HF_TOKEN."
+    )

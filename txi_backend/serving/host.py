@@ -1,0 +1,29 @@
+"""Looks at the machine once."""
+
+import os
+import platform
+
+from txi_backend.config.server import ServerConfig
+from txi_backend.config.values import cache_dir
+from txi_backend.serving.devices.discovery import discover
+from txi_backend.serving.facts import Host
+from txi_backend.serving.runtimes.base import Runtime
+from txi_backend.serving.runtimes.process import ProcessRuntime, free_port
+
+
+def observe(config: ServerConfig) -> tuple[Host, dict[str, Runtime]]:
+    """The facts to plan with, and the runtimes that this config could use and that answer."""
+    inventory = discover(config.host_root, os.environ)
+    arch = "arm64" if platform.machine() in ("aarch64", "arm64") else "amd64"
+    runtimes: dict[str, Runtime] = {"process": ProcessRuntime()}
+    daemon = None
+    if config.runtime == "docker" or (config.runtime == "auto" and (config.engine != "builtin" or config.image)):
+        from txi_backend.serving.runtimes.daemon import connect, describe
+        from txi_backend.serving.runtimes.docker import DockerRuntime
+        from txi_backend.serving.runtimes.docker_errors import explained
+
+        if client := connect():
+            with explained("reach the container engine"):
+                daemon = describe(client, gpus=bool(inventory.gpus or config.gpus or config.device_ids))
+            runtimes["docker"], arch = DockerRuntime(client), daemon.arch
+    return Host(inventory, arch, daemon, dict(os.environ), cache_dir(), free_port=free_port()), runtimes

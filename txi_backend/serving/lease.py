@@ -1,0 +1,149 @@
+"""Who started a server and how long it may live. A lease travels with its server, as labels or as a file."""
+
+import os
+import pwd
+import re
+import secrets
+import socket
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from txi_backend.config.values import Dialect, Job, Notice
+from txi_backend.errors import InputError
+from txi_backend.serving.launch import Launch
+
+
+class ProcessId(msgspec.Struct, frozen=True):
+    """Names one process for ever, although pids are reused."""
+
+    machine: str
+    pid: int
+    born: str
+
+
+class Terms(msgspec.Struct, frozen=True):
+    """What `txi up` asks for: a server that outlives its command."""
+
+    name: str
+    ttl_s: float | None
+    idle_timeout_s: float | None
+    fingerprint: str
+
+
+class Lease(msgspec.Struct, frozen=True):
+    token: str
+    name: str
+    user: str
+    owner: ProcessId
+    model: str
+    engine: str
+    job: Job
+    dialect: Dialect
+    port: int
+    health_path: str
+    terms: Terms | None = None
+    """None for a server that ends with its owner."""
+    expires_at: float | None = None
+    image: str | None = None
+    revision: str | None = None
+    tokenizer: str | None = None
+    random_weights: bool = False
+    gpus: tuple[str, ...] = ()
+    warnings: tuple[Notice, ...] = ()
+
+
+def current_user() -> str:
+    """Whose endpoints `ps` and `down` see. The host is part of it, since many machines share `root` or `ubuntu`."""
+    if chosen := os.environ.get("TXI_USER"):
+        return chosen
+    try:
+        login = pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        login = str(os.getuid())
+    return f"{login}@{socket.gethostname()}"
+
+
+def this_machine() -> str:
+    """Two processes with the same value mean the same thing by a pid."""
+    with suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot}/{Path('/proc/self/ns/pid').stat().st_ino}"
+    return socket.gethostname()
+
+
+def _birth(pid: int) -> str | None:
+    """None once the process has ended."""
+    try:
+        process = psutil.Process(pid)
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return None
+        if psutil.LINUX:  # Ticks since boot: unlike create_time(), they stay put when the clock is set.
+            return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19].decode()
+        return str(process.create_time())
+    except (psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
+        return None
+
+
+def identify(pid: int) -> ProcessId:
+    return ProcessId(this_machine(), pid, _birth(pid) or "")
+
+
+def has_ended(process: ProcessId) -> bool:
+    """True only on proof; a process on another machine, or hidden from this user, may be alive."""
+    if process.machine != this_machine():
+        return False
+    try:
+        os.kill(process.pid, 0)
+    except ProcessLookupError:
+        return True
+    except PermissionError:
+        return False
+    try:
+        return _birth(process.pid) != process.born
+    except psutil.AccessDenied:
+        return False
+
+
+def is_abandoned(lease: Lease, *, started: bool) -> bool:
+    if lease.expires_at is not None and lease.expires_at < time.time():
+        return True
+    return (lease.terms is None or not started) and has_ended(lease.owner)
+
+
+def default_name(model: str) -> str:
+    stem = model.rstrip("/").rpartition("/")[2].lower()
+    return re.sub(r"[^a-z0-9]+", "-", stem)[:40].strip("-") or "server"
+
+
+def check_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}", name):
+        raise InputError(f"{name!r} cannot name an endpoint; use up to 63 letters, digits, dots, dashes or underscores")
+    return name
+
+
+def new_lease(launch: Launch, terms: Terms | None) -> Lease:
+    token, model = secrets.token_hex(8), launch.model
+    return Lease(
+        token=token,
+        name=terms.name if terms else f"{default_name(model.name)}-{token[:6]}",
+        user=current_user(),
+        owner=identify(os.getpid()),
+        model=model.name,
+        engine=launch.engine,
+        job=model.job,
+        dialect=launch.dialect,
+        port=launch.port,
+        health_path=launch.health_path,
+        terms=terms,
+        expires_at=time.time() + terms.ttl_s if terms and terms.ttl_s else None,
+        image=launch.image,
+        revision=model.revision,
+        tokenizer=str((model.tokenizer or model).path),
+        random_weights=model.source == "no_weights",
+        gpus=tuple(gpu.key for gpu in launch.placement.gpus),
+        warnings=launch.warnings,
+    )

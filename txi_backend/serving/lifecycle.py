@@ -1,0 +1,158 @@
+"""One server's life: plan, fetch, start, wait, and remove whatever happens."""
+
+import ipaddress
+import secrets
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+
+from txi_backend.config.secrets import remember
+from txi_backend.config.server import ServerConfig
+from txi_backend.config.values import Demand, Notice, Reporter, cache_dir
+from txi_backend.errors import LaunchError
+from txi_backend.serving import watchdog
+from txi_backend.serving.claims import claiming
+from txi_backend.serving.diagnosis import check_log
+from txi_backend.serving.facts import ModelInfo
+from txi_backend.serving.host import observe
+from txi_backend.serving.launch import Launch
+from txi_backend.serving.lease import Terms, is_abandoned, new_lease
+from txi_backend.serving.logs import recent_log
+from txi_backend.serving.models.sources import fetch_model, inspect_model
+from txi_backend.serving.plan import plan, published
+from txi_backend.serving.readiness import wait_until_healthy
+from txi_backend.serving.runtimes.base import Runtime, Server
+from txi_backend.serving.state import key_file, write_private
+from txi_backend.serving.workspace import make_workspace
+
+
+@dataclass(frozen=True)
+class Running:
+    launch: Launch
+    server: Server
+    seconds: dict[str, float]
+    """How long `pull`, `download`, `start` and `ready` took."""
+    warnings: list[Notice]
+    keep: Callable[[], None]
+    """Let the server outlive the `launched` block, on its terms."""
+
+
+def planned(config: ServerConfig, demand: Demand | None = None, model: ModelInfo | None = None) -> Launch:
+    """What `launched` would run now. Starts nothing and downloads no weights."""
+    host, runtimes = observe(config)
+    claimed = _gpus_in_use(runtimes.values()) if host.inventory.gpus else frozenset()
+    return plan(_with_key(config), replace(host, claimed=claimed), model or inspect_model(config, cache_dir()), demand)
+
+
+@contextmanager
+def launched(
+    config: ServerConfig,
+    reporter: Reporter,
+    *,
+    demand: Demand | None = None,
+    model: ModelInfo | None = None,
+    terms: Terms | None = None,
+) -> Iterator[Running]:
+    """A healthy server for the length of the block."""
+    config = _with_key(config)
+    host, runtimes = observe(config)
+    info = model or inspect_model(config, host.cache)
+    if sweep(runtimes.values(), reporter) and host.inventory.gpus:
+        host, runtimes = observe(config)  # The GPUs that those servers held are free now.
+    seconds: dict[str, float] = {}
+    with ExitStack() as stack:
+        claims = stack.enter_context(ExitStack())
+        launch, descriptors = claims.enter_context(
+            claiming(
+                lambda taken: plan(config, replace(host, claimed=taken), info, demand),
+                lambda: _gpus_in_use(runtimes.values()),
+            )
+        )
+        remember(launch.api_key, *launch.secret_env.values())
+        for line in launch.notes:
+            reporter.say(line)
+        for notice in launch.warnings:
+            reporter.warn(notice)
+        if launch.runtime not in runtimes:
+            from txi_backend.serving.runtimes.daemon import no_daemon
+
+            raise no_daemon()
+        runtime = runtimes[launch.runtime]
+        with _timed(seconds, "pull"):
+            runtime.prepare(launch, reporter)
+        with _timed(seconds, "download"):
+            fetch_model(config, launch.model, reporter)
+        make_workspace(launch)
+
+        lease, kept = new_lease(launch, terms), False
+        tell = stack.enter_context(watchdog.watching(runtime.name, lease))
+        made: list[Server] = []
+
+        def keep() -> None:
+            nonlocal kept
+            tell(watchdog.KEEP)
+            kept = True
+
+        @stack.callback
+        def clean_up() -> None:
+            if not kept:
+                for server in made or runtime.servers(lease.token):
+                    remove(server)
+                    tell(watchdog.REMOVED)
+
+        if launch.api_key:
+            write_private(key_file(lease.token), launch.api_key.encode())
+        reporter.say(f"Starting {launch.engine} ({launch.image or 'as a process'}) with {launch.model.name}")
+        with _timed(seconds, "start"):
+            server = runtime.start(launch, lease, descriptors)
+        made.append(server)
+        tell(watchdog.STARTED)
+        claims.close()
+        with _timed(seconds, "ready"):
+            wait_until_healthy(server, config.connection_timeout, reporter)
+        seen = check_log(launch, recent_log(server)) if launch.placement.vendor else []
+        for notice in seen:
+            reporter.warn(notice)
+        yield Running(launch, server, seconds, [*launch.warnings, *seen], keep)
+
+
+def remove(server: Server) -> None:
+    server.remove()
+    key_file(server.lease.token).unlink(missing_ok=True)
+
+
+def sweep(runtimes: Iterable[Runtime], reporter: Reporter) -> int:
+    """Remove what is past its time or has provably lost its owner. Returns how many."""
+    removed = 0
+    for runtime in runtimes:
+        for server in runtime.servers():
+            if is_abandoned(server.lease, started=server.started):
+                with suppress(LaunchError):  # One that will not go must not block a new launch.
+                    remove(server)
+                    removed += 1
+                    reporter.say(f"Removed {server.lease.name}, which was abandoned or had expired")
+    return removed
+
+
+def _gpus_in_use(runtimes: Iterable[Runtime]) -> frozenset[str]:
+    servers = [server for runtime in runtimes for server in runtime.servers() if server.lease.gpus]
+    return frozenset(key for server in servers if server.exit() is None for key in server.lease.gpus)
+
+
+def _with_key(config: ServerConfig) -> ServerConfig:
+    """A server that the network can reach gets a key, unless the user gave or declined one."""
+    address = published(config)[0]
+    with suppress(ValueError):
+        if address == "localhost" or ipaddress.ip_address(address).is_loopback:
+            return config
+    if config.api_key is not None:
+        return config
+    return config.model_copy(update={"api_key": f"txi-{secrets.token_hex(20)}"})
+
+
+@contextmanager
+def _timed(seconds: dict[str, float], step: str) -> Iterator[None]:
+    began = time.monotonic()
+    yield
+    seconds[step] = time.monotonic() - began

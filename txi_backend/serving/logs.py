@@ -1,0 +1,34 @@
+"""A server's log as lines that are safe to show and to save."""
+
+import re
+from collections.abc import Iterator
+
+from txi_backend.config.secrets import mask, remember
+from txi_backend.serving.runtimes.base import Server
+from txi_backend.serving.state import read_key
+
+_CONTROLS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_LONGEST_LINE = 1 << 20
+
+
+def log_lines(server: Server, *, tail: int | None = None, follow: bool = False) -> Iterator[str]:
+    """Masks whole lines, so that a secret cut between two chunks is still found."""
+    remember(read_key(server.lease.token))
+    rest = b""
+    for chunk in server.logs(tail=tail, follow=follow):
+        *lines, rest = (rest + chunk).split(b"\n")
+        if len(rest) > _LONGEST_LINE:
+            lines, rest = [*lines, rest], b""
+        yield from map(_clean, lines)
+    if rest:
+        yield _clean(rest)
+
+
+def _clean(line: bytes) -> str:
+    # A progress bar redraws its line after each carriage return; the last drawing is the one that stays.
+    return mask(_CONTROLS.sub("", line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace")))
+
+
+def recent_log(server: Server) -> str:
+    """Enough to diagnose from."""
+    return "\n".join(log_lines(server, tail=2000))

@@ -1,0 +1,1 @@
+"""Where a launch runs: in a container, as a process, or on a cluster."""

@@ -1,0 +1,38 @@
+"""Turns what the Docker SDK raises into a cause and a next step."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from docker.errors import APIError, DockerException
+from urllib3.exceptions import HTTPError
+
+from txi_backend.config.secrets import mask
+from txi_backend.errors import LaunchError
+
+_TOOLKIT = "Install the NVIDIA Container Toolkit, run `sudo nvidia-ctk runtime configure`, and restart Docker."
+_ADVICE = {
+    r'device driver "cdi"': "This engine has CDI off or is too old for it. Use Docker 28.2 or later, or Podman 5.4.",
+    r"unresolvable CDI": "Write the CDI spec again: sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml",
+    r"could not select device driver|failed to discover GPU vendor|unknown runtime": (
+        f"Docker cannot hand over NVIDIA GPUs. {_TOOLKIT}"
+    ),
+    r"nvidia-container-cli": "The toolkit cannot reach the NVIDIA driver. Check that `nvidia-smi` works on the host.",
+    r"gathering device information|not a device node": "A device node is missing on the daemon's host. Run `txi doctor`.",
+    r"port is already allocated|address already in use": "That port is taken. Pick another, or leave `ports` unset.",
+    r"cannot assign requested address": "The host has no such address. Check --host or `ports`.",
+    r"name .* is already in use": "An endpoint of this name exists. See `txi ps`, or pass --replace.",
+    r"bind source path does not exist": "The daemon cannot see that path. Check `volumes`, and where the daemon runs.",
+    r"no space left": "The daemon's disk is full. Free some room, for example with `docker image prune`.",
+    r"executable file|exec format error": "The image does not fit this engine or machine. Check --image and --engine.",
+}
+
+
+@contextmanager
+def explained(doing: str, otherwise: str = "`txi doctor` checks the container engine.") -> Iterator[None]:
+    try:
+        yield
+    except (DockerException, OSError, HTTPError) as error:
+        said = str(error.explanation or error if isinstance(error, APIError) else error).strip().rstrip(".")
+        advice = next((text for sign, text in _ADVICE.items() if re.search(sign, said, re.IGNORECASE)), otherwise)
+        raise LaunchError(mask(f"could not {doing}: {said}.\n  {advice}")) from None

@@ -1,0 +1,56 @@
+"""Finds and ends every process that descends from one that txi started."""
+
+import os
+import time
+from contextlib import suppress
+
+import psutil
+
+SERVER_MARK = "TXI_SERVER_TOKEN"
+COMMAND_MARK = "TXI_COMMAND_TOKEN"
+
+
+def family(mark: str, token: str, session: int | None = None) -> list[psutil.Process]:
+    """Those that inherited the mark or are in the session, and their descendants.
+
+    No one sign is enough: workers leave their process group, rewrite their environment to set a title, or are orphaned.
+    """
+    found = set()
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            if os.getsid(process.pid) == session or process.environ().get(mark) == token:
+                found |= {process, *process.children(recursive=True)}
+    return _alive(list(found))
+
+
+def _alive(processes: list[psutil.Process]) -> list[psutil.Process]:
+    alive = []
+    for process in processes:
+        with suppress(psutil.Error):
+            if process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1):
+                alive.append(process)
+    return alive
+
+
+def _wait(processes: list[psutil.Process], timeout_s: float) -> list[psutil.Process]:
+    """Unlike psutil's own wait, this reaps nothing and counts a zombie as ended."""
+    deadline = time.monotonic() + timeout_s
+    while (processes := _alive(processes)) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return processes
+
+
+def end_family(mark: str, token: str, session: int | None = None, *, grace_s: float = 0.7) -> list[int]:
+    """Ask, then force. Returns the pids that would not die."""
+    asked = family(mark, token, session)
+    for process in asked:
+        with suppress(psutil.Error):
+            process.terminate()
+    stubborn = _wait(asked, grace_s)
+    deadline = time.monotonic() + 30
+    while (stubborn := list({*_alive(stubborn), *family(mark, token, session)})) and time.monotonic() < deadline:
+        for process in stubborn:
+            with suppress(psutil.Error):
+                process.kill()
+        _wait(stubborn, 1)
+    return [process.pid for process in stubborn]

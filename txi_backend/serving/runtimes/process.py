@@ -1,0 +1,154 @@
+"""Runs a launch as a process on this machine. A private folder a server holds its lease and its log."""
+
+import importlib.util
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from txi_backend.config.values import Reporter
+from txi_backend.errors import LaunchError
+from txi_backend.serving.launch import Launch
+from txi_backend.serving.lease import Lease, ProcessId, has_ended, identify, this_machine
+from txi_backend.serving.runtimes.base import Exit, Usage, local_url
+from txi_backend.serving.runtimes.family import SERVER_MARK, end_family
+from txi_backend.serving.state import state_dir, write_private
+
+
+class _Entry(msgspec.Struct):
+    lease: Lease
+    url: str
+    process: ProcessId | None = None
+
+
+def _home() -> Path:
+    """By host name, since the machines of a cluster often share one home folder."""
+    return state_dir() / "processes" / socket.gethostname()
+
+
+def free_port() -> int:
+    """A port that the kernel will not hand to anyone else for a minute, because it is left in TIME_WAIT."""
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname(), 5):
+        listener.accept()[0].close()
+        return int(listener.getsockname()[1])
+
+
+class Process:
+    runtime = "process"
+    image_digest = None
+
+    def __init__(self, entry: _Entry, child: subprocess.Popen[bytes] | None = None) -> None:
+        self.lease, self.url, self.started = entry.lease, entry.url, entry.process is not None
+        self._process, self._child = entry.process, child
+        self._folder = _home() / entry.lease.token
+
+    def exit(self) -> Exit | None:
+        if self._child:
+            code = self._child.poll()
+            return None if code is None else Exit(128 - code if code < 0 else code)
+        # An entry from before the last boot is of "another machine", but on this host it has surely ended.
+        ended = not self._process or self._process.machine != this_machine() or has_ended(self._process)
+        return Exit(None) if ended else None
+
+    def logs(self, *, tail: int | None = None, follow: bool = False) -> Iterator[bytes]:
+        with suppress(FileNotFoundError), (self._folder / "server.log").open("rb") as log:
+            yield from log if tail is None else deque(log, tail)
+            while follow:
+                follow = self.exit() is None
+                time.sleep(0.1)
+                yield from log
+
+    @contextmanager
+    def usage(self) -> Iterator[Usage]:
+        seen: dict[psutil.Process, psutil.Process] = {}  # cpu_percent() needs the same object as last time.
+
+        def read() -> dict[str, float | None]:
+            with suppress(psutil.Error):
+                root, first = psutil.Process(self._process.pid if self._process else None), not seen
+                members = [seen.setdefault(p, p) for p in (root, *root.children(recursive=True))]
+                cpu = sum(member.cpu_percent() for member in members)
+                memory = sum(member.memory_info().rss for member in members)
+                return {"cpu_percent": None if first else cpu, "memory_bytes": memory}
+            return {"cpu_percent": None, "memory_bytes": None}
+
+        read()
+        yield read
+
+    def remove(self) -> None:
+        # A session's id is its first process's pid, which is not reused while anything of the session lives.
+        first = self._process
+        ours = first and first.machine == this_machine() and identify(first.pid).born in (first.born, "")
+        if left := end_family(SERVER_MARK, self.lease.token, first.pid if first and ours else None):
+            raise LaunchError(f"the server's processes {left} survived SIGKILL; they may be stuck in a driver.")
+        if self._child:
+            self._child.poll()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+
+class ProcessRuntime:
+    name = "process"
+
+    def prepare(self, launch: Launch, reporter: Reporter) -> None:
+        if launch.program[0] == sys.executable:
+            if not all(map(importlib.util.find_spec, ("torch", "transformers", "starlette", "uvicorn"))):
+                raise LaunchError(
+                    "the built-in server needs PyTorch and transformers. Install them from where you installed txi: "
+                    "pip install 'txi-backend[builtin]', or in a checkout pip install '.[builtin]'"
+                )
+        elif not shutil.which(launch.program[0]):
+            raise LaunchError(f"{launch.program[0]} is not on PATH. Install {launch.engine}, or use --runtime docker")
+        _check_port(launch)
+
+    def start(self, launch: Launch, lease: Lease, inherit: Sequence[int]) -> Process:
+        _check_port(launch)
+        folder = _home() / lease.token
+        entry = _Entry(lease, local_url(launch.publish_host, launch.port))
+        write_private(folder / "entry.json", msgspec.json.encode(entry))
+        inherited = {name: value for name, value in os.environ.items() if name not in launch.unset_env}
+        env = {**inherited, "PYTHONUNBUFFERED": "1", **launch.env, **launch.secret_env, SERVER_MARK: lease.token}
+        program = Path(shutil.which(launch.program[0]) or launch.program[0]).absolute()
+        try:
+            with (folder / "server.log").open("ab") as log:
+                child = subprocess.Popen(
+                    [program, *launch.program[1:], *launch.args],
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    env=env,
+                    cwd=folder,  # TGI's router writes into its working folder.
+                    pass_fds=inherit,
+                    start_new_session=True,
+                )
+        except OSError as error:
+            raise LaunchError(f"could not run {program}: {error.strerror}. Check that it runs by hand.") from None
+        entry.process = identify(child.pid)
+        write_private(folder / "entry.json", msgspec.json.encode(entry))
+        return Process(entry, child)
+
+    def servers(self, token: str | None = None) -> list[Process]:
+        found = []
+        for path in _home().glob(f"{token or '*'}/entry.json"):
+            with suppress(OSError, msgspec.DecodeError):
+                found.append(Process(msgspec.json.decode(path.read_bytes(), type=_Entry)))
+        return found
+
+
+def _check_port(launch: Launch) -> None:
+    """Otherwise whatever holds the port would answer the health check in the server's place."""
+    kind = socket.AF_INET6 if ":" in launch.publish_host else socket.AF_INET
+    try:
+        socket.create_server((launch.publish_host, launch.port), family=kind).close()
+    except OSError as error:
+        raise LaunchError(
+            f"cannot listen on {launch.publish_host}:{launch.port}: {error.strerror}. "
+            "Pick another address or port, or leave `ports` unset."
+        ) from None

@@ -1,0 +1,35 @@
+"""The user's private folder: endpoints' API keys, and the records of servers that run as processes."""
+
+import os
+from pathlib import Path
+
+from txi_backend.errors import LaunchError
+
+
+def state_dir() -> Path:
+    if chosen := os.environ.get("TXI_STATE"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "txi"
+
+
+def write_private(path: Path, content: bytes) -> None:
+    """Replace a file in one step. Only this user can read it, from its first byte."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+            file.write(content)
+        draft.replace(path)
+    except OSError as error:
+        raise LaunchError(f"cannot write {path}: {error.strerror}. Set TXI_STATE to a folder of your own.") from None
+
+
+def key_file(token: str) -> Path:
+    return state_dir() / "keys" / token
+
+
+def read_key(token: str) -> str | None:
+    try:
+        return key_file(token).read_text()
+    except OSError:
+        return None

@@ -1,0 +1,29 @@
+"""Creates the folders and the overlay that a launch needs. The daemon would otherwise create them as root."""
+
+import os
+from contextlib import suppress
+
+from txi_backend.errors import LaunchError
+from txi_backend.serving.launch import Launch
+
+
+def make_workspace(launch: Launch) -> None:
+    """Safe while another launch makes or uses the same overlay."""
+    try:
+        for folder in launch.folders:
+            folder.mkdir(parents=True, exist_ok=True)
+        if not (overlay := launch.overlay):
+            return
+        for name in (*overlay.links, *overlay.files):
+            (overlay.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        for name, target in overlay.links.items():
+            with suppress(FileExistsError):
+                (overlay.folder / name).symlink_to(target)
+        for name, content in overlay.files.items():
+            draft = overlay.folder / f"{name}.{os.urandom(4).hex()}"
+            draft.write_text(content, encoding="utf-8")
+            draft.replace(overlay.folder / name)
+    except OSError as error:
+        raise LaunchError(
+            f"cannot write {error.filename}: {error.strerror}. Set TXI_CACHE to a folder of your own."
+        ) from None
