@@ -62,8 +62,7 @@ class Server:
 def running(folder, *flags, key=None):
     need_pytorch()
     log = folder / "server.log"
-    # One thread each: PyTorch's threads spin, which makes servers that share cores many times slower.
-    env = os.environ | {"API_KEY": key or "", "OMP_NUM_THREADS": "1"}
+    env = os.environ | {"API_KEY": key or ""}
     with log.open("w") as output:
         process = subprocess.Popen([*COMMAND, "--port", "0", *map(str, flags)], stdout=output, stderr=output, env=env)
     try:

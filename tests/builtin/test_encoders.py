@@ -114,9 +114,22 @@ def test_errors_have_teis_shape(embedder, path, body, status, kind):
     assert (reply.status_code, reply.json()["error_type"]) == (status, kind)
 
 
+def test_details_seen_on_the_real_tei(embedder, reranker):
+    assert (
+        embedder.post("/embed", {"inputs": ["a"] * 33}).json()["error"]
+        == "batch size 33 > maximum allowed batch size 32"
+    )
+    assert reranker.post("/rerank", {"query": "a", "texts": []}).json()["error"] == "`texts` cannot be empty"
+    for inputs in ([], ["a", "b", "c"]):
+        reply = reranker.post("/predict", {"inputs": inputs})
+        assert (reply.status_code, reply.text[:21]) == (422, "Failed to deserialize")
+    [tokens] = embedder.post("/tokenize", {"inputs": "Héllo wörld"}).json()
+    assert [(token["start"], token["stop"]) for token in tokens] == [(None, None), (0, 6), (7, 13), (None, None)]
+
+
 def test_openai_errors_are_flat(reranker):
     reply = reranker.post("/v1/embeddings", {"input": "a"})
-    assert reply.json() == {"message": "Model is not an embedding model", "code": 424, "type": "Backend"}
+    assert reply.json() == {"message": "Backend error: Model is not an embedding model", "code": 424, "type": "Backend"}
 
 
 def test_info_tells_the_kind_of_model_and_needs_the_key(embedder, reranker):

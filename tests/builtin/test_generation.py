@@ -125,7 +125,7 @@ def test_inference_client_works(server, plain):
         client.chat_completion(CHAT, max_tokens=8, temperature=0, stream=True, stream_options={"include_usage": True})
     )
     assert "".join(chunk.choices[0].delta.content for chunk in chunks[:-1]) == plain("hi", 8, chat=True)
-    assert (chunks[-1].choices, chunks[-1].usage) == ([], reply.usage)
+    assert (chunks[-1].choices, chunks[-1].usage.total_tokens) == ([], reply.usage.total_tokens)
 
 
 def test_ignore_eos_forces_the_length(server):

@@ -42,6 +42,8 @@ def _bind(hostname: str, port: int) -> socket.socket:
 
 def _serve(settings: Settings, listener: socket.socket) -> None:
     print(f"Loading {settings.model_id}", flush=True)
+    # By default PyTorch's idle threads spin, on the cores that the event loop and the benchmark's client need.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     # The imports make millions of objects that live for good; scanning them slows the start and stalls streams.
     gc.disable()
     from . import checkpoint, web

@@ -102,7 +102,7 @@ class Encoder:
             self.tokenizer.enable_truncation(self.max_input_length, direction=direction)
         try:
             texts = [text[:most] if direction == "right" else text[-most:] for text in texts]
-            encoding = self.tokenizer.encode(*texts, add_special_tokens=not isinstance(item, list))
+            encoding: Encoding = self.tokenizer.encode(*texts, add_special_tokens=not isinstance(item, list))
         finally:
             self.tokenizer.no_truncation()
         if not len(encoding):

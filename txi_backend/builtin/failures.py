@@ -8,14 +8,15 @@ _STATUS = {"validation": 422, "template_error": 422, "empty": 400, "overloaded":
 _PREFIX = {
     "validation": "Input validation error: ",
     "empty": "Input validation error: ",
+    "backend": "Backend error: ",
     "template_error": "Template error: ",
     "generation": "Request failed during generation: ",
 }
 
 
 class Failure(Exception):
-    def __init__(self, kind: Kind, message: str) -> None:
-        super().__init__(_PREFIX.get(kind, "") + message)
+    def __init__(self, kind: Kind, message: str, *, bare: bool = False) -> None:
+        super().__init__(message if bare else _PREFIX.get(kind, "") + message)
         self.kind = kind
         self.status = _STATUS[kind]
 

@@ -115,7 +115,7 @@ class Sequence:
         special = token_id in self._vocabulary.special and not piece
         shown = self._vocabulary.tokenizer.id_to_token(token_id) if special else piece
         self.ended |= reason is not None
-        self.deliver((Token(token_id, shown, logprob, special), reason))
+        self.deliver((Token(token_id, shown or "", logprob, special), reason))
 
     def fail(self, error: Exception) -> None:
         self.ended = True

@@ -4,6 +4,7 @@ import base64
 import time
 from collections.abc import Sequence
 from functools import partial
+from itertools import accumulate
 from statistics import fmean
 from typing import Annotated, Any, Literal
 
@@ -46,8 +47,13 @@ class RerankRequest(Truncation):
 
 
 class PredictRequest(Truncation):
-    inputs: str | list[str | list[str]]
+    inputs: str | list[str | Annotated[list[str], msgspec.Meta(min_length=1, max_length=2)]]
     raw_scores: bool = False
+
+    def __post_init__(self) -> None:
+        kinds = {type(item) for item in self.inputs}
+        if isinstance(self.inputs, list) and kinds != {list} and (kinds != {str} or len(self.inputs) > 2):
+            raise ValueError("inputs: expected a string, a pair [string, string] or a batch [[string], ...]")
 
 
 class TokenizeRequest(msgspec.Struct):
@@ -113,7 +119,8 @@ def _check_size(encoder: Encoder, count: int) -> None:
     if not count:
         raise Failure("empty", "`inputs` cannot be empty")
     most = encoder.max_client_batch_size
-    require(count <= most, f"batch size {count} > maximum allowed batch size {most}")
+    if count > most:
+        raise Failure("validation", f"batch size {count} > maximum allowed batch size {most}", bare=True)
 
 
 async def _infer(
@@ -204,6 +211,8 @@ def _best_first(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
 async def _rerank(encoder: Encoder, request: RerankRequest) -> Response:
     if _kind(encoder) != "reranker":
         raise Failure("backend", "model is not a re-ranker model")
+    if not request.texts:
+        raise Failure("empty", "`texts` cannot be empty", bare=True)
     logits, headers = await _infer(encoder, [(request.query, text) for text in request.texts], request)
     ranks = [
         {"index": index, "score": score} | ({"text": request.texts[index]} if request.return_text else {})
@@ -218,10 +227,6 @@ async def _predict(encoder: Encoder, request: PredictRequest) -> Response:
     given = [request.inputs] if isinstance(request.inputs, str) else request.inputs
     texts = [item for item in given if isinstance(item, str)]
     groups = [item for item in given if isinstance(item, list)]
-    require(
-        not (texts and groups) and len(texts) <= 2 and all(len(group) in (1, 2) for group in groups),
-        "`inputs` must be a string, a pair of strings [string, string] or a batch [[string], [string, string], ...]",
-    )
     inputs: list[Input] = [g[0] if len(g) == 1 else (g[0], g[1]) for g in ([texts] if texts else groups)]
     logits, headers = await _infer(encoder, inputs, request)
     labels = encoder.model.config.id2label
@@ -235,10 +240,12 @@ async def _predict(encoder: Encoder, request: PredictRequest) -> Response:
 async def _tokenize(encoder: Encoder, request: TokenizeRequest) -> Response:
     def tokens(text: str) -> list[dict[str, Any]]:
         encoding = encoder.tokenizer.encode(text, add_special_tokens=request.add_special_tokens)
+        # TEI counts offsets in bytes.
+        at = list(accumulate((len(character.encode()) for character in text), initial=0))
         return [
             {"id": token_id, "text": token, "special": True, "start": None, "stop": None}
             if special
-            else {"id": token_id, "text": text[start:stop], "special": False, "start": start, "stop": stop}
+            else {"id": token_id, "text": text[start:stop], "special": False, "start": at[start], "stop": at[stop]}
             for token_id, token, special, (start, stop) in zip(
                 encoding.ids, encoding.tokens, encoding.special_tokens_mask, encoding.offsets, strict=True
             )
