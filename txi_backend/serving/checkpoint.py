@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from txi_backend.serving.facts import ModelInfo
 from txi_backend.serving.launch import Mount, Overlay
+from txi_backend.serving.models.folder import fingerprint
 
 _TOKENIZER_FILE = re.compile(
     r"tokenizer[._].*|special_tokens_map\.json|added_tokens\.json|vocab\.\w+|merges\.txt|chat_template\..*|.*\.model"
@@ -31,7 +32,7 @@ class Checkpoint:
 
     def tokenizer_path(self) -> str | None:
         """The separate tokenizer, if there is one."""
-        return self.model.tokenizer and str(self._expose(self.model.tokenizer, "tokenizers"))
+        return str(self._expose(self.model.tokenizer, "tokenizers")) if self.model.tokenizer else None
 
     def overlaid(self, files: Mapping[str, str], without: Collection[str] = ()) -> str:
         """A writable folder of links to the model and its separate tokenizer, with `files` in place of their own."""
@@ -42,7 +43,10 @@ class Checkpoint:
             links |= {name: target for name, target in theirs.items() if _TOKENIZER_FILE.fullmatch(name)}
         links = {name: target for name, target in links.items() if name not in files and name not in without}
 
-        identity = json.dumps([str(self.model.path), self.model.revision, links, files], sort_keys=True)
+        # Weights converted in an overlay stay there, so it must not outlive the files they came from.
+        converted = self.model.weights == "bin" and self.model.source == "folder"
+        revision = fingerprint(self.model.path, self.model.files) if converted else self.model.revision
+        identity = json.dumps([str(self.model.path), revision, links, files], sort_keys=True)
         folder = self.cache / "overlays" / hashlib.sha256(identity.encode()).hexdigest()[:16]
         self.overlay = Overlay(folder, links, dict(files))
         if not self.in_container:

@@ -23,7 +23,8 @@ _GPU_REMEDY = "Check the driver and the container toolkit with `txi doctor`, or 
 # Lines that look fatal and are not, so they would hide the real cause.
 _HARMLESS = re.compile(
     r"WARN|[Ww]arning|Could not start ORT backend|Could not download `|Traceback \(most recent"
-    r"|Error: (DownloadError|ShardCannotStart|ShardFailed|WebserverFailed)|exiting due to|\b(Args|Namespace|ServerArgs) ?[{(]"
+    r"|Error: (DownloadError|ShardCannotStart|ShardFailed|WebserverFailed)|exiting due to"
+    r"|\b(Args|Namespace|ServerArgs) ?[{(]"
 )
 
 # A pattern, the cause, the remedy. The first match wins. `{line}` is the line that matched.
@@ -189,7 +190,7 @@ def check_log(launch: Launch, log: str) -> list[Notice]:
     for line in _lines(log):
         if launch.placement.vendor and (found := _ON_THE_CPU.search(line)):
             raise LaunchError(
-                f"{launch.engine} was given a GPU, but runs on the CPU: {_excerpt(line, found.start())}\n  {_GPU_REMEDY}",
+                f"{launch.engine} has a GPU, but runs on the CPU: {_excerpt(line, found.start())}\n  {_GPU_REMEDY}",
                 log=mask(log),
             )
         if launch.placement.vendor and "Could not import Flash Attention enabled models" in line:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
 from txi_backend.config.server import ServerConfig
-from txi_backend.config.values import Demand
+from txi_backend.config.values import Demand, Notice
 from txi_backend.errors import InputError
 from txi_backend.serving.checkpoint import Checkpoint
 from txi_backend.serving.engines.base import Draft, Hardware
@@ -71,6 +71,8 @@ def plan(config: ServerConfig, host: Host, model: ModelInfo, demand: Demand | No
     fit = estimate(resolved, model, placement)
     if fit.refusal and config.check_fit:
         raise InputError(fit.refusal)
+    if fit.refusal:
+        draft.warnings.append(Notice("may_not_fit", fit.refusal))
 
     rocm = in_container and placement.vendor == "amd"
     return Launch(

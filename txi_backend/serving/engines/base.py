@@ -137,7 +137,9 @@ class Draft:
     @property
     def queue_slots(self) -> int | None:
         """Twice the concurrency, since the next request can arrive before the server has released the last."""
-        return self.demand and (2 * self.concurrency if self.concurrency else _UNCAPPED_CONCURRENCY)
+        if self.demand is None:
+            return None
+        return 2 * self.concurrency if self.concurrency else _UNCAPPED_CONCURRENCY
 
     @property
     def request_tokens(self) -> int | None:
@@ -150,7 +152,7 @@ class Draft:
     @property
     def payload_bytes(self) -> int | None:
         """A generous size for the benchmark's largest request body."""
-        return self.demand and self.demand.batch_size * (self.demand.total_tokens or 512) * 16
+        return self.demand.batch_size * (self.demand.total_tokens or 512) * 16 if self.demand else None
 
     @property
     def context(self) -> int | None:

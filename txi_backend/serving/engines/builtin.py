@@ -38,7 +38,9 @@ def _describe(draft: Draft) -> None:
             advice = "The built-in image has CPU-only PyTorch unless it was built with a GPU's TORCH_BACKEND."
             draft.warnings.append(Notice("cpu_only_image", advice))
     draft.make_room("--max-concurrent-requests", draft.queue_slots, 128 if generates else 512)
-    draft.make_room("--max-client-batch-size", draft.demand and draft.demand.batch_size, 4 if generates else 32)
+    draft.make_room(
+        "--max-client-batch-size", draft.demand.batch_size if draft.demand else None, 4 if generates else 32
+    )
     draft.make_room("--max-batch-tokens", draft.request_tokens, 4096 if generates else 16384)
     draft.make_room("--payload-limit", draft.payload_bytes, 2_000_000)
 

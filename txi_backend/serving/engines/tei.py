@@ -46,7 +46,7 @@ def _describe(draft: Draft) -> None:
     if "--max-batch-requests" in draft.flags and draft.hardware.vendor is None:
         draft.warnings.append(Notice("soft_limit", "On the CPU, TEI replaces max_batch_size with 4, or 8 for ONNX."))
     draft.make_room("--max-concurrent-requests", draft.queue_slots, 512)
-    draft.make_room("--max-client-batch-size", draft.demand and draft.demand.batch_size, 32)
+    draft.make_room("--max-client-batch-size", draft.demand.batch_size if draft.demand else None, 32)
     draft.make_room("--max-batch-tokens", draft.request_tokens, 16384)
     draft.make_room("--payload-limit", draft.payload_bytes, 2_000_000)
     if not draft.in_container:

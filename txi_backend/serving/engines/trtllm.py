@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from txi_backend.config.values import Notice
+from txi_backend.errors import InputError
 from txi_backend.serving.engines.base import Draft, Engine, Hardware
 
 VERSION = "1.2.1"
@@ -17,7 +18,13 @@ def _image(hardware: Hardware) -> str | None:
 
 
 def _describe(draft: Draft) -> None:
+    if draft.hardware.vendor != "nvidia":
+        raise InputError(f"TensorRT-LLM needs an NVIDIA GPU, not {draft.hardware}. Choose another engine.")
     built = draft.model.weights == "tensorrt"
+    if built and not draft.model.tokenizer and not any("token" in name for name in draft.model.files):
+        raise InputError(
+            f"{draft.model.name} is a built engine without a tokenizer. Set tokenizer to its source model."
+        )
     if options := _options(draft, built):
         folder = draft.checkpoint.overlaid({_OPTIONS: json.dumps(options)})
         draft.put(_OPTIONS_FLAG, f"{folder}/{_OPTIONS}")
@@ -58,6 +65,9 @@ def _options(draft: Draft, built: bool) -> dict[str, Any]:
         if kind := draft.take("kv_cache_dtype"):
             cache["dtype"] = "fp8" if kind.startswith("fp8_e4m3") else kind
             draft.owners[_OPTIONS_FLAG] = "kv_cache_dtype"
+    # The file's section can replace the flag's, so it repeats the fraction.
+    if cache and "gpu_memory_fraction" in draft.settings:
+        cache["free_gpu_memory_fraction"] = draft.settings["gpu_memory_fraction"]
     return options | ({"kv_cache_config": cache} if cache else {})
 
 

@@ -72,7 +72,9 @@ def choose_image(choice: Choice, config: ServerConfig, model: ModelInfo, hardwar
     ways = [f"--engine {engine.name}" for engine in others]
     if _BUILTIN in _able(model):
         ways.append("--engine builtin")
-    if not others and model.weights != "gguf" and ENGINES["llamacpp"].image(hardware):
+    if hardware.vendor is None and choice.engine.image(Hardware(hardware.arch, "nvidia")):
+        ways.append("an NVIDIA GPU")
+    if not others and model.weights in ("safetensors", "bin") and ENGINES["llamacpp"].image(hardware):
         ways.append("a GGUF file on llama.cpp")
     if hardware.vendor and choice.engine.image(Hardware(hardware.arch)):
         ways.append("--device cpu")

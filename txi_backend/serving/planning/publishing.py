@@ -27,10 +27,10 @@ def _binding(value: object) -> tuple[str | None, int | None]:
     match value:
         case [list() | tuple() | dict() | int() as only]:
             return _binding(only)
-        case [str(), _]:
-            address, port = value
-        case {"HostPort": port}:
-            address = str(value.get("HostIp") or "")
+        case [str() as address, port]:
+            pass
+        case {"HostPort": port, **rest}:
+            address = str(rest.get("HostIp") or "")
         case [str() as text] | (str() as text):
             is_address = text.count(".") == 3 and ":" not in text
             address, _, port = (text, "", "") if is_address else text.rpartition(":")

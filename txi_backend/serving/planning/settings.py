@@ -21,7 +21,7 @@ _ESSENTIAL = ("dtype", "pooling", "quantize", "kv_cache_dtype", "num_shard", "pi
 
 _ASKS_NOTHING = {"dtype": "auto", "kv_cache_dtype": "auto", "num_shard": 1, "pipeline_parallel": 1, "api_key": False}
 _CONTAINER_ONLY = ("shm_size", "memory_limit", "volumes")
-_SOURCE_KWARGS = ("trust_remote_code", "torch_dtype", "dtype")
+_HONOURED_KWARGS = ("trust_remote_code", "torch_dtype", "dtype", "revision")
 
 
 def with_model_kwargs(config: ServerConfig) -> ServerConfig:
@@ -49,7 +49,7 @@ def given_settings(config: ServerConfig, model: ModelInfo) -> dict[str, Any]:
         and (value := getattr(config, name)) != field.get_default(call_default_factory=True)
         and value != _ASKS_NOTHING.get(name)
     }
-    return settings | {f"model_kwargs.{key}": "" for key in config.model_kwargs if key not in _SOURCE_KWARGS}
+    return settings | {f"model_kwargs.{key}": "" for key in config.model_kwargs if key not in _HONOURED_KWARGS}
 
 
 def settle_leftovers(draft: Draft) -> None:
