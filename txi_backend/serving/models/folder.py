@@ -53,13 +53,16 @@ def check_files(folder: Path, files: Iterable[str]) -> None:
 
 def mounts(folder: Path, files: Iterable[str]) -> tuple[Path, tuple[Path, ...]]:
     """The folder to mount, and the folders outside it that the files' links pass through."""
-    visited = {hop.parent for file in files for hop in _hops(folder / file)}
+    hops = [hop for file in files for hop in _hops(folder / file)]
+    visited = {hop.parent for hop in hops}
     root = folder
     for repository in folder.parents:
         if repository.name.startswith("models--") and folder.is_relative_to(repository / "snapshots"):
             shares_blobs = any(place.is_relative_to(repository.parent / "blobs") for place in visited)
             root = repository.parent if shares_blobs else repository
     outside = {place for place in visited if not place.is_relative_to(root)}
+    if not outside and any(path.is_symlink() and _leaves(path, root) for path in (*hops, *visited)):
+        return root, (root,)  # such a link comes back in only while the folder keeps its own path
     return root, tuple(sorted(place for place in outside if outside.isdisjoint(place.parents)))
 
 
@@ -68,6 +71,11 @@ def fingerprint(folder: Path, files: Iterable[str]) -> str:
     stats = [(file, (folder / file).stat()) for file in sorted(files) if (folder / file).exists()]
     facts = [(file, stat.st_size, stat.st_mtime_ns) for file, stat in stats]
     return hashlib.sha256(repr((str(folder), facts)).encode()).hexdigest()
+
+
+def _leaves(link: Path, root: Path) -> bool:
+    target = link.readlink()
+    return target.is_absolute() or target.parts.count("..") > len(link.parent.parts) - len(root.parts)
 
 
 def _hops(path: Path) -> list[Path]:

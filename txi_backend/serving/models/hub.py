@@ -17,10 +17,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from huggingface_hub import HfApi, constants, get_token, hf_hub_download, hf_hub_url
-from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, tqdm  # type: ignore[attr-defined]
 
+from txi_backend.config import secrets
 from txi_backend.config.values import Notice, Reporter
 from txi_backend.errors import InputError, LaunchError, TxiError
 from txi_backend.serving.models.cache import require_space, show_bytes
@@ -103,7 +104,8 @@ def download(repo: str, commit: str, sizes: Mapping[str, int], reporter: Reporte
     def fetch(file: str) -> None:
         with slots:
             if not abandoned.is_set():
-                counter = _counter(partial(done.__setitem__, file), abandoned)
+                # Xet drives two bars for one file, so the one that is further along counts.
+                counter = _counter(lambda count: done.update({file: max(count, done[file])}), abandoned)
                 hf_hub_download(repo, file, revision=commit, cache_dir=_cache(), tqdm_class=counter)
                 done[file] = sizes[file]
 
@@ -227,11 +229,12 @@ def _explain(error: BaseException, repo: str, revision: str | None) -> TxiError:
     answer = error if hasattr(error, "response") else error.__cause__
     status = getattr(getattr(answer, "response", None), "status_code", None)
     token = get_token()
+    secrets.remember(token)
     login = "check that your token may read it (`hf auth whoami`)" if token else "set HF_TOKEN or run `hf auth login`"
     if isinstance(answer, GatedRepoError):
         return InputError(f"{repo} is gated. Ask for access at https://huggingface.co/{repo}, and {login}.")
     if isinstance(answer, RevisionNotFoundError) or (
-        status == 404 and revision and type(answer).__name__[:4] != "Repo"
+        status == 404 and revision and not isinstance(answer, RepositoryNotFoundError)
     ):
         return InputError(f"{repo} has no revision {revision!r}. Name a branch, a tag or a commit that it has.")
     if status in (401, 403, 404):
@@ -243,7 +246,7 @@ def _explain(error: BaseException, repo: str, revision: str | None) -> TxiError:
         return InputError(f"cannot write {error.filename}: {error.strerror}. Fix that, or set HF_HUB_CACHE elsewhere.")
     detail = f"HTTP {status}" if status else str(error).partition("\n")[0] or "no answer in time"
     # An error may quote a header, a signed URL, or a mirror's address with its password.
-    detail = re.sub(r"\w+://\S+|Bearer .*", "...", detail.replace(token, "...") if token else detail)
+    detail = re.sub(r"\w+://\S+|Bearer .*", "...", secrets.mask(detail))
     return LaunchError(
         f"the Hub could not be reached for {repo} ({detail}). Check the network, HF_ENDPOINT and any proxy, "
         "and try again."

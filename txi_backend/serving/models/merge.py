@@ -38,6 +38,8 @@ class _Recipe:
     """With each model under the name of its link in mergekit's working folder."""
     sources: dict[str, ModelInfo]
     """By the name of that link."""
+    base: ModelInfo
+    """The model whose config and tokenizer the result takes."""
     digest: str
 
 
@@ -45,10 +47,7 @@ def describe_merge(config: ServerConfig, path: Path, cache: Path) -> ModelInfo:
     """Until the merge has run, its config and files are those of the model that it starts from."""
     recipe = _read(path)
     folder = entry_path(cache, "merges", path.stem, recipe.digest)
-    models = [source for source in recipe.sources.values() if "config.json" in source.configs]
-    if not models:
-        raise InputError(f"{path} names no model to merge. List them under `models` or `slices`, as mergekit expects.")
-    base = recipe.sources.get(str(recipe.settings.get("base_model")), models[0])
+    base = recipe.base
     warnings = tuple(notice for source in recipe.sources.values() for notice in source.warnings)
     if folder.is_dir():
         merged = checkpoints.describe(config.model_name, open_folder(str(folder), folder), config.task or base.task)
@@ -86,6 +85,7 @@ def run_merge(config: ServerConfig, path: Path, model: ModelInfo, reporter: Repo
         require_space(folder.parent, size, f"Merging {path}", "Free some space, or set TXI_CACHE to a larger disk.")
         reporter.say(f"Merging {path} with {program}")
         with tempfile.TemporaryDirectory(dir=folder, prefix=".") as work:
+            Path(work, "sources").mkdir()
             for link, source in recipe.sources.items():
                 Path(work, link).symlink_to(source.path)
             Path(work, "recipe.yaml").write_text(yaml.safe_dump(recipe.settings, sort_keys=False))
@@ -95,12 +95,10 @@ def run_merge(config: ServerConfig, path: Path, model: ModelInfo, reporter: Repo
         if not (folder / "config.json").is_file() or not has_weights(file.name for file in folder.iterdir()):
             raise InputError(f"{program} ended without writing a model for {path}. Run it yourself to see why.")
         # mergekit leaves out what says how to stop and how to pool.
-        base = next(source for source in recipe.sources.values() if "config.json" in source.configs)
-        base = recipe.sources.get(str(recipe.settings.get("base_model")), base)
-        for file in base.files:
+        for file in recipe.base.files:
             if re.match(r"generation_config|modules\.json|.*sentence_|\d+_", file) and not (folder / file).exists():
                 (folder / file).parent.mkdir(exist_ok=True)
-                shutil.copyfile(base.path / file, folder / file)
+                shutil.copyfile(recipe.base.path / file, folder / file)
 
     build_once(model.path, build, reporter)
 
@@ -129,15 +127,19 @@ def _read(path: Path) -> _Recipe:
         if (name, revision) not in links:
             beside = path.parent / name
             listing = checkpoints.open_listing(str(beside) if beside.exists() else name, revision)
-            # mergekit reads `+` and `@` in a path as syntax, so it gets plain names.
-            alias = links[name, revision] = f"{len(links)}-{re.sub(r'[^A-Za-z0-9_.-]', '-', Path(name).name)}"
+            # mergekit reads `+` and `@` in a path as syntax, and asks the Hub about any with fewer than two slashes.
+            plain = re.sub(r"[^A-Za-z0-9_.-]", "-", Path(name).name)
+            alias = links[name, revision] = f"./sources/{len(links)}-{plain}"
             sources[alias] = checkpoints.describe_ingredient(listing)
         return links[name, revision]
 
     linked = _replace_references(settings, link)
     revisions = [source.revision or fingerprint(source.path, source.files) for source in sources.values()]
     digest = hashlib.sha256(json.dumps([linked, revisions], default=str).encode()).hexdigest()
-    return _Recipe(linked, sources, digest)
+    models = [source for source in sources.values() if "config.json" in source.configs]
+    if not models:
+        raise InputError(f"{path} names no model to merge. List them under `models` or `slices`, as mergekit expects.")
+    return _Recipe(linked, sources, sources.get(str(linked.get("base_model")), models[0]), digest)
 
 
 def _replace_references(node: Any, link: Callable[[str, str | None], str], key: str = "") -> Any:
