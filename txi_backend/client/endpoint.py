@@ -47,7 +47,7 @@ class Endpoint:
         return f"<{type(self).__name__} {self.target.model} at {self.url}>"
 
     @overload
-    def generate(self, prompt: str, **options: Any) -> str: ...  # type: ignore[overload-overlap]
+    def generate(self, prompt: str, **options: Any) -> str: ...
     @overload
     def generate(self, prompt: Iterable[str], **options: Any) -> list[str]: ...
     def generate(self, prompt: str | Iterable[str], **options: Any) -> str | list[str]:
@@ -78,7 +78,7 @@ class Endpoint:
         return streams[0] if one else streams
 
     @overload
-    def encode(self, text: str, **options: Any) -> list[float]: ...  # type: ignore[overload-overlap]
+    def encode(self, text: str, **options: Any) -> list[float]: ...
     @overload
     def encode(self, text: Iterable[str], **options: Any) -> list[list[float]]: ...
     def encode(self, text: str | Iterable[str], **options: Any) -> Any:
@@ -86,7 +86,7 @@ class Endpoint:
         return self._batched("embed", (), text, options)
 
     @overload
-    def rerank(self, query: str, texts: str, **options: Any) -> float: ...  # type: ignore[overload-overlap]
+    def rerank(self, query: str, texts: str, **options: Any) -> float: ...
     @overload
     def rerank(self, query: str, texts: Iterable[str], **options: Any) -> list[float]: ...
     def rerank(self, query: str, texts: str | Iterable[str], **options: Any) -> Any:
@@ -94,7 +94,7 @@ class Endpoint:
         return self._batched("rerank", tuple(_texts([query])), texts, options)
 
     @overload
-    def classify(self, text: str, **options: Any) -> Labels: ...  # type: ignore[overload-overlap]
+    def classify(self, text: str, **options: Any) -> Labels: ...
     @overload
     def classify(self, text: Iterable[str], **options: Any) -> list[Labels]: ...
     def classify(self, text: str | Iterable[str], **options: Any) -> Any:

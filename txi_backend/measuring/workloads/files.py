@@ -134,7 +134,7 @@ def _header(head: str, is_column: Callable[[str], bool], named_so: bool) -> tupl
             known = sum(map(is_column, cells))
             # Prose can hold ", text," too, but its other cells are long, or the next line is not split alike.
             below = lines[index + 1][1] if index + 1 < len(lines) else line
-            is_table = len(cells) > 1 and delimiter in below and all(len(cell.split()) <= 4 for cell in cells)
+            is_table = len(cells) > 1 and (known > 1 or delimiter in below) and all(len(c.split()) <= 4 for c in cells)
             if known and (named_so or is_table or (index, len(cells)) == (0, 1)) and (not best or known > best[0]):
                 best = known, number, delimiter
     return best and best[1:]
