@@ -32,6 +32,8 @@ class Trial:
     report: Report
     """Holds the finished stages of an earlier attempt, when the run is resumed."""
     error: TxiError | None = None
+    notices: tuple[Notice, ...] = ()
+    """Warnings about the config itself."""
 
 
 def measure(trial: Trial, connection: Connection, reporter: Reporter) -> None:
@@ -45,7 +47,7 @@ def measure(trial: Trial, connection: Connection, reporter: Reporter) -> None:
     )
     with _watched(connection) as died:
         driver = Driver(target, workload, run.workload, run.load, reporter, alive=lambda: not died.is_set())
-        report.warnings = [*connection.warnings, *workload.warnings, *driver.warnings]
+        report.warnings = [*trial.notices, *connection.warnings, *workload.warnings, *driver.warnings]
         report.config = stored(run, defaults=True)
         files.write_atomically(trial.folder / files.CONFIG, config_yaml(run))
         files.save_report(trial.folder, report)

@@ -4,7 +4,8 @@ from typing import Any
 
 from txi_backend.cli.options import Given
 from txi_backend.cli.output import say
-from txi_backend.config.files import Tree, overlaid, own_format, parse_assignment, parse_value, read_file
+from txi_backend.compat.reading import Reading, read_config
+from txi_backend.config.files import overlaid, parse_assignment, parse_value
 from txi_backend.config.run import RunConfig
 from txi_backend.config.secrets import is_secret_name
 from txi_backend.config.server import RemoteConfig
@@ -13,10 +14,8 @@ from txi_backend.experiments.variants import Variant, expand
 
 
 def variants_of(given: Given) -> list[Variant]:
-    tree: Tree = {}
-    if given.config:
-        tree = own_format(read_file(given.config), given.config)
-    settings = command_line(given)
+    reading = read_config(given.config, command_line(given)) if given.config else Reading({}, command_line(given))
+    tree, settings = reading.tree, reading.settings
     if settings.keys() & {"server.url", "server.name"} and isinstance(server := tree.pop("server", None), dict):
         tree["server"] = {key: server[key] for key in server.keys() & {"api_key", "task"}}
         if server.keys() - RemoteConfig.model_fields.keys():
@@ -26,13 +25,18 @@ def variants_of(given: Given) -> list[Variant]:
     if isinstance(matrix := tree.get("matrix") or {}, dict):
         # A value on the command line pins a setting that the file varies.
         tree["matrix"] = {name: values for name, values in matrix.items() if name not in settings} | axes
-    return expand(tree)
+        for case in matrix["cases"] if isinstance(matrix.get("cases"), list) else ():
+            for name in case.keys() & {*settings, *axes} if isinstance(case, dict) else ():
+                del case[name]
+    return expand(tree, reading.notices)
 
 
 def single_run(given: Given) -> RunConfig:
     variants = variants_of(given)
     if any(variant.run.server != variants[0].run.server for variant in variants):
         raise InputError("this command takes one server, but the config's matrix has several; pin it with --set")
+    for notice in variants[0].notices:
+        say(f"warning: {notice.message}")
     return variants[0].run
 
 

@@ -59,6 +59,8 @@ def execute(
     servers = [variant.run.server for variant in variants]
     if parallel > 1 and not all(isinstance(s, ServerConfig) and s.runtime == "kubernetes" for s in servers):
         raise InputError("--parallel needs --runtime kubernetes: on one machine, variants would disturb each other")
+    for notice in variants[0].notices:
+        reporter.warn(notice)
     for variant in variants:
         check_workload(variant.run.workload)
     if resume:
@@ -99,6 +101,8 @@ def _trials(variants: list[Variant], root: Path, *, kept: bool, resume: bool) ->
     for number, variant in enumerate(variants, 1):
         name = f"{number:0{max(2, len(str(len(variants))))}}-{files.folder_name('', variant.settings)}"
         trials.append(begin(variant.run, root / name if variant.settings else root, variant.settings, kept=kept))
+        trials[-1].notices = variant.notices
+        trials[-1].report.warnings += variant.notices
     if resume:
         strangers = {path.parent for path in root.rglob(files.REPORT)} - {trial.folder for trial in trials}
         if strangers:

@@ -1,6 +1,6 @@
 """Plans every server of a matrix before any starts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from txi_backend.api.benchmarking import demand_of
@@ -41,7 +41,8 @@ def plan_steps(variants: list[Variant], runtime: str | None = None) -> list[Step
         key = config.model_dump_json(include=_MODEL_FIELDS)
         try:
             model = models[key] = models.get(key) or inspect_model(config, cache_dir())
-            steps.append(Step(group, planned(config, demand_of([v.run for v in group], model.job), model)))
+            launch = planned(config, demand_of([v.run for v in group], model.job), model)
+            steps.append(Step(group, replace(launch, warnings=(*group[0].notices, *launch.warnings))))
         except TxiError as error:
             steps.append(Step(group, error=error))
     return steps

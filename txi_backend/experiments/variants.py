@@ -9,6 +9,7 @@ from typing import Any
 from txi_backend.config.files import Tree, overlaid
 from txi_backend.config.run import RunConfig
 from txi_backend.config.secrets import mask_tree
+from txi_backend.config.values import Notice
 from txi_backend.errors import InputError
 
 MOST_VARIANTS = 1000
@@ -19,6 +20,8 @@ class Variant:
     settings: dict[str, Any]
     """What tells it from the others, by dotted name and without secrets. Empty when there is no matrix."""
     run: RunConfig
+    notices: tuple[Notice, ...] = ()
+    """Warnings about the config itself, which its plan and its report keep."""
 
     @property
     def label(self) -> str:
@@ -38,7 +41,7 @@ def _axes(matrix: object, prefix: str = "") -> Iterator[tuple[str, list[Any]]]:
             yield f"{prefix}{name}", values
 
 
-def expand(tree: Tree) -> list[Variant]:
+def expand(tree: Tree, notices: tuple[Notice, ...] = ()) -> list[Variant]:
     """Every combination once: those that normalise to the same run are one. Variants of one server are adjacent."""
     base = {name: value for name, value in tree.items() if name != "matrix"}
     axes = dict(_axes(tree.get("matrix") or {}))
@@ -47,6 +50,11 @@ def expand(tree: Tree) -> list[Variant]:
     variants: list[Variant] = []
     for values in itertools.product(*axes.values()):
         settings = dict(zip(axes, values, strict=True))
+        if not isinstance(case := settings.pop("cases", {}), dict):
+            raise InputError(
+                "matrix.cases lists settings that vary together, like `[{load.rate: 1, load.requests: 9}]`"
+            )
+        settings = {str(name): value for name, value in case.items()} | settings
         shown = mask_tree({name: {name.rpartition(".")[2]: value} for name, value in settings.items()})
         shown = {name: next(iter(masked.values())) for name, masked in shown.items()}
         try:
@@ -54,7 +62,7 @@ def expand(tree: Tree) -> list[Variant]:
         except InputError as error:
             raise InputError(f"in the matrix, at {shown}: {error}") if settings else error from None
         if all(run != earlier.run for earlier in variants):
-            variants.append(Variant(shown, run))
+            variants.append(Variant(shown, run, notices))
     return [variant for group in by_server(variants) for variant in group]
 
 

@@ -1,0 +1,1 @@
+"""Other tools' configs and classes, in txi's terms."""
