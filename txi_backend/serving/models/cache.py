@@ -60,13 +60,14 @@ def build_once(target: Path, build: Callable[[Path], None], reporter: Reporter) 
     """Have `build` fill an empty folder that becomes `target`, whole or not at all. A second process waits."""
     if target.is_dir():
         return
-    partial = target.with_name(target.name + _PARTIAL)
+    partial = _partial(target)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with _locked(target, _LOCK_WAIT_S, reporter):
             if target.is_dir():
                 return
-            shutil.rmtree(partial, ignore_errors=True)
+            for stale in target.parent.glob(f"{target.name}@*{_PARTIAL}"):
+                shutil.rmtree(stale, ignore_errors=True)
             partial.mkdir()
             try:
                 build(partial)
@@ -92,11 +93,16 @@ def show_bytes(count: float) -> str:
     return f"{count:.0f} B"
 
 
+def _partial(target: Path) -> Path:
+    """Named by process, since a program that a killed txi started may still be writing to that one's folder."""
+    return target.with_name(f"{target.name}@{os.getpid()}{_PARTIAL}")
+
+
 @contextmanager
 def _locked(target: Path, wait_s: float, reporter: Reporter) -> Iterator[None]:
     """The kernel frees the lock when its holder dies. The file stays, since removing it would let two in at once."""
     deadline, told = time.monotonic() + wait_s, False
-    with target.with_name(f".{target.name.removesuffix(_PARTIAL)}.lock").open("a") as lock:
+    with target.with_name(f".{target.name.partition('@')[0]}.lock").open("a") as lock:
         while True:
             with suppress(BlockingIOError):
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -122,9 +128,7 @@ def _remove(entry: Entry) -> None:
             if not path.exists():
                 return
             if not path.name.endswith(_PARTIAL):  # so that an interrupted removal leaves no entry that looks whole
-                partial = path.with_name(path.name + _PARTIAL)
-                shutil.rmtree(partial, ignore_errors=True)
-                path = path.rename(partial)
+                path = path.rename(_partial(path))
             shutil.rmtree(path)
 
 

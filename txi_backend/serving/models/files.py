@@ -87,7 +87,7 @@ def _shards(listing: Listing, index: str, prefix: str) -> list[str]:
 
 
 def _within(listing: Listing, folder: str) -> list[str]:
-    return [file for file in listing.sizes if file.rpartition("/")[0] == folder]
+    return sorted(file for file in listing.sizes if file.rpartition("/")[0] == folder)
 
 
 def _small(listing: Listing, folder: str) -> list[str]:

@@ -40,18 +40,20 @@ class Fit:
 
 
 def estimate(config: ServerConfig, model: ModelInfo, placement: Placement) -> Fit:
-    settings = model.configs.get("config.json", {})
-    if model.weights == "gguf":
-        shape = _gguf_shape(model.configs.get("gguf", {}))
-    else:
-        shape = None if model.weights == "tensorrt" else shape_of(settings)
-    if shape is None:
-        kind = settings.get("model_type") or model.configs.get("gguf", {}).get("general.architecture") or model.weights
-        stored = f" Its weight files hold {show_bytes(size)}." if (size := _stored_bytes(model)) else ""
-        return Fit(lines=(f"There is no memory estimate: txi does not know the architecture ({kind}).{stored}",))
-
     stages = config.pipeline_parallel or 1
     shards = config.num_shard or (1 if config.sharded is False else max(1, placement.count // stages))
+    fit = _memory(config, model, placement, shards, shards * stages)
+    problems = [problem for problem in (placement.vendor and _uneven_heads(model, shards), fit.refusal) if problem]
+    return replace(fit, refusal=" ".join(problems + [_OVERRIDE] * config.check_fit)) if problems else fit
+
+
+def _memory(config: ServerConfig, model: ModelInfo, placement: Placement, shards: int, gpus: int) -> Fit:
+    settings, gguf = model.configs.get("config.json", {}), model.configs.get("gguf", {})
+    shape = _gguf_shape(gguf) if gguf else shape_of(settings)
+    if shape is None:
+        kind = settings.get("model_type") or gguf.get("general.architecture") or model.weights
+        stored = f" Its weight files hold {show_bytes(size)}." if (size := _stored_bytes(model)) else ""
+        return Fit(lines=(f"There is no memory estimate: txi does not know the architecture ({kind}).{stored}",))
     width = _value_bytes(config, settings, placement)
     weights, weights_line = _weights(config, model, shape, width)
     per_token, kv_line = _kv_cache(config, shape, width, shards) if model.job == "generate" else (None, None)
@@ -61,17 +63,25 @@ def estimate(config: ServerConfig, model: ModelInfo, placement: Placement) -> Fi
         weight_bytes=weights,
         kv_bytes_per_token=per_token,
     )
-    if placement.vendor is None:
-        return fit
-    if model.weights != "gguf" and not _divides(shape, shards):
-        counts = ", ".join(str(count) for count in range(1, 17) if _divides(shape, count))
-        fit = replace(
-            fit,
-            refusal=f"{model.name} has {shape.heads} attention heads ({shape.kv_heads} for keys and values), which "
-            f"do not divide among {shards} shards. Set num_shard to one of {counts}.",
-        )
-    fit = _against_memory(fit, config, model, shape, placement, shards * stages)
-    return replace(fit, refusal=f"{fit.refusal} {_OVERRIDE}") if fit.refusal and config.check_fit else fit
+    return _against_memory(fit, config, model, shape, placement, gpus) if placement.vendor else fit
+
+
+def _uneven_heads(model: ModelInfo, shards: int) -> str | None:
+    """Needs no known architecture, since nearly all name their heads alike."""
+    settings = model.configs.get("config.json", {})
+    if shape := shape_of(settings):
+        heads, kv_heads = shape.heads, shape.kv_heads
+    else:
+        text = settings["text_config"] if isinstance(settings.get("text_config"), dict) else settings
+        heads = text.get("num_attention_heads", 0)
+        kv_heads = text.get("num_key_value_heads") or heads
+    if not all(type(count) is int and count > 0 for count in (heads, kv_heads)) or _divides(heads, kv_heads, shards):
+        return None
+    counts = ", ".join(str(count) for count in range(1, 17) if _divides(heads, kv_heads, count))
+    return (
+        f"{model.name} has {heads} attention heads ({kv_heads} for keys and values), which do not divide among "
+        f"{shards} shards. Set num_shard to one of {counts}."
+    )
 
 
 def _against_memory(
@@ -95,7 +105,7 @@ def _against_memory(
             notice = Notice("may_not_fit", f"{problem} Layers that stay on the CPU will be slow.")
             return replace(fit, lines=tuple(lines), warnings=(notice,))
         advice = _advice(config, model, shape, weights, each, gpus)
-        return replace(fit, lines=tuple(lines), refusal=" ".join(filter(None, (fit.refusal, problem, advice))))
+        return replace(fit, lines=tuple(lines), refusal=f"{problem} {advice}")
     left = f"Left: {show_bytes(free)} - {show_bytes(weights)} = {show_bytes(free - weights)}"
     if not fit.kv_bytes_per_token:
         return replace(fit, lines=(*lines, left))
@@ -114,8 +124,8 @@ def _advice(config: ServerConfig, model: ModelInfo, shape: Shape, weights: int, 
     stages, room = config.pipeline_parallel or 1, each * _HEADROOM
     ways = []
     if model.job == "generate":  # embedding servers neither shard nor quantize
-        counts = (count for count in range(1, 65) if _divides(shape, count) and weights <= count * stages * room)
-        if count := next(counts, None):
+        counts = (count for count in range(1, 65) if _divides(shape.heads, shape.kv_heads, count))
+        if count := next((count for count in counts if weights <= count * stages * room), None):
             ways.append(f"num_shard: {count}, on {count * stages} such GPUs")
         for bits, how in ((8, "8-bit weights (quantize: fp8)"), (4, "a 4-bit checkpoint (AWQ or GPTQ)")):
             if (size := _quantized_bytes(shape, bits, 2)) <= room * gpus and size < weights:
@@ -128,9 +138,9 @@ def _advice(config: ServerConfig, model: ModelInfo, shape: Shape, weights: int, 
     )
 
 
-def _divides(shape: Shape, shards: int) -> bool:
+def _divides(heads: int, kv_heads: int, shards: int) -> bool:
     """With fewer key-value heads than shards, engines copy them."""
-    return shape.heads % shards == 0 and (shape.kv_heads % shards == 0 or shards % shape.kv_heads == 0)
+    return heads % shards == 0 and (kv_heads % shards == 0 or shards % kv_heads == 0)
 
 
 def _value_bytes(config: ServerConfig, settings: Mapping[str, Any], placement: Placement) -> int:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from txi_backend.errors import InputError
+from txi_backend.serving.models.folder import check_files
 from txi_backend.serving.models.listing import Listing
 
 _PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
@@ -50,6 +51,8 @@ def read_metadata(listing: Listing, file: str) -> dict[str, Any]:
                 key = _value(head, _STRING)
                 metadata[key] = _value(head, _value(head, 4))
     if "general.architecture" not in metadata:
+        if not listing.commit:
+            check_files(listing.folder, [file])
         raise InputError(f"{file} of {listing.name} is not a GGUF model, or is damaged. Download or convert it again.")
     return {key: value for key, value in metadata.items() if not key.startswith("tokenizer.")}
 

@@ -9,6 +9,7 @@ import os
 import re
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from contextlib import contextmanager, suppress
@@ -96,7 +97,7 @@ def download(repo: str, commit: str, sizes: Mapping[str, int], reporter: Reporte
         raise InputError(f"the cache lacks {missing[0]} of {repo}, and HF_HUB_OFFLINE is set. Unset it to download.")
     total = sum(sizes[file] for file in missing)
     remedy = "Free some space, or set HF_HUB_CACHE to a folder on a larger disk."
-    require_space(_cache(), total, f"Downloading {repo}", remedy)
+    require_space(_cache(), _new_bytes(snapshot, sizes), f"Downloading {repo}", remedy)
     reporter.say(f"Downloading {repo} ({show_bytes(total)})")
     done = dict.fromkeys(missing, 0)
     slots, abandoned = threading.Semaphore(_PARALLEL_FILES), threading.Event()
@@ -134,6 +135,15 @@ def remember(repo: str, revision: str | None, commit: str) -> None:
             draft = ref.with_name(f".{os.getpid()}-{threading.get_ident()}")
             draft.write_text(commit)
             draft.replace(ref)
+
+
+def _new_bytes(snapshot: Path, sizes: Mapping[str, int]) -> int:
+    """A new commit often changes only the README. A blob of exactly a file's size is taken to be that file."""
+    held = Counter(
+        blob.stat().st_size for blob in snapshot.parents[1].glob("blobs/*") if not blob.suffix and blob.exists()
+    )
+    present = Counter(size for file, size in sizes.items() if (snapshot / file).exists())
+    return sum((Counter(sizes.values()) - (held | present)).elements())
 
 
 def _cache() -> Path:
@@ -197,14 +207,14 @@ def _watch(downloads: list[Future[None]], activity: Callable[[], object]) -> Non
             future.result()
         if (now := activity()) != seen or finished:
             seen, since = now, time.monotonic()
-        elif time.monotonic() - since > STALL_S:
+        elif time.monotonic() - since > max(STALL_S, constants.HF_HUB_DOWNLOAD_TIMEOUT):
             raise TimeoutError
 
 
 def _counter(report: Callable[[int], None], abandoned: threading.Event) -> type[tqdm]:
     """A progress bar that draws nothing, and ends a download that nobody waits for any more."""
 
-    class Counter(tqdm):
+    class Silent(tqdm):
         def __init__(self, **options: Any) -> None:
             super().__init__(**{**options, "disable": True, "file": io.StringIO()})
 
@@ -214,7 +224,7 @@ def _counter(report: Callable[[int], None], abandoned: threading.Event) -> type[
             self.n += n or 0
             report(int(self.n))
 
-    return Counter
+    return Silent
 
 
 @contextmanager
