@@ -1,9 +1,12 @@
+import os
 import uuid
 from pathlib import Path
 
 import pytest
 
 from tests.support import need
+from tests.support.engines import Stand, scripted_image, scripted_program
+from tests.support.models import model_folder
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -34,3 +37,38 @@ def docker_client():
         need(False, f"no Docker engine answers ({str(error)[:60]}...)")
     yield client
     client.close()
+
+
+@pytest.fixture(scope="session")
+def image(docker_client):
+    return scripted_image(docker_client)
+
+
+def _stand(runtime, request, tmp_path, monkeypatch):
+    user = f"test-{uuid.uuid4().hex}"
+    monkeypatch.setenv("TXI_USER", user)
+    monkeypatch.setenv("TXI_STATE", str(tmp_path / "state"))
+    monkeypatch.chdir(tmp_path)
+    stand = Stand(runtime, model_folder(tmp_path / "tiny"), user)
+    if runtime == "docker":
+        stand.image, stand.client = request.getfixturevalue("image"), request.getfixturevalue("docker_client")
+    else:
+        monkeypatch.setenv("PATH", str(scripted_program(tmp_path)), prepend=os.pathsep)
+    request.addfinalizer(stand.clean_up)
+    return stand
+
+
+@pytest.fixture(params=["process", pytest.param("docker", marks=pytest.mark.docker)])
+def stand(request, tmp_path, monkeypatch):
+    """The scripted engine on each runtime."""
+    return _stand(request.param, request, tmp_path, monkeypatch)
+
+
+@pytest.fixture
+def in_docker(request, tmp_path, monkeypatch):
+    return _stand("docker", request, tmp_path, monkeypatch)
+
+
+@pytest.fixture
+def in_process(request, tmp_path, monkeypatch):
+    return _stand("process", request, tmp_path, monkeypatch)

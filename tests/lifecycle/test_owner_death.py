@@ -1,0 +1,91 @@
+"""Nothing outlives its owner, however and whenever the owner ends."""
+
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import pytest
+
+from tests.support import txi, wait_for
+from txi_backend import ServerConfig, serve
+
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGKILL)
+OWNER = """
+import json, sys, time
+import txi_backend.serving.lifecycle, txi_backend.serving.runtimes.docker
+from txi_backend import ServerConfig, serve
+print("loaded", flush=True)
+with serve(ServerConfig(**json.loads(sys.argv[1]))):
+    {}
+"""
+
+
+def start_owner(stand, body, fault=""):
+    command = [sys.executable, "-c", OWNER.format(body), json.dumps(stand.config(fault))]
+    owner = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True)
+    assert owner.stdout.readline() == b"loaded\n"
+    return owner
+
+
+def test_nothing_is_left_when_the_owner_is_killed_at_random_moments(stand):
+    owner, began = start_owner(stand, "time.sleep(0.05)"), time.monotonic()
+    assert owner.wait(60) == 0
+    life, rng, hits = time.monotonic() - began, random.Random(5), 0
+    kills = 50 if stand.runtime == "docker" else 9
+    for index in range(kills):
+        owner = start_owner(stand, "time.sleep(0.05)")
+        time.sleep(life * (index + rng.random()) / kills)
+        existed = bool(stand.servers())
+        with suppress(ProcessLookupError):
+            os.killpg(owner.pid, SIGNALS[index % 3])
+        hits += owner.wait(60) != 0 and existed
+        # A watchdog that may have missed a create waits for it, so the next launch's sweep must not be what cleans up.
+        wait_for(lambda: not stand.processes(), timeout=30)
+        assert stand.servers() == []
+    assert hits >= kills // 5, "too few kills found a server, so this proved little"
+
+
+def test_a_forked_child_that_holds_the_pipe_does_not_keep_the_server(stand):
+    owner = start_owner(stand, "import os; os.fork() and print('up', flush=True); time.sleep(600)", "workers")
+    assert owner.stdout.readline() == b"up\n"
+    assert stand.servers()
+    owner.kill()
+    wait_for(lambda: not stand.servers(), timeout=20)
+
+
+def test_the_next_launch_sweeps_up_after_an_owner_and_watchdog_that_died_together(stand):
+    owner = start_owner(stand, "print('up', flush=True); time.sleep(600)")
+    assert owner.stdout.readline() == b"up\n"
+    with serve(ServerConfig(**stand.config())):
+        assert len(stand.servers()) == 2, "a server whose owner lives is not abandoned"
+    [watchdog] = [p for p in stand.processes() if "txi_backend.serving.watchdog" in p.cmdline()]
+    watchdog.kill()
+    owner.kill()
+    owner.wait()
+    assert len(stand.servers()) == 1
+    with serve(ServerConfig(**stand.config())):
+        assert len(stand.servers()) == 1
+    assert stand.servers() == []
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_up_that_is_killed_before_it_is_ready_leaves_nothing(stand, number):
+    command = stand.spawn("up", *stand.args("silent"))
+    wait_for(stand.servers)
+    command.send_signal(number)
+    command.communicate(timeout=30)
+    wait_for(lambda: not stand.servers() and not stand.processes(), timeout=30)
+    assert txi("ps", "--json").stdout == ""
+
+
+def test_killing_run_ends_the_command_too(stand):
+    command = stand.spawn("run", *stand.args(), "--", "sh", "-c", "echo up; sleep 600")
+    assert command.stdout.readline() == "up\n"
+    command.kill()
+    command.communicate(timeout=30)
+    wait_for(lambda: not stand.servers() and not stand.processes(), timeout=30)
