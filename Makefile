@@ -1,0 +1,32 @@
+# Needs only Python 3.11 or later and make.
+PYTHON ?= python3
+BIN := .venv/bin
+UV := $(BIN)/uv pip install --quiet --python $(BIN)/python
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+# Without cached bytecode, every start of txi or PyTorch compiles it all again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: install demo test lint
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+	@# The PyTorch that fits this machine is far smaller on one without a GPU, but its index may be out of reach.
+	UV_HTTP_RETRIES=0 $(UV) --torch-backend auto torch 2>/dev/null || $(UV) torch
+	$(UV) --editable '.[builtin,kubernetes,dev]'
+	touch $@
+
+demo: install
+	$(BIN)/txi bench HuggingFaceTB/SmolLM2-135M-Instruct --engine builtin
+	$(BIN)/txi bench sentence-transformers/all-MiniLM-L6-v2 --engine builtin
+
+test: install
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict txi_backend
+	$(BIN)/lint-imports --no-cache
