@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import shlex
 import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -139,6 +140,10 @@ def read_samples(folder: Path, stage: int | None = None) -> list[Sample]:
                 if stage in (None, sample.stage):
                     samples.append(sample)
     return samples
+
+
+def repeat_command(folder: Path) -> str:
+    return f"txi bench -c {shlex.quote(str(folder / CONFIG))}"
 
 
 def run_config(report: Report) -> RunConfig:

@@ -139,7 +139,8 @@ def verdict(report: Report) -> Verdict:
         return Verdict("bad", "Invalid", f"The figures{place} cannot be trusted; the warnings say why.")
     if report.slo_met is False:
         detail = f"No load tried met {slo}." if searched(report) else f"{slo} does not hold at {where('missed')}."
-        return Verdict("bad", "SLO missed", detail)
+        partly = where("met") and not searched(report)
+        return Verdict("bad", "SLO missed at some loads" if partly else "SLO missed", detail)
     tone: Literal["good", "warn"] = "warn" if warnings(report) else "good"
     if report.capacity:
         return Verdict(tone, f"Capacity: {load_phrase(report.capacity)}", f"The highest load that met {slo}.")

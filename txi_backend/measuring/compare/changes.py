@@ -1,0 +1,162 @@
+"""Pairs two results load by load, and judges each figure's change from A to B."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from txi_backend.config.secrets import mask_tree
+from txi_backend.errors import InputError
+from txi_backend.measuring.compare.intervals import Estimate, change_interval, pooled
+from txi_backend.measuring.compare.peers import DEFINITIONS, OPTIMUM, read_peer
+from txi_backend.measuring.compare.sides import LATENCIES, SUCCESS, THROUGHPUTS, Measured, Side, read_run
+from txi_backend.measuring.records import StageLoad
+from txi_backend.measuring.reports.folder import REPORT
+from txi_backend.measuring.reports.wording import load_phrase
+
+RISK = 0.02
+"""The chance that any interval of a comparison misses; it is shared out equally among them."""
+DRIFT = 0.02
+"""Runs drift apart in ways that none can see from inside, so without repeats no interval reaches less far than this."""
+ENOUGH_REPEATS = 3
+
+Verdict = Literal["better", "worse", "inconclusive"]
+
+
+class Difference(Struct):
+    setting: str
+    a: Any
+    b: Any
+
+
+class Change(Struct):
+    """`change` is `b / a - 1`, and `low` and `high` bound it where the data allow.
+
+    The metric `valid` stands for a load that A measured and B spoiled or never reached.
+    """
+
+    load: StageLoad
+    metric: str
+    a: float
+    b: float
+    change: float | None
+    low: float | None = None
+    high: float | None = None
+    verdict: Verdict = "inconclusive"
+
+
+class Comparison(Struct):
+    a: str
+    b: str
+    differences: list[Difference]
+    changes: list[Change]
+    notes: list[str]
+    verdict: Verdict
+    """`worse` if any change is, else `better` if any is."""
+
+    def regressions(self, threshold: float) -> list[Change]:
+        """The changes that are surely for the worse, and measured at more than `threshold` (0.05 is 5%)."""
+        worse = [change for change in self.changes if change.verdict == "worse"]
+        return [change for change in worse if change.metric == "valid" or abs(change.change or 0) > threshold]
+
+
+def compare(a: Path, b: Path) -> Comparison:
+    """Each is a run folder, its report.json, or another tool's result file."""
+    first, second = _read(a), _read(b)
+    if first.generates != second.generates:
+        raise InputError(f"only one of {a} and {b} generates text, so their figures do not compare; pick two of a kind")
+    notes = [*first.notes, *second.notes]
+    if first.tool != second.tool:
+        notes += DEFINITIONS.get(first.tool, []) + DEFINITIONS.get(second.tool, [])
+    changes = _changes(first, second, notes)
+    if first.capacity or second.capacity:
+        found = [load_phrase(side.capacity) if side.capacity else "none" for side in (first, second)]
+        notes.append(f"Capacity: {found[0]} in A, {found[1]} in B. It has no interval, and is not judged.")
+    verdicts = {change.verdict for change in changes}
+    verdict: Verdict = "worse" if "worse" in verdicts else "better" if "better" in verdicts else "inconclusive"
+    return Comparison(str(a), str(b), _differences(first, second), changes, list(dict.fromkeys(notes)), verdict)
+
+
+def _read(path: Path) -> Side:
+    if (optimum := path / "benchmark_report.json").is_file():
+        return read_peer(optimum)
+    if not path.is_file():
+        return read_run(path)
+    with path.open("rb") as file:
+        ours = path.name == REPORT or file.read(64).lstrip(b"{ \r\n").startswith(b'"format"')
+    return read_run(path) if ours else read_peer(path)
+
+
+def _differences(first: Side, second: Side) -> list[Difference]:
+    a, b = (mask_tree({"tool": side.tool, **side.setup}) for side in (first, second))
+    # A setting that one tool does not record is unknown there, not different.
+    names = [name for name in a | b if first.tool == second.tool or (name in a and name in b)]
+    return [Difference(name, a.get(name), b.get(name)) for name in names if a.get(name) != b.get(name)]
+
+
+def _by_load(side: Side) -> dict[StageLoad | None, list[Measured]]:
+    loads: dict[StageLoad | None, list[Measured]] = {}
+    for stage in side.stages:
+        loads.setdefault(stage.load, []).append(stage)
+    return loads
+
+
+def _pairs(first: Side, second: Side, notes: list[str]) -> list[tuple[StageLoad, list[Measured], list[Measured]]]:
+    """A load that A ran and an unfinished B did not is paired with nothing."""
+    a, b = _by_load(first), _by_load(second)
+    if None in a or None in b:
+        (load_a, stages_a), (load_b, stages_b) = next(iter(a.items())), next(iter(b.items()))
+        notes.append(
+            "A file does not state its load, so the first load of each side is compared; check that they agree."
+        )
+        return [(load_a or load_b or StageLoad(), stages_a, stages_b)]
+    listed = [", ".join(load_phrase(load) for load in side if load) for side in (a, b)]
+    if not a.keys() & b.keys():
+        raise InputError(f"no load is in both (A: {listed[0]}; B: {listed[1]}); run both with the same load")
+    for name, side, other in ("A", a, b), ("B", b, a):
+        if alone := [load_phrase(load) for load in side if load and load not in other]:
+            notes.append(f"Only {name} ran {', '.join(alone)}.")
+    return [(load, a[load], b.get(load, [])) for load in a if load and (load in b or not second.complete)]
+
+
+def _changes(first: Side, second: Side, notes: list[str]) -> list[Change]:
+    changes: list[Change] = []
+    judged: list[tuple[Change, Estimate, Estimate]] = []
+    unlike = first.tool != second.tool and OPTIMUM in (first.tool, second.tool)
+    for load, a, b in _pairs(first, second, notes):
+        valid_a, valid_b = all(stage.valid for stage in a), bool(b) and all(stage.valid for stage in b)
+        if valid_a and not valid_b:
+            changes.append(Change(load, "valid", 1, 0, None, verdict="worse"))
+        if spoiled := [name for name, valid in (("A", valid_a), ("B", valid_b)) if not valid]:
+            notes.append(
+                f"No valid stage at {load_phrase(load)} in {' or '.join(spoiled)}: its figures are not judged."
+            )
+        for metric in _metrics(a + b, first.generates) if b else []:
+            before, after = (pooled([stage.figures[metric] for stage in side]) for side in (a, b))
+            if metric == SUCCESS and before.value == after.value == 1:
+                continue
+            ratio = after.value / before.value - 1 if before.value else None
+            changes.append(Change(load, metric, before.value, after.value, ratio))
+            comparable = not spoiled and not (unlike and not metric.startswith("latency"))
+            if comparable and before.variance is not None and after.variance is not None:
+                judged.append((changes[-1], before, after))
+    if not changes:
+        raise InputError("the two results have no figure in common; compare runs of the same job")
+    for change, before, after in judged:
+        repeated = min(before.repeats, after.repeats) >= ENOUGH_REPEATS
+        if interval := change_interval(before, after, RISK / len(judged), 0 if repeated else DRIFT):
+            change.low, change.high = interval
+            if change.low > 0 or change.high < 0:
+                change.verdict = "worse" if (change.low > 0) == (change.metric in LATENCIES) else "better"
+    if any(min(before.repeats, after.repeats) < ENOUGH_REPEATS for _, before, after in judged):
+        notes.append("One or two runs say little of how runs vary; --repeats 3 or more puts that into the intervals.")
+    return changes
+
+
+def _metrics(stages: list[Measured], generates: bool) -> list[str]:
+    """What every stage has. One throughput is enough: the others move with it, and each test widens all intervals."""
+
+    def shared(names: list[str]) -> list[str]:
+        return [name for name in names if all(name in stage.figures for stage in stages)]
+
+    return shared(THROUGHPUTS if generates else THROUGHPUTS[1:])[:1] + shared([*LATENCIES, SUCCESS])

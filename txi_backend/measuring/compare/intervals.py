@@ -1,0 +1,122 @@
+"""Estimates and confidence intervals for figures whose requests are not independent. No I/O.
+
+A stage is cut into consecutive sections, each much longer than the series' memory, and the figure's spread between
+sections gives its variance. Variances are relative to the figure, so an interval is one on a ratio.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from math import exp, inf, log, pi, sqrt, tan
+from statistics import fmean, variance
+
+import numpy as np
+from numpy.typing import NDArray
+
+Values = NDArray[np.float64]
+
+MIN_REQUESTS = 8
+_SECTIONS = (8, 20)
+_MEMORIES_A_SECTION = 6
+_TAIL_REQUESTS = 5
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    variance: float | None = None
+    """Of the value's logarithm; None when the data cannot tell."""
+    freedom: float = inf
+    repeats: int = 1
+
+
+def t_quantile(probability: float, freedom: float) -> float:
+    """Student's t, for a probability over 0.5. With t = sqrt(freedom) tan(a), a's density is a cosine's power."""
+    freedom = min(freedom, 1000.0)
+    angles = np.linspace(0, pi / 2, 4001)
+    mass = np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (freedom - 1))
+    return sqrt(freedom) * tan(np.interp(2 * probability - 1, np.append(0, mass / mass[-1]), angles))
+
+
+def memory(values: Values) -> float:
+    """How many consecutive values are worth one independent value: the integrated autocorrelation time."""
+    # On ranks, so that one stall cannot drown the dependence among the rest.
+    ordered = np.sort(values)
+    ranks = np.searchsorted(ordered, values) + np.searchsorted(ordered, values, side="right")
+    power = np.abs(np.fft.rfft(ranks - ranks.mean(), 2 * len(values))) ** 2
+    covariance = np.fft.irfft(power)[: len(values)]
+    if covariance[0] <= 0:
+        return 1.0
+    return max(1.0, 2 * float(covariance[: np.argmax(covariance <= 0)].sum() / covariance[0]) - 1)
+
+
+def _sections(values: Values) -> tuple[int, float]:
+    """How many to cut, and the factor that makes up for the dependence left between neighbours."""
+    span = memory(values)
+    count = int(np.clip(len(values) / (_MEMORIES_A_SECTION * span), *_SECTIONS))
+    return count, 1 + (span - 1) * count / len(values)
+
+
+def _from_sections(value: float, whole: float, parts: Sequence[float], widening: float) -> Estimate:
+    if whole <= 0:
+        return Estimate(value)
+    # Around the whole's figure and not the parts' mean, so that a short section's bias widens the interval.
+    spread = sum((part / whole - 1) ** 2 for part in parts) / (len(parts) - 1)
+    return Estimate(value, widening * spread / len(parts), len(parts) - 1)
+
+
+def of_series(values: Values, percentile: float | None = None) -> Estimate:
+    """The mean or a percentile of values in the order in which their requests were sent."""
+
+    def figure(part: Values) -> float:
+        return float(part.mean() if percentile is None else np.percentile(part, percentile))
+
+    value = figure(values)
+    if len(values) < max(MIN_REQUESTS, _TAIL_REQUESTS * 100 / (100 - (percentile or 0))):
+        return Estimate(value)
+    count, widening = _sections(values)
+    return _from_sections(value, value, [figure(part) for part in np.array_split(values, count)], widening)
+
+
+def of_throughput(value: float, sent: Values, done: Values, work: Values) -> Estimate:
+    """Sections are slices of time. A request's work is spread over its life, so that replies in waves add no noise."""
+    if len(sent) < MIN_REQUESTS:
+        return Estimate(value)
+    lives = np.maximum(done - sent, 1e-9)
+    count, widening = _sections(lives)
+    edges = np.linspace(sent.min(), done.max(), count + 1)
+    progress = [float(work @ np.clip((edge - sent) / lives, 0, 1)) for edge in edges]
+    parts = [after - before for before, after in pairwise(progress)]
+    return _from_sections(value, fmean(parts), parts, widening)
+
+
+def pooled(repeats: Sequence[Estimate]) -> Estimate:
+    """The mean of repeats. Where they differ by more than their own noise explains, the excess counts as well."""
+    count, value = len(repeats), fmean(repeat.value for repeat in repeats)
+    if count == 1:
+        return repeats[0]
+    if value <= 0:
+        return Estimate(value, repeats=count)
+    between = variance([repeat.value / value for repeat in repeats])
+    known = [repeat.variance for repeat in repeats if repeat.variance is not None]
+    if len(known) < count:
+        return Estimate(value, between / count, count - 1, count)
+    within = fmean(known)
+    parts = [(within, sum(repeat.freedom for repeat in repeats)), (max(0.0, between - within), count - 1)]
+    return Estimate(value, max(between, within) / count, _freedom(parts), count)
+
+
+def _freedom(parts: Sequence[tuple[float, float]]) -> float:
+    """Welch and Satterthwaite's degrees of freedom for a sum of variances."""
+    doubt = sum(part**2 / freedom for part, freedom in parts)
+    return sum(part for part, _ in parts) ** 2 / doubt if doubt else inf
+
+
+def change_interval(a: Estimate, b: Estimate, risk: float, at_least: float = 0.0) -> tuple[float, float] | None:
+    """Bounds on `b / a - 1` that miss it with probability `risk`, and reach `at_least` either way."""
+    if a.variance is None or b.variance is None or min(a.value, b.value) <= 0:
+        return None
+    freedom = _freedom([(a.variance, a.freedom), (b.variance, b.freedom)])
+    reach = max(t_quantile(1 - risk / 2, freedom) * sqrt(a.variance + b.variance), log(1 + at_least))
+    ratio = b.value / a.value
+    return (ratio * exp(-reach) - 1, ratio * exp(reach) - 1) if reach < log(1000) else None

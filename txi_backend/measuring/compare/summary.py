@@ -1,0 +1,46 @@
+"""A comparison in words and tables."""
+
+from itertools import groupby
+
+from txi_backend.measuring.compare.changes import RISK, Change, Comparison
+from txi_backend.measuring.reports.tables import LATENCIES, Table
+from txi_backend.measuring.reports.wording import DASH, Verdict, load_phrase, number, setting
+
+
+def metric_label(metric: str) -> str:
+    group, _, part = metric.partition(".")
+    if group in LATENCIES:
+        return f"{LATENCIES[group]} {part} (ms)"
+    return (part or group).replace("_per_s", "/s").replace("_", " ").capitalize()
+
+
+def _percent(share: float | None) -> str:
+    return DASH if share is None else f"{share:+.1%}"
+
+
+def _row(change: Change) -> list[str]:
+    values = ["yes", "no"] if change.metric == "valid" else [number(change.a), number(change.b)]
+    interval = DASH if change.low is None else f"{_percent(change.low)} to {_percent(change.high)}"
+    return [metric_label(change.metric), *values, _percent(change.change), interval, change.verdict]
+
+
+def comparison_tables(comparison: Comparison) -> list[Table]:
+    rows = [[found.setting, setting(found.a), setting(found.b)] for found in comparison.differences]
+    tables = [Table("What differs in the set-ups", ["Setting", "A", "B"], rows, text_columns=3)] if rows else []
+    header = ["Figure", "A", "B", "Change", "Interval", "Verdict"]
+    for load, changes in groupby(comparison.changes, lambda change: change.load):
+        tables.append(Table(f"At {load_phrase(load)}", header, [_row(change) for change in changes]))
+    return tables
+
+
+def comparison_verdict(comparison: Comparison) -> Verdict:
+    verdicts = [change.verdict for change in comparison.changes]
+    counts = ", ".join(f"{verdicts.count(name)} {name}" for name in ("worse", "better", "inconclusive"))
+    detail = f"Figures: {counts}. The intervals hold together with {1 - RISK:.0%} confidence."
+    if comparison.verdict == "worse":
+        return Verdict("bad", "B is worse in part" if "better" in verdicts else "B is worse", detail)
+    if comparison.verdict == "better":
+        return Verdict("good", "B is better", detail)
+    if all(change.low is None for change in comparison.changes):
+        detail = "No figure has an interval: that takes valid stages with more requests, or repeats."
+    return Verdict("warn", "Inconclusive", detail)

@@ -1,0 +1,133 @@
+"""Runs as text for other programs: Markdown, CSV, JSON, and the layouts of two other benchmarks."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from txi_backend.config.secrets import mask_tree
+from txi_backend.errors import InputError
+from txi_backend.measuring.reports import tables, wording
+from txi_backend.measuring.reports.folder import load_report, repeat_command
+from txi_backend.measuring.reports.layouts import optimum_results, vllm_results
+from txi_backend.measuring.reports.ranking import conclusion, rank
+from txi_backend.measuring.results import Report, Requests, Resources, Stats, Throughput, Tokens
+
+Runs = Sequence[tuple[Path, Report]]
+
+# What Markdown reads as syntax, and what GitHub turns into links, formulas or emoji.
+_SYNTAX = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|^[-+#=](?=.)|(?<=\d)[.)](?= |$)|:(?=\S)|(?<=www)\.")
+_ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;", "@": "@&#8203;"}
+
+_GROUPS: dict[str, type[msgspec.Struct]] = {
+    "requests": Requests,
+    "tokens": Tokens,
+    "throughput": Throughput,
+    **dict.fromkeys([*tables.LATENCIES, "send_lag_ms"], Stats),
+    "resources": Resources,
+}
+
+
+def export(format: str, folders: Sequence[Path]) -> str:
+    """The saved runs in one of `FORMATS`. The three JSON formats hold one object a line."""
+    if format not in FORMATS:
+        raise InputError(f"{format!r} is not an export format; choose from {', '.join(FORMATS)}")
+    return FORMATS[format]([(folder, load_report(folder)) for folder in folders])
+
+
+def _json_lines(objects: Iterable[dict[str, Any]]) -> str:
+    lines = [msgspec.json.encode(value).decode() + "\n" for value in objects]
+    if not lines:
+        raise InputError("no stage was measured, so there is nothing to export; `txi report` shows why")
+    return "".join(lines)
+
+
+def _text(text: str) -> str:
+    line = " ".join(wording.printable(text).split())
+    return _SYNTAX.sub(r"\\\g<0>", line).translate(str.maketrans(_ENTITIES))
+
+
+def _code(text: str) -> str:
+    text = wording.printable(text)
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence}sh\n{text}\n{fence}"
+
+
+def _markdown_table(table: tables.Table) -> str:
+    rule = [":--" if index < table.text_columns else "--:" for index in range(len(table.header))]
+    header = [heading.replace("\n/", "/") for heading in table.header]
+    rows = [list(map(_text, header)), rule, *(list(map(_text, row)) for row in table.rows)]
+    return f"**{_text(table.title)}**\n\n" + "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _markdown_verdict(verdict: wording.Verdict) -> str:
+    return f"**{_text(verdict.headline)}** - {_text(verdict.detail)}"
+
+
+def _bullets(label: str, lines: Iterable[str]) -> str:
+    return "\n".join(f"- {label}{_text(line)}" for line in lines)
+
+
+def _markdown(runs: Runs) -> str:
+    blocks, reports = [], [report for _, report in runs]
+    if len(runs) > 1:
+        ranking = rank(reports)
+        blocks.append(f"## {len(runs)} runs")
+        for group in ranking.groups:
+            blocks += [_markdown_verdict(conclusion(group)), _markdown_table(tables.ranking_table(group))]
+        blocks.append(_bullets("Not ranked: ", (f"{label}: {why}" for label, why in ranking.unranked)))
+        blocks.append(_bullets("Note: ", ranking.notes))
+    for label, (folder, report) in zip(wording.run_labels(reports), runs, strict=True):
+        blocks += [f"### {_text(label)}"] if len(runs) > 1 else []
+        blocks.append(_text(wording.title(report)) if len(runs) > 1 else f"## {_text(wording.title(report))}")
+        blocks += [_markdown_verdict(wording.verdict(report)), _bullets("Warning: ", wording.warnings(report))]
+        blocks += map(_markdown_table, tables.report_tables(report))
+        blocks += [_bullets("", tables.footnotes(report)), _code(repeat_command(folder))]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet runs text that opens like a formula, even inside quotes; an apostrophe keeps it text."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if not isinstance(value, str):
+        return value
+    text = " ".join(wording.printable(value).split())
+    return f"'{text}" if text.startswith(tuple("=+-@\uff1d\uff0b\uff0d\uff20")) else text
+
+
+def _csv(runs: Runs) -> str:
+    reports = [report for _, report in runs]
+    varied = list(dict.fromkeys(name for report in reports for name in report.variant))
+    figures = ["load.concurrency", "load.rate", "repeat", "duration_s", "goodput_per_s"]
+    figures += [f"{group}.{name}" for group, kind in _GROUPS.items() for name in kind.__struct_fields__]
+    header = ["run", "model", "engine", "job", *varied, "error", "stage", "valid", "slo_met", "warnings", *figures]
+    # A varied setting may share its name with a figure, as `load.rate` does.
+    header[4 : 4 + len(varied)] = [f"variant.{name}" for name in varied]
+    rows: list[list[Any]] = [header]
+    for label, report in zip(wording.run_labels(reports), reports, strict=True):
+        run: list[Any] = [label, wording.model_name(report), report.server.engine, report.server.job]
+        run += [wording.setting(report.variant[name]) if name in report.variant else None for name in varied]
+        run.append(report.error)
+        for index, stage in enumerate(report.stages):
+            met = all(check.met for check in stage.slo) if stage.slo else None
+            codes = " ".join(dict.fromkeys(notice.code for notice in report.warnings + stage.warnings))
+            rows.append([*run, index, stage.valid, met, codes, *(tables.figure(stage, name) for name in figures)])
+        if not report.stages:
+            rows.append(run + [None] * (len(header) - len(run)))
+    out = io.StringIO()
+    csv.writer(out, lineterminator="\n").writerows([_cell(value) for value in row] for row in rows)
+    return out.getvalue()
+
+
+FORMATS: dict[str, Callable[[Runs], str]] = {
+    "markdown": _markdown,
+    "csv": _csv,
+    "json": lambda runs: _json_lines(mask_tree(report.to_dict()) for _, report in runs),
+    "optimum": lambda runs: _json_lines(result for run in runs for result in optimum_results(*run)),
+    "vllm": lambda runs: _json_lines(result for run in runs for result in vllm_results(*run)),
+}

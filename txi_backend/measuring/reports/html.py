@@ -1,0 +1,175 @@
+"""One self-contained page for a run or a matrix.
+
+It is written after every run, so plotly's Python package, which is slow to import, only lends its script.
+"""
+
+import os
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from jinja2 import Environment, StrictUndefined
+
+from txi_backend.config.run import LoadConfig, WorkloadConfig
+from txi_backend.config.secrets import mask_tree
+from txi_backend.config.server import ServerConfig
+from txi_backend.errors import InputError, TxiError
+from txi_backend.measuring.records import StageLoad
+from txi_backend.measuring.reports import charts, tables, wording
+from txi_backend.measuring.reports.folder import LOG, load_report, repeat_command, write_atomically
+from txi_backend.measuring.reports.ranking import Ranking, conclusion, rank
+from txi_backend.measuring.results import Report
+
+_ASSETS = Path(__file__).with_name("page")
+_SLICES_A_PAGE = 6000
+_SLICES_A_RUN = 400
+_LOG_BYTES = 16_000
+
+
+def write_page(folders: Sequence[Path], out: Path) -> None:
+    if not folders:
+        raise InputError("there is no run to show; give a folder that `txi bench` wrote")
+    reports = [load_report(folder) for folder in folders]
+    labels = [wording.printable(label) for label in wording.run_labels(reports)]
+    ranking, single = rank(reports), len(reports) == 1
+    data = _chart_data(folders, reports, labels, ranking)
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, finalize=_as_text)
+    body = environment.from_string((_ASSETS / "report.html").read_text(encoding="utf-8")).render(
+        single=single,
+        title=wording.title(reports[0]) if single else _matrix_title(reports),
+        started=min((report.started_at for report in reports if report.started_at), default=""),
+        verdicts=[wording.verdict(reports[0])] if single else _matrix_verdicts(ranking),
+        warnings=wording.warnings(reports[0]) if single else _matrix_warnings(reports, labels, ranking),
+        unranked=[] if single else ranking.unranked,
+        tiles=_tiles(ranking) if single else [],
+        tables=tables.report_tables(reports[0]) if single else list(map(tables.ranking_table, ranking.groups)),
+        runs=[_run(*run) for run in zip(folders, reports, labels, strict=True)],
+        first=ranking.groups[0].entries[0].label if ranking.groups else None,
+        data=data,
+    )
+    # With `<` escaped, no string in the data can close its element or open a comment.
+    encoded = msgspec.json.encode(data).replace(b"<", b"\\u003c")
+    style, script = ((_ASSETS / name).read_bytes() for name in ("report.css", "report.js"))
+    head, _, rest = body.encode().partition(b"</head>")
+    write_atomically(
+        out,
+        *(head, b"<style>", style, b"</style></head>", rest),
+        *(b'<script type="application/json" id="data">', encoded, b"</script>"),
+        *(b"<script>", _plotly(), b"</script><script>", script, b"</script></body></html>\n"),
+    )
+
+
+def _as_text(value: Any) -> Any:
+    return wording.printable(value) if isinstance(value, str) and not hasattr(value, "__html__") else value
+
+
+def _plotly() -> bytes:
+    spec = find_spec("plotly")
+    if spec and spec.origin and (script := Path(spec.origin).parent / "package_data" / "plotly.min.js").is_file():
+        return script.read_bytes()
+    raise TxiError("the page needs plotly's script, which is missing; run `pip install --force-reinstall plotly`")
+
+
+def _chart_data(folders: Sequence[Path], reports: list[Report], labels: list[str], ranking: Ranking) -> dict[str, Any]:
+    best = {id(entry.report): entry.stages[0].load for group in ranking.groups for entry in group.entries}
+    timelines, spreads = [], []
+    for index, (folder, report) in enumerate(zip(folders, reports, strict=True)):
+        binned = charts.bin_stages(folder, report, min(_SLICES_A_RUN, _SLICES_A_PAGE // len(reports)))
+        timelines.append(charts.timeline(folder, report, binned))
+        loads: list[StageLoad] = [best[id(report)]] if id(report) in best else []
+        if len(reports) == 1:
+            loads = sorted({s.load for s in report.stages}, key=lambda load: (load.rate or 0, load.concurrency or 1e9))
+        for load in loads:
+            values = charts.distributions([binned[i] for i in binned if report.stages[i].load == load])
+            spreads += [{"run": index, "load": wording.load_label(load), "values": values}] if values else []
+    jobs: dict[str, list[int]] = {}
+    for index, report in enumerate(reports):
+        if any(stage.requests.ok for stage in report.stages):
+            jobs.setdefault(wording.job(report), []).append(index)
+    return {
+        "labels": labels,
+        "curves": [{"runs": runs, "charts": charts.curves([reports[i] for i in runs])} for runs in jobs.values()],
+        "names": charts.NAMES,
+        "percentiles": charts.PERCENTILES,
+        "distributions": spreads,
+        "timelines": timelines,
+        "startup": charts.startup(reports),
+    }
+
+
+def _matrix_title(reports: list[Report]) -> str:
+    models = list(dict.fromkeys(map(wording.model_name, reports)))
+    return f"{len(reports)} runs of {' and '.join(models) if len(models) < 3 else f'{len(models)} models'}"
+
+
+def _matrix_verdicts(ranking: Ranking) -> list[wording.Verdict]:
+    nothing = wording.Verdict("bad", "Nothing to rank", "No run finished with a valid stage.")
+    return [conclusion(group) for group in ranking.groups] or [nothing]
+
+
+def _matrix_warnings(reports: list[Report], labels: list[str], ranking: Ranking) -> list[str]:
+    runs: dict[str, list[str]] = {}
+    for label, report in zip(labels, reports, strict=True):
+        for warning in wording.warnings(report):
+            runs.setdefault(warning, []).append(label)
+    named = [f"{'Every run' if who == labels else '; '.join(who)}: {warning}" for warning, who in runs.items()]
+    return ranking.notes + named
+
+
+def _tiles(ranking: Ranking) -> list[tuple[str, str, str]]:
+    """A single run's headline figures, at its best load: value, unit and caption."""
+    if not ranking.groups:
+        return []
+    unit, entry = ranking.groups[0].unit, ranking.groups[0].entries[0]
+    tiles = [(wording.number(entry.pace), "", f"{unit} at {wording.load_phrase(entry.stages[0].load)}")]
+    for path, suffix, caption in (
+        ("ttft_ms.p99", "ms", "time to first token, p99"),
+        ("tpot_ms.p50", "ms", "time per output token, p50"),
+        ("latency_ms.p99", "ms", "latency, p99"),
+        ("resources.cost_per_million_tokens", "", "cost of a million tokens"),
+        ("resources.joules_per_token", "J", "energy a token"),
+    ):
+        if (value := tables.mean_figure(entry.stages, path)) is not None:
+            tiles.append((wording.number(value), suffix, caption))
+    return tiles
+
+
+def _run(folder: Path, report: Report, label: str) -> dict[str, Any]:
+    saved = mask_tree(report.to_dict())
+    gpus = [f"{gpu.get('name')} at {gpu.get('pci_address')}" for gpu in saved["server"].pop("devices")]
+    sections = {"Server": {**saved["server"], "GPUs": "\n".join(gpus)}, "Host": saved["host"]}
+    sections["Config"] = _chosen(saved["config"])
+    setup = {
+        name: [(key, wording.setting(value)) for key, value in wording.flatten(tree) if value not in (None, "", [])]
+        for name, tree in sections.items()
+    }
+    return {
+        "label": label,
+        "verdict": wording.verdict(report),
+        "tables": tables.report_tables(report),
+        "footnotes": tables.footnotes(report),
+        "setup": {name: rows for name, rows in setup.items() if rows},
+        "command": repeat_command(folder),
+        "log": _log_tail(folder / LOG),
+    }
+
+
+def _chosen(config: dict[str, Any]) -> dict[str, Any]:
+    """The config without the settings that are at their defaults, which would bury the rest."""
+    chosen = dict(config)
+    for section, kind in ("server", ServerConfig), ("workload", WorkloadConfig), ("load", LoadConfig):
+        defaults = {name: str(field.default) for name, field in kind.model_fields.items()}
+        chosen[section] = {k: v for k, v in (config.get(section) or {}).items() if str(v) != defaults.get(k)}
+    return chosen
+
+
+def _log_tail(path: Path) -> str:
+    if not path.is_file():
+        return ""
+    with path.open("rb") as file:
+        cut = file.seek(max(0, file.seek(0, os.SEEK_END) - _LOG_BYTES))
+        text = file.read().decode(errors="replace")
+    # A line that the cut split could hold the end of a secret, which no mask would know.
+    return text.partition("\n")[2] if cut else text

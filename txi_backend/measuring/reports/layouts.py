@@ -1,0 +1,120 @@
+"""A stage in the result layouts of `vllm bench serve` and optimum-benchmark, for dashboards that read those."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from math import sqrt
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from txi_backend.config.secrets import mask_tree
+from txi_backend.errors import InputError
+from txi_backend.measuring.records import Record
+from txi_backend.measuring.reports import wording
+from txi_backend.measuring.reports.folder import RECORDS
+from txi_backend.measuring.reports.series import Series, Values, series, stage_records
+from txi_backend.measuring.results import Report, Stage
+
+
+def _stages(folder: Path, report: Report) -> Iterator[tuple[Stage, Series, float | None]]:
+    """Each stage that has records, with its columns and the standard deviation of its gaps in milliseconds."""
+    if report.stages and not (folder / RECORDS).is_file():
+        raise InputError(f"{folder} has no {RECORDS}, which this layout needs; export markdown, csv or json instead")
+    for index, records in stage_records(folder, len(report.stages)):
+        yield report.stages[index], *_with_gap_deviation(records)
+
+
+def _with_gap_deviation(records: Iterator[Record]) -> tuple[Series, float | None]:
+    count = total = squares = 0
+
+    def counted() -> Iterator[Record]:
+        nonlocal count, total, squares
+        for record in records:
+            if record.error is None:
+                count += len(record.gaps_us)
+                total += sum(record.gaps_us)
+                squares += sum(gap * gap for gap in record.gaps_us)
+            yield record
+
+    columns = series(counted())
+    return columns, sqrt(count * squares - total**2) / count / 1000 if count else None
+
+
+def vllm_results(folder: Path, report: Report) -> Iterator[dict[str, Any]]:
+    generates, load = wording.job(report) == "generate", report.config.get("load") or {}
+    shapes = {"constant": "inf", "bursty": load.get("burstiness")}
+    for stage, requests, gap_deviation in _stages(folder, report):
+        pace = stage.throughput
+        token_rates = [rate for rate in (pace.input_tokens_per_s, pace.output_tokens_per_s) if rate is not None]
+        result = {
+            "date": report.started_at and datetime.fromisoformat(report.started_at).strftime("%Y%m%d-%H%M%S"),
+            "backend": report.server.engine,
+            "endpoint_type": report.server.engine,
+            "label": wording.run_labels([report])[0] if report.variant else None,
+            "model_id": wording.model_name(report),
+            "tokenizer_id": (report.config.get("workload") or {}).get("tokenizer") or wording.model_name(report),
+            "num_prompts": stage.requests.ok + stage.requests.failed,
+            "request_rate": stage.load.rate or "inf",
+            "burstiness": shapes.get(load.get("arrival", ""), 1.0),
+            "max_concurrency": stage.load.concurrency,
+            "duration": stage.duration_s,
+            "completed": stage.requests.ok,
+            "failed": stage.requests.failed,
+            "total_input_tokens": stage.tokens.input,
+            "request_throughput": pace.requests_per_s,
+            "request_goodput": stage.goodput_per_s,
+            "total_token_throughput": sum(token_rates) if token_rates else None,
+            "max_concurrent_requests": stage.client.peak_in_flight,
+            "txi_valid": stage.valid,
+        }
+        names = {"e2el": "latency_ms"}
+        if generates:
+            result |= {"total_output_tokens": stage.tokens.output, "output_throughput": pace.output_tokens_per_s}
+            names = {"ttft": "ttft_ms", "tpot": "tpot_ms", "itl": "itl_ms", **names}
+        for theirs, ours in names.items():
+            stats = getattr(stage, ours)
+            for prefix in ("mean", "median", "p90", "p95", "p99"):
+                result[f"{prefix}_{theirs}_ms"] = stats and getattr(stats, "p50" if prefix == "median" else prefix)
+            deviation = gap_deviation if theirs == "itl" else stats and float(requests.defined(ours).std())
+            result[f"std_{theirs}_ms"] = deviation
+        yield mask_tree(result)
+
+
+def optimum_results(folder: Path, report: Report) -> Iterator[dict[str, Any]]:
+    startup = report.startup_s
+    loading = [seconds for seconds in (startup.start, startup.ready) if seconds is not None]
+    first = np.array([] if startup.first_request is None else [startup.first_request])
+    for stage, requests, _ in _stages(folder, report):
+        latency, pace = requests.defined("latency_ms") / 1000, stage.throughput
+        result = {"load_model": _call(np.array([sum(loading)] if loading else []))}
+        if wording.job(report) != "generate":
+            yield result | {"first_forward": _call(first), "forward": _call(latency, stage, pace.inputs_per_s)}
+            continue
+        streamed = ~np.isnan(requests.ttft_ms)
+        prefill = requests.ttft_ms[streamed] / 1000
+        decode = requests.latency_ms[streamed] / 1000 - prefill
+        # That tool divides a batch's volume by the mean time of each phase. The batch here is the mean number open.
+        batch = (pace.requests_per_s or 0) * latency.mean() if len(latency) else 0
+        decoded = np.nansum(requests.output_tokens[streamed] - 1)
+        yield result | {
+            "first_generate": _call(first),
+            "generate": _call(latency, stage, pace.requests_per_s),
+            "prefill": _call(prefill, stage, batch / prefill.mean() if prefill.any() else None),
+            "decode": _call(decode, stage, batch * decoded / decode.sum() if decode.any() else None, "tokens/s"),
+        }
+
+
+def _call(seconds: Values, stage: Stage | None = None, pace: float | None = None, unit: str = "samples/s") -> Any:
+    latency = memory = None
+    if len(seconds):
+        mean, deviation = float(seconds.mean()), float(seconds.std())
+        latency = {"unit": "s", "values": seconds.tolist(), "count": len(seconds), "total": float(seconds.sum())}
+        latency |= {"mean": mean, **{f"p{p}": float(np.percentile(seconds, p)) for p in (50, 90, 95, 99)}}
+        latency |= {"stdev": deviation, "stdev_": 100 * deviation / mean if mean else 0.0}
+    if stage and any(peaks := (stage.resources.peak_server_memory_bytes, stage.resources.peak_gpu_memory_bytes)):
+        ram, vram = (None if peak is None else peak / 1e6 for peak in peaks)
+        memory = {"unit": "MB", "max_ram": ram, "max_global_vram": vram}
+        memory |= dict.fromkeys(["max_process_vram", "max_reserved", "max_allocated"])
+    throughput = None if pace is None else {"unit": unit, "value": float(pace)}
+    return {"memory": memory, "latency": latency, "throughput": throughput, "energy": None, "efficiency": None}

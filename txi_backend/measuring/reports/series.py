@@ -1,0 +1,65 @@
+"""A stage's records as columns, for what needs every value and not only the summary."""
+
+from array import array
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from math import nan
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from txi_backend.measuring.metrics import read_records
+from txi_backend.measuring.records import Record
+from txi_backend.measuring.reports.folder import RECORDS
+
+Values = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Series:
+    """A value a request, in the order sent; NaN where it is undefined. Cancelled requests are left out."""
+
+    sent_s: Values
+    succeeded: Values
+    ttft_ms: Values
+    tpot_ms: Values
+    latency_ms: Values
+    inputs: Values
+    output_tokens: Values
+
+    def defined(self, name: str) -> Values:
+        values: Values = getattr(self, name)
+        return values[~np.isnan(values)]
+
+
+def latencies_ms(record: Record) -> tuple[float, float, float]:
+    """TTFT, TPOT and latency; NaN where undefined, as for every failed request."""
+    sent, first, last, tokens = record.sent_s, record.first_token_s, record.last_token_s, record.output_tokens or 0
+    if record.error is not None or sent is None:
+        return nan, nan, nan
+    ttft = nan if first is None else first - sent
+    tpot = (
+        (last - first) / (tokens - 1) if first is not None and last is not None and last > first and tokens > 1 else nan
+    )
+    return ttft * 1000, tpot * 1000, (record.done_s - sent) * 1000
+
+
+def series(records: Iterable[Record]) -> Series:
+    cells = array("d")
+    for record in records:
+        if record.error != "cancelled":
+            sent = record.due_s if record.sent_s is None else record.sent_s
+            tokens = nan if record.output_tokens is None else record.output_tokens
+            cells.extend((sent, record.error is None, *latencies_ms(record), record.inputs, tokens))
+    rows = np.asarray(cells).reshape(-1, 7)
+    return Series(*rows[np.argsort(rows[:, 0], kind="stable")].T)
+
+
+def stage_records(folder: Path, stages: int) -> Iterator[tuple[int, Iterator[Record]]]:
+    """Each stage's records in one pass. A stage that was under way at a crash is in no report, and is left out."""
+    if (folder / RECORDS).is_file():
+        for index, records in groupby(read_records(folder / RECORDS), lambda record: record.stage):
+            if 0 <= index < stages:
+                yield index, records
