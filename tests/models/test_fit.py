@@ -135,6 +135,8 @@ def test_counts_equal_those_of_transformers_for_every_architecture(transformers,
     loaders = ["AutoModel", "AutoModelForCausalLM", "AutoModelForSequenceClassification"]
     if kind == "t5":
         loaders = ["AutoModelForSeq2SeqLM", "AutoModelForTextEncoding"]
+    elif kind == "granite":
+        loaders.pop()
     elif "bert" in kind or kind == "mpnet":
         loaders[1] = "AutoModelForMaskedLM"
     sizes = {"num_hidden_layers": 4} | ({"num_experts_per_tok": 2} if "deepseek" in kind else {})

@@ -149,3 +149,4 @@ def test_real_mergekit_gives_the_weighted_mean(folder, fetch):
     for name, values in merged.items():
         np.testing.assert_allclose(values, 0.25 * a[name] + 0.75 * b[name], atol=1e-6)
     assert "tokenizer.json" in model.files
+    assert (model.path / file).stat().st_mode == (model.path / "config.json").stat().st_mode

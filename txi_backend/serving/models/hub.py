@@ -4,7 +4,6 @@ huggingface_hub has calls without a timeout, and lets the environment stretch th
 runs on a daemon thread, and the caller's thread keeps the deadline and takes Ctrl-C.
 """
 
-import io
 import os
 import re
 import threading
@@ -216,7 +215,7 @@ def _counter(report: Callable[[int], None], abandoned: threading.Event) -> type[
 
     class Silent(tqdm):
         def __init__(self, **options: Any) -> None:
-            super().__init__(**{**options, "disable": True, "file": io.StringIO()})
+            super().__init__(**{**options, "disable": True})  # type: ignore[no-untyped-call]
 
         def update(self, n: float | None = 1) -> None:
             if abandoned.is_set():

@@ -94,6 +94,9 @@ def run_merge(config: ServerConfig, path: Path, model: ModelInfo, reporter: Repo
             programs.run(command, Path(work), DEADLINE_S, f"Merging {path}", remedy)
         if not (folder / "config.json").is_file() or not has_weights(file.name for file in folder.iterdir()):
             raise InputError(f"{program} ended without writing a model for {path}. Run it yourself to see why.")
+        # safetensors writes for the owner alone, and a container may run as another user.
+        for weights in folder.glob("*.safetensors"):
+            shutil.copymode(folder / "config.json", weights)
         # mergekit leaves out what says how to stop and how to pool.
         for file in recipe.base.files:
             if re.match(r"generation_config|modules\.json|.*sentence_|\d+_", file) and not (folder / file).exists():
