@@ -2,13 +2,14 @@
 
 import os
 import pathlib
-import runpy
 import signal
 import socket
 import subprocess
 import sys
 import threading
 import time
+
+import scripted
 
 fault, key = os.environ.get("FAULT", ""), os.environ.get("API_KEY", "")
 port = int(sys.argv[sys.argv.index("--port") + 1])
@@ -50,5 +51,17 @@ elif fault == "mortal":  # Dies when the test makes the file that DIE names.
 
     threading.Thread(target=die, daemon=True).start()
 
-sys.argv += ["--api-key", key, *os.environ.get("SCRIPTED", "").split()]
-runpy.run_path(str(pathlib.Path(__file__).resolve().with_name("scripted.py")), run_name="__main__")
+
+class Counting(scripted.Scripted):
+    """Its /metrics has TGI's request counter, which the idle timeout reads."""
+
+    def __init__(self, **settings):
+        super().__init__(script_get=self.count, **settings)
+
+    def count(self, call):
+        return [scripted.response(b"tgi_request_count %d\n" % len(self.calls))] if call.path == "/metrics" else None
+
+
+scripted.Scripted = Counting
+sys.argv += os.environ.get("SCRIPTED", "").split()
+scripted.main()

@@ -14,7 +14,11 @@ if TYPE_CHECKING:
 
 Resume = Annotated[bool, typer.Option("--resume", help="Go on with an interrupted run of the same command.")]
 Parallel = Annotated[int, typer.Option(min=1, metavar="N", help="On Kubernetes, servers of a matrix at once.")]
-_NAMING = ("server.engine", "server.quantize", "server.dtype", "server.num_shard", "server.device_ids", "workload.dataset", "workload.input_tokens", "workload.output_tokens", "workload.batch_size", "load.concurrency", "load.rate")  # fmt: skip
+_NAMING = {
+    *(f"server.{key}" for key in ("engine", "quantize", "dtype", "num_shard", "device_ids")),
+    *(f"workload.{key}" for key in ("dataset", "input_tokens", "output_tokens", "batch_size")),
+    *(f"load.{key}" for key in ("concurrency", "rate")),
+}
 
 
 @with_flags(*SERVER, *RUNNING, *WORKLOAD, *LOAD)

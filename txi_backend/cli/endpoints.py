@@ -70,26 +70,23 @@ def _time_limit(flag: str, text: str) -> float | None:
 
 
 def _example(target: Target, key_path: Path | None) -> str:
-    native = target.dialect != "openai"
-    route, body = {
-        "generate": ("/generate", {"inputs": "Once upon a time", "parameters": {"max_new_tokens": 20}})
-        if native
-        else ("/v1/completions", {"model": target.model, "prompt": "Once upon a time", "max_tokens": 20}),
-        "embed": ("/embed", {"inputs": "Hello"})
-        if native
-        else ("/v1/embeddings", {"model": target.model, "input": "Hello"}),
-        "rerank": ("/rerank", {"query": "What is a cat?", "texts": ["A small animal.", "A city."]})
-        if native
-        else (
-            "/v1/rerank",
-            {"model": target.model, "query": "What is a cat?", "documents": ["A small animal.", "A city."]},
-        ),
-        "classify": ("/predict", {"inputs": "I like it."})
-        if native
-        else ("/classify", {"model": target.model, "input": "I like it."}),
-    }[target.job]
+    story, question, answers = "Once upon a time", "What is a cat?", ["A small animal.", "A city."]
+    native: dict[str, tuple[str, dict[str, Any]]] = {
+        "generate": ("/generate", {"inputs": story, "parameters": {"max_new_tokens": 20}}),
+        "embed": ("/embed", {"inputs": story}),
+        "rerank": ("/rerank", {"query": question, "texts": answers}),
+        "classify": ("/predict", {"inputs": story}),
+    }
+    openai: dict[str, tuple[str, dict[str, Any]]] = {
+        "generate": ("/v1/completions", {"model": target.model, "prompt": story, "max_tokens": 20}),
+        "embed": ("/v1/embeddings", {"model": target.model, "input": story}),
+        "rerank": ("/v1/rerank", {"model": target.model, "query": question, "documents": answers}),
+        "classify": ("/classify", {"model": target.model, "input": story}),
+    }
+    route, body = (openai if target.dialect == "openai" else native)[target.job]
+    words = ["curl", target.url + route, "-H", "Content-Type: application/json", "-d", json.dumps(body)]
     key = f' -H "Authorization: Bearer $(cat {shlex.quote(str(key_path))})"' if key_path else ""
-    return f"curl {shlex.quote(target.url + route)} -H 'Content-Type: application/json'{key} -d {shlex.quote(json.dumps(body))}"
+    return shlex.join(words) + key
 
 
 def _row(server: "Server", state: str) -> dict[str, Any]:
@@ -112,7 +109,7 @@ def ps(
     all_users: Annotated[bool, typer.Option("--all-users", help="Show other users' containers too.")] = False,
     as_json: Json = False,
 ) -> None:
-    """List your endpoints, and the servers of commands that are running."""
+    """List your endpoints."""
     from txi_backend.serving.endpoints import list_endpoints, state_of
 
     servers = list_endpoints(all_users=all_users)
@@ -173,9 +170,9 @@ def down(
 
 @with_flags(*SERVER)
 def run(given: Given, context: typer.Context, out: Out = None, as_json: Json = False) -> None:
-    """Keep an endpoint up while a command runs: txi run MODEL -- COMMAND...
+    """Keep an endpoint up while a command runs.
 
-    COMMAND gets TXI_URL and OPENAI_BASE_URL, and txi exits as it does.
+    Write it as: txi run MODEL -- COMMAND... COMMAND gets TXI_URL and OPENAI_BASE_URL, and txi exits as it does.
     """
     from txi_backend.api.command import check_command, run_command
     from txi_backend.api.connection import connected

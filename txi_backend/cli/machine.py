@@ -18,7 +18,7 @@ def doctor(
     host_root: Annotated[Path, typer.Option(metavar="DIR", help="Where /sys and /dev are read.")] = Path("/"),
     as_json: Json = False,
 ) -> None:
-    """Check GPUs, the container engine, disk and token, and say what to fix."""
+    """Check this machine, and say what to fix."""
     from txi_backend.serving.devices.selection import describe, gpu_json
     from txi_backend.serving.doctor import examine
 

@@ -47,16 +47,15 @@ def expand(tree: Tree, notices: tuple[Notice, ...] = ()) -> list[Variant]:
     axes = dict(_axes(tree.get("matrix") or {}))
     if (count := math.prod(map(len, axes.values()))) > MOST_VARIANTS:
         raise InputError(f"the matrix has {count:,} variants, and the limit is {MOST_VARIANTS:,}; split it")
+    if not all(isinstance(case, dict) for case in axes.get("cases", ())):
+        raise InputError("matrix.cases lists settings that vary together, like `[{load.rate: 1, load.requests: 9}]`")
+    unset = dict.fromkeys(str(name) for case in axes.get("cases", ()) for name in case)
     variants: list[Variant] = []
     for values in itertools.product(*axes.values()):
         settings = dict(zip(axes, values, strict=True))
-        if not isinstance(case := settings.pop("cases", {}), dict):
-            raise InputError(
-                "matrix.cases lists settings that vary together, like `[{load.rate: 1, load.requests: 9}]`"
-            )
-        settings = {str(name): value for name, value in case.items()} | settings
+        settings = {str(name): value for name, value in settings.pop("cases", {}).items()} | settings
         shown = mask_tree({name: {name.rpartition(".")[2]: value} for name, value in settings.items()})
-        shown = {name: next(iter(masked.values())) for name, masked in shown.items()}
+        shown = unset | {name: next(iter(masked.values())) for name, masked in shown.items()}
         try:
             run = RunConfig(**_lifted(overlaid(base, settings)))
         except InputError as error:

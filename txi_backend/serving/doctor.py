@@ -35,6 +35,7 @@ def examine(host_root: Path) -> tuple[Inventory, list[Finding]]:
         findings.append(
             Finding("gpus", "ok", f"{len(inventory.gpus)} found" if inventory.gpus else "none; the CPU is used")
         )
+    findings += [Finding("gpus", "warn", note) for note in inventory.notes]
     try:
         findings += _containers(inventory)
     except LaunchError as error:

@@ -35,9 +35,10 @@ def wait_until_healthy(server: Server, timeout_s: float, reporter: Reporter) -> 
                 raise died(server, ended, f"after {waited:.0f} s, before {server.lease.health_path} answered")
             reporter.progress(f"Waiting for {server.lease.engine}", waited, None)
         if waited >= timeout_s:
+            lease = server.lease
             raise failure(
                 server,
-                f"{server.lease.engine} was not healthy within {timeout_s:g} s ({server.lease.health_path}: {answer}).\n"
+                f"{lease.engine} was not healthy within {timeout_s:g} s ({lease.health_path}: {answer}).\n"
                 "  If the log shows it still loading, allow more time with --startup-timeout.",
             )
         time.sleep(min(0.01 + waited / 200, 0.1))

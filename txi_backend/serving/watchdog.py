@@ -37,7 +37,7 @@ _kept: list[subprocess.Popen[bytes]] = []
 
 @contextmanager
 def watching(runtime: str, lease: "Lease") -> Iterator[Callable[[str], None]]:
-    """Gives a function that tells the watchdog of a step. Leaving without KEEP or REMOVED makes it remove the server."""
+    """Gives a function that tells the watchdog of a step. Without KEEP or REMOVED, leaving has it remove the server."""
     orders = {
         "runtime": runtime,
         "token": lease.token,

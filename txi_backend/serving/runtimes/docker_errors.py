@@ -18,7 +18,7 @@ _ADVICE = {
         f"Docker cannot hand over NVIDIA GPUs. {_TOOLKIT}"
     ),
     r"nvidia-container-cli": "The toolkit cannot reach the NVIDIA driver. Check that `nvidia-smi` works on the host.",
-    r"gathering device information|not a device node": "A device node is missing on the daemon's host. Run `txi doctor`.",
+    r"gathering device information|not a device node": "The daemon's host lacks that device node. Run `txi doctor`.",
     r"port is already allocated|address already in use": "That port is taken. Pick another, or leave `ports` unset.",
     r"cannot assign requested address": "The host has no such address. Check --host or `ports`.",
     r"name .* is already in use": "An endpoint of this name exists. See `txi ps`, or pass --replace.",
