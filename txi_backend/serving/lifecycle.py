@@ -1,6 +1,7 @@
 """One server's life: plan, fetch, start, wait, and remove whatever happens."""
 
 import ipaddress
+import os
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -85,7 +86,7 @@ def launched(
             fetch_model(config, launch.model, reporter)
         make_workspace(launch)
 
-        lease, kept = new_lease(launch, terms), False
+        lease, kept, owner = new_lease(launch, terms), False, os.getpid()
         tell = stack.enter_context(watchdog.watching(runtime.name, lease))
         made: list[Server] = []
 
@@ -96,7 +97,7 @@ def launched(
 
         @stack.callback
         def clean_up() -> None:
-            if not kept:
+            if not kept and os.getpid() == owner:  # A forked child that exits leaves its parent's server alone.
                 for server in made or runtime.servers(lease.token):
                     remove(server)
                     tell(watchdog.REMOVED)
