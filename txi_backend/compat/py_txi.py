@@ -1,4 +1,4 @@
-"""py-txi's classes on txi's launcher: write `from txi_backend.compat.py_txi import ...` for `from py_txi import ...`."""
+"""py-txi's classes on txi's launcher. A script imports this module in place of `py_txi`."""
 
 import os
 import shutil
@@ -88,7 +88,7 @@ class InferenceServer:
         self.config = config
         with ExitStack() as stack:
             self._server = stack.enter_context(serve(server_config(config, **settings)))
-            self._end = weakref.finalize(self, _end, stack.pop_all(), os.getpid())
+            self._end = weakref.finalize(self, stack.pop_all().close)
         self.url = self._server.url
 
     @property
@@ -106,16 +106,6 @@ class InferenceServer:
 
     def __exit__(self, *error: object) -> None:
         self.close()
-
-
-def _end(stack: ExitStack, owner: int) -> None:
-    if os.getpid() == owner:  # A forked child must leave its parent's server alone.
-        stack.close()
-    else:
-        _inherited.append(stack)  # Collecting it would close it too.
-
-
-_inherited: list[ExitStack] = []
 
 
 class TGI(InferenceServer):

@@ -54,24 +54,23 @@ def read_config(path: Path, settings: Mapping[str, Any]) -> Reading:
             idle += unused
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+    tree = _as_tree(runs, path, attached=bool(ours.keys() & {"server.url", "server.name"}))
     message = f"These keys of {path.name} have no meaning in txi, and were left out: {', '.join(dict.fromkeys(idle))}."
-    return Reading(_as_tree(runs, path), ours, (Notice("ignored_keys", message),) if idle else ())
+    return Reading(tree, ours, (Notice("ignored_keys", message),) if idle else ())
 
 
 def _without_displaced(run: dict[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
     displaced = {name for given, value in settings.items() if value is not None for name in _DISPLACED.get(given, ())}
     if settings.get("server.device") == "cpu":
         displaced.update(_GPUS)
-    if settings.keys() & {"server.url", "server.name"}:
-        displaced.update(name for name in run if name.startswith("server.") and name != "server.task")
     return {name: value for name, value in run.items() if name not in displaced and name not in settings}
 
 
-def _as_tree(runs: list[dict[str, Any]], path: Path) -> Tree:
+def _as_tree(runs: list[dict[str, Any]], path: Path, *, attached: bool) -> Tree:
     """What the runs share, and the rest as a matrix. It has cases since one swept key can move several of ours."""
     trees = [own_format(overlaid({}, run), path) for run in runs]
     runs = [{f"{part}.{key}": value for part in tree for key, value in tree[part].items()} for tree in trees]
-    names = dict.fromkeys(name for run in runs for name in run)
+    names = dict.fromkeys(name for run in runs for name in run if not (attached and name.startswith("server.")))
     varied = [name for name in names if any(run.get(name) != runs[0].get(name) for run in runs)]
     tree = overlaid({}, {name: value for name, value in runs[0].items() if name not in varied})
     if varied:
