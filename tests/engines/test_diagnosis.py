@@ -53,7 +53,7 @@ def test_a_quoted_line_holds_no_token_even_where_it_is_cut():
     ("of", "line"),
     [
         (EMBEDDER, "WARN Could not find a compatible CUDA device on host\nWARN Using CPU instead"),
-        (LLM, "INFO Detected system cpu"),
+        (LLM, "WARN Cannot determine GPU compute capability: RuntimeError: Found no NVIDIA driver on your system."),
         (GGUF, "warning: no usable GPU found, --gpu-layers option will be ignored"),
     ],
 )

@@ -162,8 +162,9 @@ _SIGNS = (
 )
 
 _ON_THE_CPU = re.compile(
-    r"Using CPU instead|Detected system cpu|no usable GPU found|failed to initialize (CUDA|ROCm)"
+    r"Using CPU instead|no usable GPU found|failed to initialize (CUDA|ROCm)"
     r"|offloaded 0/\d+ layers|detected platform cpu|device_config=cpu"
+    r"|Cannot determine GPU compute capability: .*(no NVIDIA driver|No (CUDA|HIP) GPUs|not compiled with CUDA)"
 )
 
 
