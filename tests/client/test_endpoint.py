@@ -219,6 +219,12 @@ def test_https_is_verified(tmp_path, monkeypatch):
         assert Endpoint(detect(server.url)).generate("Hi", max_new_tokens=1) == " the"
 
 
+def test_the_headers_that_reached_a_server_go_with_every_request():
+    with Scripted() as server:
+        Endpoint(detect(server.url, headers={"X-Team": "search"})).generate("Hi", max_new_tokens=1)
+    assert server.calls[-1].headers["x-team"] == "search"
+
+
 def test_an_endpoint_never_shows_its_key():
     assert "a-secret-key" not in repr(Endpoint(Target("http://h", "tgi", "generate", "m", api_key="a-secret-key")))
 

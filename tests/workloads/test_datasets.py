@@ -56,7 +56,7 @@ def test_token_ids_win_over_the_prompt_and_need_their_tokenizer(opened, saved, t
 @pytest.mark.parametrize(
     "row",
     [
-        {"id": "a", "conversations": [turn("human", "Name a fish"), turn("gpt", "A trout"), turn("human", "More")]},
+        {"id": "a", "conversations": [turn(" Human", "Name a fish"), turn("gpt", "A trout"), turn("human", "More")]},
         {"conversations": [*HI, {"role": "assistant", "content": "A trout"}]},
         {"messages": [*HI, {"role": "assistant", "content": [{"type": "text", "text": "A trout"}]}]},
     ],
@@ -84,6 +84,13 @@ def test_w8_odd_conversations_are_skipped_or_repaired_and_counted(opened, saved)
     assert [prompt.messages for prompt in workload.take(workload.size)] == [HI]
     assert "2 with no input; 1 with no user turn" in messages(workload)["rows_skipped"]
     assert "1 opened with the model's turn" in messages(workload)["rows_repaired"]
+
+
+def test_w8_a_row_of_totals_and_an_empty_length_are_counted(opened, saved):
+    workload = opened(dataset=saved("prompt,output_tokens\na,8\nb,n/a\nTotal,8\n"))
+    assert [prompt.output_tokens for prompt in workload.take(workload.size)] == [8, 64]
+    assert "1 with a spreadsheet's totals" in messages(workload)["rows_skipped"]
+    assert "1 had an empty output length" in messages(workload)["rows_repaired"]
 
 
 def test_half_an_emoji_does_not_stop_the_run(opened, saved):

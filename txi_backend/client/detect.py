@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from txi_backend.client.transport import NoAnswer, TimedOut, exchange, request_headers
-from txi_backend.config.secrets import mask, remember
+from txi_backend.config.secrets import is_secret_name, mask, remember
 from txi_backend.config.values import Dialect, Job, Target
 from txi_backend.errors import InputError, LaunchError
 
@@ -69,7 +69,7 @@ def detect(
 
     An OpenAI-style server that does not state its job, when none is given, is sent a request for one token.
     """
-    remember(api_key)
+    remember(api_key, *(value for name, value in headers.items() if is_secret_name(name)))
     url = re.sub(r"/v1(/(chat/completions|completions|embeddings|models|rerank))?$", "", url.rstrip("/"))
     sent = request_headers(api_key, headers)
     server = _Server(url, sent, timeout_s, keyed="authorization" in sent)
@@ -83,7 +83,7 @@ def detect(
             target = _openai(server, model, job, engine)
     except NoAnswer as error:
         raise LaunchError(f"{error}; check the address, and that the server is running") from None
-    return replace(target, api_key=api_key)
+    return replace(target, api_key=api_key, headers=tuple(headers.items()))
 
 
 def _hugging_face(server: _Server, info: dict[str, Any], model: str | None, job: Job | None, launched: bool) -> Target:

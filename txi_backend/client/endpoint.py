@@ -32,10 +32,10 @@ _OVERLOAD_WAITS_S = (0.05, 0.2, 0.8)
 class Endpoint:
     """Each call takes one input or a list, and answers in kind and in order. Threads may share one."""
 
-    def __init__(self, target: Target, timeout_s: float = 300, headers: Mapping[str, str] = {}) -> None:
+    def __init__(self, target: Target, timeout_s: float = 300) -> None:
         remember(target.api_key)
         self.target, self.url, self.timeout_s = target, target.url, timeout_s
-        self._headers = request_headers(target.api_key, headers)
+        self._headers = request_headers(target.api_key, dict(target.headers))
         self._batch = min(target.max_client_batch_size or _BATCH_SIZE, _BATCH_SIZE)
         self._at_once = target.max_concurrent_requests or 1024
         if target.dialect == "tei":  # it counts inputs, not requests

@@ -63,6 +63,8 @@ class Target:
     max_total_tokens: int | None = None
     max_client_batch_size: int | None = None
     max_concurrent_requests: int | None = None
+    headers: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    """The extra headers that it was reached with."""
     chat_only: bool = False
     """It was seen to have a chat route and no completions route."""
 

@@ -23,7 +23,7 @@ Entry = tuple[int, Any]
 
 _HEAD_LINES = 20
 _JSON_START = re.compile(r"""\s*(\{\s*("|'|\}|$)|\[\s*(\{|"|\]\s*$|$))""")
-_BETWEEN_ROWS = re.compile(r"(?:[\s,\[\]\ufeff\x1a]+|(?:#|//)[^\n]*\n)*")
+_BETWEEN_ROWS = re.compile(r"(?:[\s,\[\]\ufeff\x1a]+|(?:#|//)[^\n]*\n|```(?:\w*\n|$))*")
 _OTHER_FILES = {
     b"PAR1": "a Parquet file",
     b"ARROW1": "an Arrow file",
@@ -37,7 +37,9 @@ _OTHER_FILES = {
 
 
 def _as_windows(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
+    """Western text has an accent here and there; a run of high bytes is another code page, which cannot be guessed."""
+    if not isinstance(error, UnicodeDecodeError) or min(error.object[error.start : error.start + 4].ljust(4)) > 127:
+        raise error
     return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
 
 
@@ -52,7 +54,7 @@ def entries(path: Path, is_column: Callable[[str], bool]) -> Iterator[Entry]:
         head = file.read(2**16)
         lines = [line for line in head.split("\n") if line.strip()][:_HEAD_LINES]
         suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-        first = next((line for line in lines if not line.lstrip().startswith(("#", "//"))), "")
+        first = next((line for line in lines if not line.lstrip().startswith(("#", "//", "```"))), "")
         if _JSON_START.match(first):
             yield from _json(path, head, file)
         elif header := _header(head, is_column, suffix in (".csv", ".tsv")):
@@ -85,7 +87,9 @@ def _open(path: Path) -> Iterator[TextIO]:
             yield stack.enter_context(io.TextIOWrapper(raw, encoding, errors))
     except FileNotFoundError:
         raise InputError(f"the dataset {path} does not exist; check the path") from None
-    except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
+    except UnicodeError:
+        raise InputError(f"{path} is damaged, or in an encoding that txi cannot tell; save it as UTF-8") from None
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise InputError(f"{path} is cut short or damaged ({error}); fetch or save it again") from None
     except OSError as error:
         raise InputError(f"cannot read the dataset {path}: {error.strerror}") from None
@@ -106,7 +110,7 @@ def _encoding(path: Path, start: bytes) -> str:
     even, odd = start[::2].count(0), start[1::2].count(0)
     if not kind and max(even, odd) > max(len(start) // 4, 10 * min(even, odd)):
         return "utf-16-be" if even > odd else "utf-16-le"
-    if kind or even or odd:
+    if kind or 20 * len(re.findall(rb"[\x00-\x08\x0e-\x19]", start)) > len(start):
         raise InputError(f"{path} is {kind or 'not text'}; txi reads JSON, JSONL, CSV and text, plain or in gzip")
     return "utf-8-sig"
 
@@ -162,7 +166,7 @@ def _table(path: Path, lines: Iterator[str], header_line: int, delimiter: str) -
             elif any(cells[len(names) :]):
                 problem = f"{len(cells)} cells under {len(names)} columns; put text that holds {delimiter!r} in quotes"
                 raise bad_row(path, line, problem)
-            elif any(cells) and cells != names:  # joined files repeat their header
+            elif any(cells) and cells not in (names, ["```"]):  # joined files repeat their header
                 yield line, Cells(zip(names, chain(cells, [""] * len(names)), strict=False))
             line, size = header_line + reader.line_num, 0
     except csv.Error as error:
@@ -194,7 +198,7 @@ def _json(path: Path, buffer: str, file: TextIO) -> Iterator[Entry]:
             raise
         except ValueError as error:
             # A row that the buffer cuts short fails at the cut, or at the start of the string that is cut.
-            cut = getattr(error, "pos", at) > len(buffer) - 16 or "Unterminated" in str(error) or buffer[at] in "#/"
+            cut = getattr(error, "pos", at) > len(buffer) - 16 or "Unterminated" in str(error) or buffer[at] in "#/`"
             if ended and at == len(buffer):
                 if depth > 0:
                     raise bad_row(path, line, "the file ends inside its array; fetch or save it again") from None

@@ -139,6 +139,10 @@ def _row(line: int, entry: Any, folder: Path, previous_s: float | None) -> Row:
         _attach_images(row, found["images"][1], folder)
     if "output_tokens" in found:
         row.output_tokens = read_count(*found["output_tokens"])
+        if isinstance(entry, Cells) and row.texts in (("Total",), ("TOTAL",)):
+            row.skipped = "with a spreadsheet's totals"
+    elif "output_tokens" in keys and not row.answer:
+        row.repaired = "had an empty output length, and got the default"
     try:
         if "time" in found:
             # BurstGPT counts seconds, as tables usually do; Mooncake and AIPerf count milliseconds.
@@ -227,7 +231,8 @@ def _message(turn: dict[str, Any]) -> dict[str, Any]:
     elif content is not None:
         content = _text("a message's content", content)
     rest = {key: turn[key] for key in ("name", "tool_calls", "tool_call_id") if turn.get(key)}
-    return {"role": _ROLES.get(role.lower(), role.lower()), "content": content, **rest}
+    role = role.strip().lower()
+    return {"role": _ROLES.get(role, role), "content": content, **rest}
 
 
 def _part(part: Any) -> dict[str, Any]:
