@@ -62,6 +62,10 @@ def launched(
     if sweep(runtimes.values(), reporter) and host.inventory.gpus:
         host, runtimes = observe(config)  # The GPUs that those servers held are free now.
     seconds: dict[str, float] = {}
+    if info.source == "merge":  # Its files are only a forecast until it has run; what must fail still fails first.
+        plan(config, host, info, demand)
+        with _timed(seconds, "download"):
+            info = fetch_model(config, info, reporter)
     with ExitStack() as stack:
         claims = stack.enter_context(ExitStack())
         launch, descriptors = claims.enter_context(
@@ -156,4 +160,4 @@ def _with_key(config: ServerConfig) -> ServerConfig:
 def _timed(seconds: dict[str, float], step: str) -> Iterator[None]:
     began = time.monotonic()
     yield
-    seconds[step] = time.monotonic() - began
+    seconds[step] = seconds.get(step, 0) + time.monotonic() - began
