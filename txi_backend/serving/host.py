@@ -26,4 +26,5 @@ def observe(config: ServerConfig) -> tuple[Host, dict[str, Runtime]]:
             with explained("reach the container engine"):
                 daemon = describe(client, gpus=bool(inventory.gpus or config.gpus or config.device_ids))
             runtimes["docker"], arch = DockerRuntime(client), daemon.arch
-    return Host(inventory, arch, daemon, dict(os.environ), cache_dir(), free_port=free_port()), runtimes
+    host = Host(inventory, arch, daemon, dict(os.environ), cache_dir(), free_port=free_port(), spare_port=free_port())
+    return host, runtimes
