@@ -205,6 +205,23 @@ def test_leaving_cancels_a_request_that_does_not_stream(server):
     assert server.metric("tgi_request_success") == done
 
 
+def test_details_seen_on_the_real_tgi(server):
+    tokens = server.post("/tokenize", {"inputs": "Héllo"}).json()
+    assert [(token["text"], token["stop"]) for token in tokens] == [("H", 1), ("é", 3), ("llo", 6)]
+    assert server.post("/v1/completions", {"prompt": ["a"] * 5}).json()["error_type"] == "batch size exceeded"
+    body = {"prompt": "The capital of France is", "max_tokens": 2, "temperature": 0, "stream": True, "stop": ["Par"]}
+    first, last, _ = events(server.post("/v1/completions", body))
+    assert (first["choices"][0]["text"], first["choices"][0]["finish_reason"], "usage" in first) == (
+        " Paris",
+        "",
+        False,
+    )
+    assert last["usage"] == {"prompt_tokens": 5, "completion_tokens": 2, "total_tokens": 7}
+    chat = server.post("/chat_tokenize", {"messages": CHAT}).json()
+    assert chat["templated_text"].endswith("hi<|im_end|>\n<|im_start|>assistant\n")
+    assert chat["tokenize_response"][0] == {"id": 1, "text": "<|im_start|>", "start": 0, "stop": 12}
+
+
 def test_images_are_refused_by_name(server):
     part = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
     reply = server.post("/v1/chat/completions", {"messages": [{"role": "user", "content": [part]}]})

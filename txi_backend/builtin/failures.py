@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-Kind = Literal["validation", "template_error", "empty", "overloaded", "generation", "backend"]
+Kind = Literal["validation", "batch size exceeded", "template_error", "empty", "overloaded", "generation", "backend"]
 
-_STATUS = {"validation": 422, "template_error": 422, "empty": 400, "overloaded": 429, "generation": 424, "backend": 424}
+_STATUS = {"empty": 400, "overloaded": 429, "generation": 424, "backend": 424}
 _PREFIX = {
     "validation": "Input validation error: ",
     "empty": "Input validation error: ",
@@ -18,7 +18,7 @@ class Failure(Exception):
     def __init__(self, kind: Kind, message: str, *, bare: bool = False) -> None:
         super().__init__(message if bare else _PREFIX.get(kind, "") + message)
         self.kind = kind
-        self.status = _STATUS[kind]
+        self.status = _STATUS.get(kind, 422)
 
 
 def require(condition: object, message: str) -> None:

@@ -54,9 +54,9 @@ class Generator:
         prompt = self._vocabulary.tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
         require(text and prompt, "`inputs` cannot be empty")
         require(max(prompt) < self._embedding_count, "`inputs` holds a token that the model does not know")
-        if parameters.truncate:
+        if parameters.truncate is not None:
             require(
-                parameters.truncate <= self.max_input_tokens,
+                0 < parameters.truncate <= self.max_input_tokens,
                 f"`truncate` must be strictly positive and less than {self.max_input_tokens}. "
                 f"Given: {parameters.truncate}",
             )

@@ -12,6 +12,7 @@ from . import tgi, web
 from .failures import Failure, require
 from .flags import version
 from .generator import Generator
+from .offsets import spans
 from .sequence import Parameters, Sequence
 
 
@@ -79,7 +80,14 @@ def routes(generator: Generator) -> list[web.Endpoint]:
     return [
         web.Endpoint("/v1/completions", answer, CompletionRequest, refuse),
         web.Endpoint("/v1/chat/completions", answer, ChatRequest, refuse),
+        web.Endpoint("/chat_tokenize", partial(_chat_tokenize, generator), ChatRequest, refuse),
     ]
+
+
+async def _chat_tokenize(generator: Generator, request: ChatRequest) -> Response:
+    [text] = _prompts(generator, request)
+    encoding = generator.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)
+    return web.reply({"tokenize_response": spans(text, encoding), "templated_text": text})
 
 
 async def _answer(
@@ -101,14 +109,16 @@ async def _answer(
             sequences = prepare()
             async with aclosing(generator.run(sequences)) as steps:
                 async for index, (token, reason) in steps:
-                    text, usage = "" if token.special else token.text, None
                     choice: dict[str, Any] = {"index": index, "logprobs": None}
                     if chat:
-                        choice |= {"delta": {"role": "assistant", "content": text}, "finish_reason": _openai(reason)}
+                        delta = {"role": "assistant", "content": "" if token.special else token.text}
+                        choice |= {"delta": delta, "finish_reason": _openai(reason)}
+                        yield envelope | {"choices": [choice], "usage": None}
                     else:
                         choice |= {"text": token.text, "finish_reason": reason or ""}
-                        usage = _usage([sequences[index]]) if reason else None
-                    yield envelope | {"choices": [choice], "usage": usage}
+                        yield (
+                            envelope | {"choices": [choice]} | ({"usage": _usage([sequences[index]])} if reason else {})
+                        )
             if chat and request.stream_options and request.stream_options.include_usage:
                 yield envelope | {"choices": [], "usage": _usage(sequences)}
         except Failure as failure:
@@ -133,7 +143,8 @@ def _prompts(generator: Generator, request: CompletionRequest | ChatRequest) -> 
         prompts = [request.prompt] if isinstance(request.prompt, str) else request.prompt
         require(prompts, "`prompt` cannot be empty")
         most = generator.max_client_batch_size
-        require(len(prompts) <= most, f"Number of prompts exceeds the maximum allowed batch size of {most}")
+        if len(prompts) > most:
+            raise Failure("batch size exceeded", f"Number of prompts exceeds the maximum allowed batch size of {most}")
         return prompts
 
     require(request.messages, "`messages` cannot be empty")

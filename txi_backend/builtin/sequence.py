@@ -43,7 +43,7 @@ class Parameters(msgspec.Struct):
         return bool(self.do_sample or self.temperature or self.top_k or self.top_p or self.typical_p)
 
     def check(self) -> None:
-        for name in ("max_new_tokens", "temperature", "top_k", "repetition_penalty", "truncate"):
+        for name in ("max_new_tokens", "temperature", "top_k", "repetition_penalty"):
             require((value := getattr(self, name)) is None or value > 0, f"`{name}` must be strictly positive")
         for name in ("top_p", "typical_p"):
             require((value := getattr(self, name)) is None or 0 < value < 1, f"`{name}` must be > 0.0 and < 1.0")
@@ -110,7 +110,7 @@ class Sequence:
             reason = "eos_token"
         piece = self._decode(token_id, last=reason is not None)
         self.text += piece
-        if piece and any(stop in self.text[-len(stop) - len(piece) + 1 :] for stop in self.parameters.stop or ()):
+        if self.text.endswith(tuple(self.parameters.stop or ())):
             reason = "stop_sequence"
         special = token_id in self._vocabulary.special and not piece
         shown = self._vocabulary.tokenizer.id_to_token(token_id) if special else piece

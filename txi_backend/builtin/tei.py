@@ -4,7 +4,6 @@ import base64
 import time
 from collections.abc import Sequence
 from functools import partial
-from itertools import accumulate
 from statistics import fmean
 from typing import Annotated, Any, Literal
 
@@ -16,6 +15,7 @@ from . import web
 from .encoder import Encoder, Input, Job, Vector
 from .failures import Failure, require
 from .flags import version
+from .offsets import spans
 
 Inputs = str | list[str | int | list[int]]
 Dimensions = Annotated[int, msgspec.Meta(ge=0)]
@@ -240,15 +240,10 @@ async def _predict(encoder: Encoder, request: PredictRequest) -> Response:
 async def _tokenize(encoder: Encoder, request: TokenizeRequest) -> Response:
     def tokens(text: str) -> list[dict[str, Any]]:
         encoding = encoder.tokenizer.encode(text, add_special_tokens=request.add_special_tokens)
-        # TEI counts offsets in bytes.
-        at = list(accumulate((len(character.encode()) for character in text), initial=0))
+        marks = zip(spans(text, encoding), encoding.tokens, encoding.special_tokens_mask, strict=True)
         return [
-            {"id": token_id, "text": token, "special": True, "start": None, "stop": None}
-            if special
-            else {"id": token_id, "text": text[start:stop], "special": False, "start": at[start], "stop": at[stop]}
-            for token_id, token, special, (start, stop) in zip(
-                encoding.ids, encoding.tokens, encoding.special_tokens_mask, encoding.offsets, strict=True
-            )
+            span | {"special": bool(special)} | ({"text": token, "start": None, "stop": None} if special else {})
+            for span, token, special in marks
         ]
 
     texts = [request.inputs] if isinstance(request.inputs, str) else request.inputs

@@ -13,6 +13,7 @@ from . import web
 from .failures import Failure, require
 from .flags import version
 from .generator import Generator
+from .offsets import spans
 from .sequence import Parameters, Sequence
 
 NO_IMAGES = "the built-in server takes no images; use TGI or vLLM for them"
@@ -127,10 +128,4 @@ async def _compat(generator: Generator, request: GenerateRequest) -> Response | 
 
 
 async def _tokenize(generator: Generator, request: GenerateRequest) -> Response:
-    encoding = generator.tokenizer.backend_tokenizer.encode(request.inputs)
-    return web.reply(
-        [
-            {"id": token_id, "text": request.inputs[start:stop], "start": start, "stop": stop}
-            for token_id, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True)
-        ]
-    )
+    return web.reply(spans(request.inputs, generator.tokenizer.backend_tokenizer.encode(request.inputs)))
