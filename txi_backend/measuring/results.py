@@ -29,6 +29,9 @@ class Requests(Struct):
 class Tokens(Struct):
     input: int | None = None
     output: int | None = None
+    asked_input: int | None = None
+    asked_output: int | None = None
+    cached: int | None = None
 
 
 class Throughput(Struct):
@@ -63,6 +66,8 @@ class ClientFacts(Struct):
     loop_lag_ms: Stats | None = None
     peak_in_flight: int | None = None
     reused_prompts: int = 0
+    settled: bool | None = None
+    """With `until_stable`, whether the figures settled before the stage's limit."""
 
 
 class Stage(Struct):
@@ -84,6 +89,9 @@ class Stage(Struct):
     goodput_per_s: float | None = None
     resources: Resources = field(default_factory=Resources)
     client: ClientFacts = field(default_factory=ClientFacts)
+    ttft_from_due_ms: Stats | None = None
+    latency_from_due_ms: Stats | None = None
+    """These two count each request's send lag in, as SLOs do."""
 
 
 class ServerFacts(Struct):
