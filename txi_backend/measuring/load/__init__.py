@@ -1,0 +1,1 @@
+"""The load generator: schedules, connections and workers. It writes one raw record a request."""

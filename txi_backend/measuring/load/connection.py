@@ -1,0 +1,222 @@
+"""One keep-alive connection and the request on it. `data_received` runs for every token: keep it short.
+
+The clock is read once a read, before anything is parsed. Each request gets one `finished` call when its outcome
+is known, then one `released` call when the connection is free or gone.
+"""
+
+import asyncio
+import fcntl
+import termios
+from time import monotonic_ns
+from typing import Any, Protocol
+
+from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
+
+from txi_backend.measuring.load.supply import Prepared
+from txi_backend.protocols.failures import ReplyError, status_error
+from txi_backend.protocols.replies import Reply, decode_reply
+from txi_backend.protocols.streams import Stream, open_stream
+from txi_backend.protocols.vectors import Outline
+
+# A reply may be this large: far above any honest one, yet a bound on what an endless one costs.
+_BASE_BYTES, _TOKEN_BYTES, _VECTOR_BYTES = 8_000_000, 4096, 256_000
+_UNSTATED_TOKENS = 32_768
+_HEADERS = {b"content-type", b"content-length", b"transfer-encoding", b"x-compute-tokens", b"x-prompt-tokens"}
+
+
+class Owner(Protocol):
+    def finished(self, connection: "Connection", now: int, outcome: Reply | ReplyError) -> None: ...
+    def released(self, connection: "Connection", now: int) -> None: ...
+    def lost(self, connection: "Connection", unsent: bool) -> None: ...
+
+
+class Connection(asyncio.Protocol):
+    """Times are microseconds on the monotonic clock, and 0 until they happen."""
+
+    item: Prepared
+
+    def __init__(self, owner: Owner) -> None:
+        self.owner = owner
+        self.transport: Any = None
+        self.busy = False
+        """Holds one of the stage's slots."""
+        self.awaited = False
+        """Its request has no outcome yet."""
+        self.closed = self.reusable = False
+        self.id = self.due = self.began = self.sent = self.first = self.last = 0
+        self.gaps: list[int] = []
+        self._parts: list[bytes] = []
+        self.on_body = self._parts.append  # The parser calls this for every chunk, with no Python frame.
+        self._parser: Any = None
+        self._stream: Stream | None = None
+        self._outline: Outline | None = None
+        self._headers: dict[str, str] = {}
+        self._status = self._room = 0
+        self._complete = self._answered = self._was_open = False
+
+    def begin(self, item: Prepared, id: int, due: int, now: int) -> None:
+        """Send the request, now or as soon as the connection opens."""
+        self.item, self.id, self.due, self.began = item, id, due, now
+        self.busy = self.awaited = True
+        self.sent = self.first = self.last = self._status = 0
+        self._complete = self._answered = self.reusable = False
+        self.gaps = []
+        if item.shape == "embed":
+            self._room = _BASE_BYTES + _VECTOR_BYTES * item.inputs
+        else:
+            self._room = _BASE_BYTES + _TOKEN_BYTES * (item.output_tokens or _UNSTATED_TOKENS)
+        self._was_open = self.transport is not None
+        if self._was_open:
+            self._send()
+
+    def fail(self, error: ReplyError) -> None:
+        """End whatever is on this connection, and the connection."""
+        now = monotonic_ns() // 1000
+        if self.awaited:
+            self._finish(now, error)
+        self.close()
+        self._release(now)
+
+    def close(self) -> None:
+        self.closed, self.reusable = True, False
+        self._parser = None  # It refers back to this object, and the collector rarely runs.
+        if self.transport is not None:
+            self.transport.abort()
+
+    def connection_made(self, transport: Any) -> None:
+        self.transport = transport
+        if self.closed:
+            transport.abort()
+            return
+        transport.set_write_buffer_limits(0)  # Or uvloop would hold each write back until the loop's turn ends.
+        self._parser = HttpResponseParser(self)  # type: ignore[arg-type,unused-ignore]
+        if self.awaited:
+            self._send()
+
+    def data_received(self, data: bytes) -> None:
+        now = monotonic_ns() // 1000
+        if not self.busy:
+            self.close()
+            return
+        self._room = room = self._room - len(data)
+        try:
+            try:
+                self._parser.feed_data(data)
+            except (HttpParserError, HttpParserUpgrade) as error:
+                if not self._complete:
+                    raise ReplyError("malformed", f"the reply is not HTTP ({error})") from None
+                self.reusable = False
+            if room < 0:
+                raise ReplyError("oversized", "the reply went on far beyond what was asked for")
+            parts, stream = self._parts, self._stream
+            if stream is not None:
+                if parts:
+                    before = stream.chunks
+                    stream.feed(parts[0] if len(parts) == 1 else b"".join(parts))
+                    parts.clear()
+                    if chunks := stream.chunks - before:
+                        if before:
+                            self.gaps.append(now - self.last)
+                        else:
+                            self.first = now
+                        if chunks > 1:
+                            self.gaps += [0] * (chunks - 1)
+                        self.last = now
+                    if stream.ended:
+                        self._finish(now, stream.close())
+            elif self._outline is not None:
+                for part in parts:
+                    self._outline.feed(part)
+                parts.clear()
+            if self._complete:
+                if self.awaited:
+                    self._finish(now, self._decode())
+                self._release(now)
+        except ReplyError as error:
+            if self._complete:
+                self._finish(now, error)
+                self._release(now)
+            else:
+                self.fail(error)
+
+    def eof_received(self) -> None:
+        if self.awaited and self._was_open and not self._answered and self._unacknowledged():
+            self.awaited = self.busy = False
+            self.close()
+            self.owner.lost(self, True)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        now = monotonic_ns() // 1000
+        self.transport = None
+        self.close()
+        if self.awaited:
+            framed = "content-length" in self._headers or "transfer-encoding" in self._headers
+            try:
+                if not self._status or (self._status == 200 and self._stream is None and (framed or error)):
+                    raise ReplyError("disconnected", f"the server dropped the connection ({error or 'closed'})")
+                self._finish(now, self._decode())
+            except ReplyError as failure:
+                self._finish(now, failure)
+        self._release(now)
+        self.owner.lost(self, False)
+
+    def on_message_begin(self) -> None:
+        if self._complete:
+            raise ValueError("a second response to one request")
+        self._answered = True
+        self._headers.clear()
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if (name := name.lower()) in _HEADERS:
+            self._headers[name.decode()] = value.decode("latin-1")
+
+    def on_headers_complete(self) -> None:
+        self._status = self._parser.get_status_code()
+        item = self.item
+        if self._status != 200:
+            return
+        if item.stream and not self._headers.get("content-type", "").startswith("application/json"):
+            self._stream = open_stream(item.shape, keep_text=item.prompt is not None)
+        elif item.shape == "embed" and item.prompt is None:
+            self._outline = Outline()
+
+    def on_message_complete(self) -> None:
+        if self._status >= 200:
+            self._complete = True
+            self.reusable = self._parser.should_keep_alive()
+
+    def _send(self) -> None:
+        if self.transport.is_closing():  # `connection_lost` is on its way.
+            return
+        self.sent = monotonic_ns() // 1000
+        self.transport.write(self.item.wire)
+
+    def _decode(self) -> Reply:
+        if self._stream is not None:
+            return self._stream.close()
+        body = b"".join(self._parts if self._outline is None else self._outline.parts)
+        if self._status != 200:
+            raise status_error(self._status, body)
+        return decode_reply(self.item.shape, body, self.item.inputs, self._headers)
+
+    def _finish(self, now: int, outcome: Reply | ReplyError) -> None:
+        self.awaited = False
+        self._stream = self._outline = None
+        if isinstance(outcome, ReplyError):
+            outcome.__traceback__ = outcome.__context__ = None  # Their frames hold the reply's bytes.
+        self.owner.finished(self, now, outcome)
+
+    def _release(self, now: int) -> None:
+        self._parts.clear()
+        if self.busy:
+            self.busy = False
+            if not self.reusable:
+                self.close()
+            self.owner.released(self, now)
+
+    def _unacknowledged(self) -> bool:
+        """Whether the server closed this kept connection before the request reached it, and so never saw it."""
+        try:
+            return any(fcntl.ioctl(self.transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, b"\0\0\0\0"))
+        except OSError:
+            return False

@@ -1,0 +1,99 @@
+"""Turns each outcome into a record, and appends records to their file in whole lines."""
+
+from pathlib import Path
+
+import msgspec
+
+from txi_backend.config.secrets import mask_tree
+from txi_backend.errors import TxiError
+from txi_backend.measuring.load.connection import Connection
+from txi_backend.measuring.load.plan import Plan
+from txi_backend.measuring.load.supply import Prepared
+from txi_backend.measuring.records import Record
+from txi_backend.protocols.failures import ReplyError
+from txi_backend.protocols.replies import Reply
+
+_GENERATION = ("native", "completions", "chat")
+
+
+class Lines:
+    """A JSON-lines file that several processes append to. Each write is whole lines, so they never interleave."""
+
+    def __init__(self, path: str | None) -> None:
+        self._path = path
+        self._buffer = bytearray()
+        self._encode = msgspec.json.Encoder().encode_into
+
+    def add(self, value: object) -> None:
+        self._encode(value, self._buffer, -1)
+        self._buffer.append(10)
+
+    def flush(self, least: int = 0) -> None:
+        if len(self._buffer) < least:
+            return
+        if self._path:
+            try:
+                with Path(self._path).open("ab") as file:
+                    file.write(self._buffer)
+            except OSError as error:
+                raise TxiError(f"cannot write {self._path}: {error.strerror}; choose another --out") from None
+        self._buffer.clear()
+
+
+class Ledger:
+    """`zero` is the moment, in microseconds, from which records count their seconds."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.zero = 0
+        self.last_error: ReplyError | None = None
+        self._stage = plan.stage
+        self._records, self._outputs = Lines(plan.records_path), Lines(plan.outputs_path)
+
+    def enter(self, c: Connection, now: int, outcome: Reply | ReplyError) -> None:
+        zero, item = self.zero, c.item
+        record = self._blank(item, c.id, c.due, now)
+        if c.sent:
+            record.sent_s = (c.sent - zero) / 1e6
+        if c.first:
+            record.first_token_s, record.last_token_s = (c.first - zero) / 1e6, (c.last - zero) / 1e6
+        if isinstance(outcome, Reply):
+            record.finish_reason, record.cached_tokens = outcome.finish_reason, outcome.cached_tokens
+            record.input_tokens, record.gaps_us = outcome.input_tokens or item.input_tokens, c.gaps
+            if item.shape not in _GENERATION:
+                record.estimated = not outcome.input_tokens
+            elif not (c.first or outcome.text or outcome.output_tokens):
+                record.output_tokens = 0
+                outcome = ReplyError("no_tokens", "the reply held no token")
+            elif outcome.output_tokens:
+                record.output_tokens = outcome.output_tokens
+            else:
+                record.estimated = True
+                record.output_tokens = len(c.gaps) + 1 if c.first else _guess(item, outcome)
+        if isinstance(outcome, ReplyError):
+            record.error, record.message = outcome.cause, str(outcome)
+            self.last_error = outcome
+        elif item.prompt is not None:
+            output = outcome.results or mask_tree(outcome.text)
+            self._outputs.add({"stage": self._stage, "id": c.id, "input": mask_tree(item.prompt), "output": output})
+        self._records.add(record)
+
+    def enter_unsent(self, id: int, due: int, now: int) -> None:
+        """A request that fell due, and had not left when the stage's time ran out."""
+        times = (due - self.zero) / 1e6, None, None, None, (now - self.zero) / 1e6
+        self._records.add(Record(self._stage, id, *times, None, None, None, "cancelled", "no slot was free in time"))
+
+    def flush(self, least: int = 0) -> None:
+        self._records.flush(least)
+        self._outputs.flush(least)
+
+    def _blank(self, item: Prepared, id: int, due: int, now: int) -> Record:
+        due_s, done_s = (due - self.zero) / 1e6, (now - self.zero) / 1e6
+        asked = item.inputs, item.input_tokens, item.output_tokens
+        return Record(self._stage, id, due_s, None, None, None, done_s, None, None, None, None, None, *asked)
+
+
+def _guess(item: Prepared, reply: Reply) -> int:
+    """The length of a whole reply that came without a count. Nothing is tokenized while timing."""
+    if reply.finish_reason == "length" and item.output_tokens:
+        return item.output_tokens
+    return max(len(reply.text.split()), 1)

@@ -1,0 +1,102 @@
+"""Opens connections, straight to the server whatever the proxy variables say, and keeps the idle ones."""
+
+import asyncio
+import errno
+import resource
+import ssl
+from collections.abc import Callable
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+from txi_backend.measuring.load.connection import Connection, Owner
+from txi_backend.protocols.failures import ReplyError
+
+_SPARE_FILES = 100
+_MOST_FILES = 65_536
+_AT_ONCE = 32  # More could overflow the server's listen queue, which costs a second.
+_AHEAD_S = 10.0
+_OUR_LIMITS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS)
+
+
+def connection_limit(wanted: int) -> int:
+    """How many connections one process may open, after raising its soft limit toward `wanted`."""
+    soft, hard = (2**31 if n == resource.RLIM_INFINITY else n for n in resource.getrlimit(resource.RLIMIT_NOFILE))
+    # Twice as many, since a connection that closes overlaps the one that replaces it.
+    raised = min(hard, max(min(2 * wanted, _MOST_FILES), wanted if wanted < 2**20 else 0) + _SPARE_FILES)
+    if raised > soft:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (raised, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+            soft = raised
+    return max(soft - _SPARE_FILES, 1)
+
+
+class Pool:
+    def __init__(self, url: str, owner: Owner) -> None:
+        parts = urlsplit(url)
+        self._owner = owner
+        self._name = self._host = parts.hostname or ""
+        self._port = parts.port or (443 if parts.scheme == "https" else 80)
+        self._tls = ssl.create_default_context() if parts.scheme == "https" else None
+        self.idle: dict[Connection, None] = {}
+        self.opening: dict[Connection, asyncio.Task[None]] = {}
+
+    async def open_ahead(self, count: int, timeout_s: float, stopped: Callable[[], bool]) -> None:
+        """Gives up at the first failure: the requests will meet it too, and be counted."""
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + min(timeout_s, _AHEAD_S)
+        opened = 0
+        while opened < count and len(self.idle) == opened:
+            batch = min(_AT_ONCE, count - opened) if opened else 1  # The first one resolves the name for all.
+            opened += batch
+            for _ in range(batch):
+                self.open()
+            while self.opening:
+                if stopped() or loop.time() > deadline:
+                    return
+                await asyncio.wait(self.opening.values(), timeout=0.05)
+
+    def take(self) -> Connection:
+        """The connection used last, which the server is least likely to be closing; or a new one."""
+        while self.idle:
+            connection = self.idle.popitem()[0]
+            if not connection.closed and not connection.transport.is_closing():
+                return connection
+        return self.open()
+
+    def open(self) -> Connection:
+        connection = Connection(self._owner)
+        self.opening[connection] = asyncio.get_running_loop().create_task(self._connect(connection))
+        return connection
+
+    def abandon(self, connection: Connection) -> None:
+        self.idle.pop(connection, None)
+        if task := self.opening.pop(connection, None):
+            task.cancel()
+
+    async def close(self) -> None:
+        for connection in [*self.idle, *self.opening]:
+            connection.close()
+            self.abandon(connection)
+        if others := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(others, timeout=1)
+        await asyncio.sleep(0)
+
+    async def _connect(self, connection: Connection) -> None:
+        try:
+            transport, _ = await asyncio.get_running_loop().create_connection(
+                lambda: connection,
+                self._host,
+                self._port,
+                ssl=self._tls,
+                server_hostname=self._name if self._tls else None,
+            )
+        except OSError as error:
+            self.opening.pop(connection, None)
+            cause = "client_limit" if error.errno in _OUR_LIMITS else "connect"
+            connection.fail(ReplyError(cause, f"cannot connect to {self._name}:{self._port}: {error}"))
+            return
+        self.opening.pop(connection, None)
+        if not connection.closed:
+            self._host = (transport.get_extra_info("peername") or [self._host])[0]
+            if not connection.busy:
+                self.idle[connection] = None

@@ -1,0 +1,87 @@
+"""Requests as the bytes that go on the wire, built ahead of the clock as far as memory allows."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+from msgspec import Struct
+
+from txi_backend.config.values import Target
+from txi_backend.protocols.bodies import Sampling, Shape, build_request
+from txi_backend.protocols.prompt import Prompt
+
+AHEAD_BYTES = 200_000_000
+_ITEM_BYTES = 200
+
+
+class Prepared(Struct, gc=False, array_like=True):
+    wire: bytes
+    shape: Shape
+    stream: bool
+    inputs: int
+    input_tokens: int | None
+    output_tokens: int | None
+    due_s: float | None
+    reused: bool
+    prompt: Any
+    """What outputs.jsonl shows of the request; None when outputs are not saved."""
+
+
+def preparer(
+    target: Target, api: str, stream: bool, sampling: Sampling, headers: Mapping[str, str], keep_prompt: bool
+) -> Callable[[Prompt, bool], Prepared]:
+    """A function from a prompt, and whether it is a repeat, to its request."""
+    url = urlsplit(target.url)
+    fields = {"host": url.netloc.encode("idna").decode(), "user-agent": "txi", "content-type": "application/json"}
+    if target.api_key:
+        fields["authorization"] = f"Bearer {target.api_key}"
+    fields.update({name.lower(): value for name, value in headers.items()})
+    for name in ("content-length", "transfer-encoding", "accept-encoding"):  # The framing is txi's own business.
+        fields.pop(name, None)
+    prefix = quote(url.path, safe="/%:@").encode()
+    head = "".join(f"{name.title()}: {value}\r\n" for name, value in fields.items()).encode()
+
+    def prepare(prompt: Prompt, reused: bool) -> Prepared:
+        request = build_request(target, prompt, api=api, stream=stream, sampling=sampling)
+        parts = prefix, request.path.encode(), head, len(request.body), request.body
+        return Prepared(
+            b"POST %b%b HTTP/1.1\r\n%bContent-Length: %d\r\n\r\n%b" % parts,
+            request.shape,
+            request.stream,
+            request.inputs,
+            prompt.input_tokens,
+            prompt.output_tokens,
+            prompt.due_s,
+            reused,
+            (prompt.messages or prompt.texts) if keep_prompt else None,
+        )
+
+    return prepare
+
+
+class Supply:
+    """What one stage leaves unsent goes to the next, so a dataset skips no row."""
+
+    def __init__(self, source: Iterator[Prepared]) -> None:
+        self._source = source
+        self._ready: deque[Prepared] = deque()
+
+    def fill(self, count: int, room: int, seconds: float, stopped: Callable[[], bool]) -> None:
+        """Have `count` requests ready, unless they would take more than `room` bytes or `seconds`."""
+        room -= sum(len(item.wire) + _ITEM_BYTES for item in self._ready)
+        deadline = time.monotonic() + seconds
+        while len(self._ready) < count and room > 0 and time.monotonic() < deadline and not stopped():
+            if (item := next(self._source, None)) is None:
+                return
+            self._ready.append(item)
+            room -= (len(item.wire) + _ITEM_BYTES) * (1 if item.prompt is None else 2)
+
+    def peek(self) -> Prepared | None:
+        if not self._ready and (item := next(self._source, None)):
+            self._ready.append(item)
+        return self._ready[0] if self._ready else None
+
+    def take(self) -> Prepared | None:
+        return self._ready.popleft() if self._ready else next(self._source, None)
