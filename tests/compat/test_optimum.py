@@ -216,3 +216,9 @@ def test_a_token_moves_to_the_environment(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "earlier")
     config = PyTXIConfig(model="m", model_kwargs={"token": "sesame-sesame", "revision": "v1"})
     assert (config.model_kwargs, os.environ["HF_TOKEN"]) == ({"revision": "v1"}, "sesame-sesame")
+
+
+def test_cases_in_our_own_matrix_vary_together_and_can_be_pinned(read):
+    text = "server: {model: m}\nmatrix: {cases: [{load.rate: 1, load.requests: 5}, {load.rate: 2, load.requests: 9}]}"
+    assert [(v.run.load.rate, v.run.load.requests) for v in read(text)] == [([1], 5), ([2], 9)]
+    assert [(v.run.load.rate, v.run.load.requests) for v in read(text, "load.requests=3")] == [([1], 3), ([2], 3)]

@@ -172,7 +172,8 @@ def _packaged(file: Path, root: Path, choices: dict[str, Any], trail: tuple[Path
     """A file in a group's folder belongs under that group's key, unless its header says otherwise."""
     tree = _composed(file, root, choices, trail)
     header = re.search(r"^#\s*@package\s+(\S+)", read_text(file), re.MULTILINE)
-    package = header[1] if header else ".".join(file.parent.relative_to(root).parts)
+    folders = Path(os.path.relpath(file.parent, root)).parts
+    package = header[1] if header else ".".join(name for name in folders if name != "..")
     return tree if package in ("", "_global_") else overlaid({}, {package: tree})
 
 
