@@ -35,7 +35,7 @@ def test_import_and_help_load_nothing_heavy():
     ("api", "job"), [("tgi", "generate"), ("openai", "generate"), ("tei", "embed"), ("tei", "rerank")]
 )
 def test_l12_a_url_run_detects_its_server_and_needs_no_daemon(api, job):
-    with Scripted(api=api, job=job) as server:
+    with Scripted(api=api, job=job if api == "tei" else "embed") as server:
         done = txi("bench", "--url", server.url, *QUICK, "--json")
     report = json.loads(done.stdout)
     assert (done.returncode, report["server"]["job"], report["stages"][0]["requests"]["ok"]) == (0, job, 4)
