@@ -11,7 +11,7 @@ MAX_STAGES = 24
 BOUNDS = {"concurrency": (1, 16384), "rate": (1 / 16, 65536)}
 _GROWTH = 4
 _PRECISION = 1.06
-_KEEPING_UP = 0.95
+_SHORTFALL = 0.05
 
 
 def search(
@@ -35,6 +35,9 @@ def search(
         stage = run(as_load(level))
         stages.append(stage)
         passed = stage.valid and all(check.met for check in stage.slo) and (by != "rate" or _keeps_up(stage, stages))
+        if passed and by == "concurrency" and 0 < (sent := stage.requests.ok + stage.requests.failed) < level:
+            # So few requests cannot have been this many at once.
+            level, bounds = sent, (bounds[0], sent)
         outcomes.setdefault(level, []).append(passed)
         level = _next_level(outcomes, bounds, by == "concurrency", hurry=len(stages) >= MAX_STAGES - 3)
 
@@ -42,13 +45,14 @@ def search(
     if low is None:
         return None
     if high is None:
-        warn(Notice("search_bound", f"the search stops at {by} {low:g}, which met the SLO; the capacity is higher"))
+        advice = "the capacity may be higher" + ("; raise --requests" if bounds[1] < BOUNDS[by][1] else "")
+        warn(Notice("search_bound", f"The search went no further than {by} {low:g}, which met the SLO: {advice}."))
     elif level is not None or not _close(low, high, by == "concurrency"):
         advice = "the results vary between stages; lengthen them with --duration"
-        warn(Notice("search_unsettled", f"the search ended between {by} {low:g} and {high:g}: {advice}"))
+        warn(Notice("search_unsettled", f"The search ended between {by} {low:g} and {high:g}: {advice}."))
     elif not any(stage.valid for stage in stages if stage.load == as_load(high)):
         advice = "its warnings say whether the server or the client gave out"
-        warn(Notice("search_invalid_above", f"the search ended on an invalid stage at {by} {high:g}; {advice}"))
+        warn(Notice("search_invalid_above", f"The search ended on an invalid stage at {by} {high:g}; {advice}."))
     return as_load(low)
 
 
@@ -92,14 +96,22 @@ def _next_level(
 
 
 def _keeps_up(stage: Stage, stages: list[Stage]) -> bool:
-    """False when replies came slower than the rate and a backlog shows in the latency.
+    """False when replies came slower than the rate, and took longer than at a lower rate as a backlog would make them.
 
     Either sign alone misleads: random arrivals can fall short of their rate, and batching slows replies.
     """
-    if not (stage.latency_ms and stage.duration_s and stage.load.rate):
+    rate, duration_s = stage.load.rate, stage.duration_s
+    if not (rate and duration_s and stage.latency_ms):
         return False
-    unqueued_s = min(other.latency_ms.p50 for other in stages if other.latency_ms) / 1000
-    waited_s = (stage.latency_ms.p99 + (stage.send_lag_ms.p99 if stage.send_lag_ms else 0)) / 1000 - unqueued_s
     answered = stage.requests.ok + stage.requests.failed
-    slow = answered < _KEEPING_UP * stage.load.rate * (stage.duration_s - unqueued_s)
-    return not (slow and waited_s > (1 - _KEEPING_UP) * stage.duration_s)
+    lighter = [other.latency_ms for other in stages if other.latency_ms and (other.load.rate or 0) < rate]
+    if not lighter:
+        # Only a shortfall beyond chance can tell. A wrong no is undone once a lighter stage has run.
+        expected = rate * (duration_s - stage.latency_ms.p50 / 1000)
+        return answered >= expected - max(_SHORTFALL * expected, 2 * answered**0.5)
+    # The last replies arrive after the last request, however idle the server.
+    expected = rate * (duration_s - min(latency.p90 for latency in lighter) / 1000)
+    # A backlog that grows steadily ends at twice its mean.
+    mean_ms = (stage.latency_from_due_ms or stage.latency_ms).mean
+    backlog_s = 2 * (mean_ms - min(latency.mean for latency in lighter)) / 1000
+    return answered >= (1 - _SHORTFALL) * expected or backlog_s <= _SHORTFALL * duration_s

@@ -6,7 +6,6 @@ sections gives its variance. Variances are relative to the figure, so an interva
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from math import exp, inf, log, pi, sqrt, tan
 from statistics import fmean, variance
 
@@ -16,8 +15,8 @@ from numpy.typing import NDArray
 Values = NDArray[np.float64]
 
 MIN_REQUESTS = 8
-_SECTIONS = (8, 20)
-_MEMORIES_A_SECTION = 6
+_SECTIONS = (12, 30)
+_MEMORIES_A_SECTION = 4
 _TAIL_REQUESTS = 5
 
 
@@ -53,41 +52,43 @@ def memory(values: Values) -> float:
 def _sections(values: Values) -> tuple[int, float]:
     """How many to cut, and the factor that makes up for the dependence left between neighbours."""
     span = memory(values)
-    count = int(np.clip(len(values) / (_MEMORIES_A_SECTION * span), *_SECTIONS))
-    return count, 1 + (span - 1) * count / len(values)
+    count = min(len(values), int(np.clip(len(values) / (_MEMORIES_A_SECTION * span), *_SECTIONS)))
+    # The share by which sections of this length understate the variance of a first-order autoregression.
+    understated = (span - 1 / span) / 2 * count / len(values)
+    return count, 1 / (1 - min(understated, 0.75))
 
 
-def _from_sections(value: float, whole: float, parts: Sequence[float], widening: float) -> Estimate:
-    if whole <= 0:
-        return Estimate(value)
-    # Around the whole's figure and not the parts' mean, so that a short section's bias widens the interval.
-    spread = sum((part / whole - 1) ** 2 for part in parts) / (len(parts) - 1)
-    return Estimate(value, widening * spread / len(parts), len(parts) - 1)
+def _variance_of_mean(parts: Sequence[float], widening: float) -> float:
+    return widening * float(np.var(parts, ddof=1)) / len(parts)
 
 
 def of_series(values: Values, percentile: float | None = None) -> Estimate:
     """The mean or a percentile of values in the order in which their requests were sent."""
-
-    def figure(part: Values) -> float:
-        return float(part.mean() if percentile is None else np.percentile(part, percentile))
-
-    value = figure(values)
-    if len(values) < max(MIN_REQUESTS, _TAIL_REQUESTS * 100 / (100 - (percentile or 0))):
+    value = float(values.mean() if percentile is None else np.percentile(values, percentile))
+    if value <= 0 or len(values) < max(MIN_REQUESTS, _TAIL_REQUESTS * 100 / (100 - (percentile or 0))):
         return Estimate(value)
     count, widening = _sections(values)
-    return _from_sections(value, value, [figure(part) for part in np.array_split(values, count)], widening)
+    averaged = values / value if percentile is None else values > value
+    doubt = _variance_of_mean([float(part.mean()) for part in np.array_split(averaged, count)], widening)
+    if percentile is not None:
+        # Woodruff's method: the doubt about the share of requests above the value, carried over to the value.
+        share = percentile / 100
+        reach = 2 * sqrt(max(doubt, share * (1 - share) / len(values)))
+        shares = np.clip([share - reach, share + reach], 0, 1)
+        low, high = np.quantile(values, shares)
+        doubt = float((high - low) / value / (shares[1] - shares[0]) * reach / 2) ** 2
+    return Estimate(value, doubt, count - 1)
 
 
 def of_throughput(value: float, sent: Values, done: Values, work: Values) -> Estimate:
     """Sections are slices of time. A request's work is spread over its life, so that replies in waves add no noise."""
-    if len(sent) < MIN_REQUESTS:
+    if len(sent) < MIN_REQUESTS or not work.any():
         return Estimate(value)
     lives = np.maximum(done - sent, 1e-9)
     count, widening = _sections(lives)
     edges = np.linspace(sent.min(), done.max(), count + 1)
-    progress = [float(work @ np.clip((edge - sent) / lives, 0, 1)) for edge in edges]
-    parts = [after - before for before, after in pairwise(progress)]
-    return _from_sections(value, fmean(parts), parts, widening)
+    parts = np.diff([work @ np.clip((edge - sent) / lives, 0, 1) for edge in edges])
+    return Estimate(value, _variance_of_mean(list(parts / parts.mean()), widening), count - 1)
 
 
 def pooled(repeats: Sequence[Estimate]) -> Estimate:

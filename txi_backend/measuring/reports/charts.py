@@ -61,9 +61,12 @@ def bin_stages(folder: Path, report: Report, slices: int) -> dict[int, Binned]:
     for index, records in stage_records(folder, len(report.stages)):
         stage = report.stages[index]
         count = max(4, min(slices // len(report.stages), 120, stage.requests.ok + stage.requests.failed))
-        binned[index] = Binned(np.linspace(0, stage.duration_s or 1e-3, count + 1))
-        for chunk in _chunks(records):
-            binned[index].add(series(chunk), pace_field)
+        for chunk in map(series, _chunks(records)):
+            if index not in binned:
+                # A stage's duration runs from its first send, which random arrivals put after its start.
+                first = chunk.sent_s[0] if len(chunk.sent_s) else 0
+                binned[index] = Binned(first + np.linspace(0, stage.duration_s or 1e-3, count + 1))
+            binned[index].add(chunk, pace_field)
     return binned
 
 
@@ -160,7 +163,8 @@ def timeline(folder: Path, report: Report, binned: dict[int, Binned]) -> dict[st
     panels: dict[str, dict[str, list[dict[str, Any]]]] = {panel: {} for panel in order}
     bands, start = [], 0.0
     for index, stage in binned.items():
-        width, sums = stage.edges[1], stage.sums
+        offsets, sums = stage.edges - stage.edges[0], stage.sums
+        width = offsets[1]
         with np.errstate(invalid="ignore", divide="ignore"):
             lines = {
                 (pace, "throughput"): sums["work"] / width,
@@ -171,18 +175,18 @@ def timeline(folder: Path, report: Report, binned: dict[int, Binned]) -> dict[st
             if any(other.requests.failed for other in report.stages):
                 lines["Failures/s", "failed"] = sums["failed"] / width
             taken = samples.get(index, [])
-            times = np.clip([sample.time_s for sample in taken], 0, stage.edges[-1])
+            times = np.clip([sample.time_s for sample in taken], stage.edges[0], stage.edges[-1])
             for name, read in _READINGS.items() if taken else ():
                 values = np.array([read(sample) for sample in taken], dtype=float)
                 known = ~np.isnan(values)
                 totals = np.histogram(times[known], stage.edges, weights=values[known])[0]
                 lines[name] = totals / np.histogram(times[known], stage.edges)[0]
-        middles = start + stage.edges[:-1] + width / 2
+        middles = start + offsets[:-1] + width / 2
         for (panel, line), values in lines.items():
             if (known := ~np.isnan(values)).any():
                 panels[panel].setdefault(line, []).append({"x": _short(middles[known]), "y": _short(values[known])})
-        bands.append({"label": labels[index], "from": start, "to": start + float(stage.edges[-1])})
-        start += float(stage.edges[-1])
+        bands.append({"label": labels[index], "from": start, "to": start + float(offsets[-1])})
+        start += float(offsets[-1])
     return {"bands": bands, "panels": {panel: lines for panel, lines in panels.items() if lines}}
 
 

@@ -27,7 +27,7 @@ _GROUPS: dict[str, type[msgspec.Struct]] = {
     "requests": Requests,
     "tokens": Tokens,
     "throughput": Throughput,
-    **dict.fromkeys([*tables.LATENCIES, "send_lag_ms"], Stats),
+    **dict.fromkeys([*tables.LATENCIES, "send_lag_ms", "ttft_from_due_ms", "latency_from_due_ms"], Stats),
     "resources": Resources,
 }
 

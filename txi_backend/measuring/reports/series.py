@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from txi_backend.measuring.metrics import read_records
 from txi_backend.measuring.records import Record
 from txi_backend.measuring.reports.folder import RECORDS
+from txi_backend.measuring.tally import tpot_ms
 
 Values = NDArray[np.float64]
 
@@ -36,14 +37,10 @@ class Series:
 
 def latencies_ms(record: Record) -> tuple[float, float, float]:
     """TTFT, TPOT and latency; NaN where undefined, as for every failed request."""
-    sent, first, last, tokens = record.sent_s, record.first_token_s, record.last_token_s, record.output_tokens or 0
-    if record.error is not None or sent is None:
+    if record.error or (sent := record.sent_s) is None:
         return nan, nan, nan
-    ttft = nan if first is None else first - sent
-    tpot = (
-        (last - first) / (tokens - 1) if first is not None and last is not None and last > first and tokens > 1 else nan
-    )
-    return ttft * 1000, tpot * 1000, (record.done_s - sent) * 1000
+    ttft = nan if record.first_token_s is None else (record.first_token_s - sent) * 1000
+    return ttft, tpot_ms(record) or nan, (record.done_s - sent) * 1000
 
 
 def series(records: Iterable[Record]) -> Series:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from math import inf
 from statistics import fmean
 from typing import Any
 
@@ -76,6 +77,7 @@ def report_tables(report: Report) -> list[Table]:
     sections = {
         "Throughput": throughput,
         "Latency (ms)": {f"{LATENCIES[field]}\n{stat}": column(f"{field}.{stat}") for field, stat in shown},
+        "From the due time (ms)": _due_columns(stages),
         "SLO": _slo_columns(stages),
         "Resources": _filled(resources),
     }
@@ -84,6 +86,16 @@ def report_tables(report: Report) -> list[Table]:
         for label, stage in zip(wording.stage_labels(report), stages, strict=True)
     ]
     return [_table(title, {"Load": labels, **columns}) for title, columns in sections.items() if columns and stages]
+
+
+def _due_columns(stages: Sequence[Stage]) -> dict[str, list[str]]:
+    """Only where requests had a schedule, or waited: then the time from the send is not what a user would feel."""
+    lagged = any((figure(s, "send_lag_ms.p99") or 0) > 0.1 * (figure(s, "latency_ms.p50") or inf) for s in stages)
+    if not lagged and not any(stage.load.rate for stage in stages):
+        return {}
+    names = {"send_lag_ms": "Send lag", "ttft_from_due_ms": "TTFT", "latency_from_due_ms": "Latency"}
+    paths = {f"{name}\n{stat}": f"{field}.{stat}" for field, name in names.items() for stat in ("p50", "p99")}
+    return _filled({heading: [number(figure(stage, path)) for stage in stages] for heading, path in paths.items()})
 
 
 def _slo_columns(stages: Sequence[Stage]) -> dict[str, list[str]]:

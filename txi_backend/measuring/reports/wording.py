@@ -151,12 +151,17 @@ def verdict(report: Report) -> Verdict:
 
 
 def warnings(report: Report) -> list[str]:
-    """Each warning once, after the stages that raised it."""
-    places: dict[str, list[str]] = {notice.message: [] for notice in report.warnings}
-    for label, stage in zip(stage_labels(report), report.stages, strict=True):
+    """The run's own, then each kind that stages raised: once, in the words of the first that it made invalid if any."""
+    kinds: dict[str, list[tuple[str, str]]] = {}
+    for label, stage in sorted(zip(stage_labels(report), report.stages, strict=True), key=lambda pair: pair[1].valid):
         for notice in stage.warnings:
-            # The run's own list may repeat a stage's warning behind a prefix.
-            for copy in [text for text, labels in places.items() if not labels and text.endswith(notice.message)]:
-                del places[copy]
-            places.setdefault(notice.message, []).append(label)
-    return [f"{', '.join(labels)}: {text}" if labels else text for text, labels in places.items()]
+            kinds.setdefault(notice.code, []).append((label, notice.message))
+    # The run's list may repeat a stage's warning behind a prefix.
+    raised = tuple(text for found in kinds.values() for _, text in found)
+    lines = [notice.message for notice in report.warnings if not notice.message.endswith(raised)]
+    for found in kinds.values():
+        message = found[0][1]
+        same = ", ".join(label for label, text in found if text == message)
+        others = ", ".join(label for label, text in found if text != message)
+        lines.append(f"{same}: {message}" + (f" (Likewise at {others}.)" if others else ""))
+    return list(dict.fromkeys(lines))

@@ -1,0 +1,189 @@
+import json
+
+import msgspec
+import numpy as np
+import pytest
+
+from tests.reports.runs import slowness, write_run
+from txi_backend.errors import InputError
+from txi_backend.measuring.compare import Difference, compare
+from txi_backend.measuring.compare.intervals import memory, t_quantile
+from txi_backend.measuring.reports.exports import export
+from txi_backend.measuring.reports.folder import RECORDS
+
+
+def noisy(folder, seed, slowdown=1.0, requests=300, repeats=1, drift=0.0, **settings):
+    """`drift` is the spread between whole repeats, which no repeat can see from inside."""
+    rng = np.random.default_rng(seed)
+    factors = [slowdown * np.exp(drift * rng.normal()) * slowness(rng, requests) for _ in range(repeats)]
+    return write_run(folder, [(4, stage) for stage in factors], **settings)
+
+
+def by_metric(comparison):
+    return {change.metric: change for change in comparison.changes}
+
+
+@pytest.fixture(scope="module")
+def baselines(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("baselines")
+    return [noisy(folder / str(seed), seed) for seed in range(100)]
+
+
+def test_at_most_5_false_alarms_in_100_pairs_over_all_metrics(baselines, tmp_path):
+    pairs = [compare(a, noisy(tmp_path / a.name, 1000 + int(a.name))) for a in baselines]
+    assert sum(comparison.verdict != "inconclusive" for comparison in pairs) <= 5
+
+
+def test_the_5_percent_gate_catches_at_least_90_of_100_slowdowns_of_10_percent(baselines, tmp_path):
+    pairs = [compare(a, noisy(tmp_path / a.name, 2000 + int(a.name), slowdown=1.1)) for a in baselines]
+    assert sum(bool(comparison.regressions(0.05)) for comparison in pairs) >= 90
+
+
+def test_the_simulated_requests_are_far_from_independent():
+    rng = np.random.default_rng(0)
+    assert memory(slowness(rng, 50_000)) == pytest.approx((1 + 0.8) / (1 - 0.8), rel=0.15)
+    assert memory(rng.normal(size=50_000)) == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("probability", "freedom", "tabled"),
+    [(0.975, 1, 12.706), (0.995, 4, 4.604), (0.9995, 10, 4.587), (0.975, 1e9, 1.96)],
+)
+def test_t_quantiles_match_the_tables(probability, freedom, tabled):
+    assert t_quantile(probability, freedom) == pytest.approx(tabled, rel=0.002)
+
+
+def test_repeats_reveal_drift_that_single_runs_mistake_for_a_change(tmp_path):
+    def alarms(repeats):
+        runs = [noisy(tmp_path / f"{repeats}-{n}", n, requests=100, repeats=repeats, drift=0.25) for n in range(40)]
+        return sum(compare(a, b).verdict != "inconclusive" for a, b in zip(runs[::2], runs[1::2], strict=True))
+
+    assert alarms(repeats=5) <= 1
+    assert alarms(repeats=1) >= 5
+
+
+def test_a_change_has_a_direction_an_interval_and_a_gate(tmp_path):
+    a, b = noisy(tmp_path / "a", 1, requests=2000), noisy(tmp_path / "b", 2, 1.25, requests=2000, model="acme/big")
+    comparison = compare(a, b)
+    changes = by_metric(comparison)
+    assert comparison.differences == [Difference("server.model", "acme/llm", "acme/big")]
+    assert changes["latency_ms.p99"].low < 0.25 < changes["latency_ms.p99"].high
+    assert changes["throughput.output_tokens_per_s"].low < -0.2 < changes["throughput.output_tokens_per_s"].high
+    assert {change.verdict for change in comparison.changes} == {"worse"}
+    assert not comparison.regressions(0.4)
+    assert {change.verdict for change in compare(b, a).changes} == {"better"}
+    assert not compare(b, a).regressions(0)
+    assert json.loads(msgspec.json.encode(comparison))["verdict"] == "worse"
+
+
+def test_too_few_requests_give_no_interval(tmp_path):
+    assert by_metric(compare(noisy(tmp_path / "a", 1), noisy(tmp_path / "b", 2)))["ttft_ms.p99"].low is None
+    comparison = compare(noisy(tmp_path / "c", 1, requests=5), noisy(tmp_path / "d", 2, 2, requests=5))
+    assert {(change.low, change.verdict) for change in comparison.changes} == {(None, "inconclusive")}
+
+
+def test_a_steady_server_is_not_blamed_for_one_percent(tmp_path):
+    runs = [write_run(tmp_path / str(factor), [(1, [factor] * 50)]) for factor in (1, 1.01, 1.03)]
+    assert [compare(runs[0], run).verdict for run in runs] == ["inconclusive", "inconclusive", "worse"]
+
+
+def test_more_failures_are_worse(tmp_path):
+    b = noisy(tmp_path / "b", 2, fail_every=5, load={"max_error_rate": 0.5})
+    change = by_metric(compare(noisy(tmp_path / "a", 1), b))["success_rate"]
+    assert (change.change, change.verdict) == (pytest.approx(-0.2), "worse")
+
+
+@pytest.mark.parametrize("fault", [{"fail_every": 2}, {"stages": [(1, [1] * 20)], "complete": False}])
+def test_a_spoiled_or_unfinished_candidate_never_passes_the_gate(tmp_path, fault):
+    comparison = compare(write_run(tmp_path / "a"), write_run(tmp_path / "b", **fault))
+    assert {change.metric for change in comparison.regressions(1)} == {"valid"}
+
+
+def test_runs_without_records_are_compared_without_intervals(tmp_path):
+    (write_run(tmp_path / "b") / RECORDS).unlink()
+    comparison = compare(write_run(tmp_path / "a"), tmp_path / "b" / "report.json")
+    assert {(change.change, change.low) for change in comparison.changes} == {(0, None)}
+    assert "has no records" in comparison.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"stages": [(2, [1] * 9), (3, [1] * 9)]}, "no load is in both.*concurrency 8; B: concurrency 2"),
+        ({"job": "embed"}, "only one of .* generates text"),
+        ({"stages": [], "error": "no such image"}, r"measured nothing \(no such image\)"),
+    ],
+)
+def test_what_cannot_be_compared_is_refused(tmp_path, settings, message):
+    with pytest.raises(InputError, match=message):
+        compare(write_run(tmp_path / "a"), write_run(tmp_path / "b", **settings))
+    with pytest.raises(InputError, match="holds 2 runs"):
+        compare(tmp_path, tmp_path / "a")
+
+
+def vllm_result(seed, slowdown=1.0, detailed=False):
+    factors = slowdown * slowness(np.random.default_rng(seed), 400)
+    result = {"model_id": "acme/llm", "request_rate": "inf", "max_concurrency": 4, "num_prompts": 400, "completed": 400}
+    result |= {"request_throughput": 22 / factors.mean(), "output_throughput": 200 / factors.mean()}
+    result |= {"mean_ttft_ms": 100 * factors.mean(), "mean_tpot_ms": 10 * factors.mean(), "request_goodput:": None}
+    if detailed:
+        result |= {"ttfts": list(0.1 * factors), "itls": [[0.01 * factor] * 8 for factor in factors]}
+        result |= {"output_lens": [9] * 400, "errors": [""] * 400}
+    return json.dumps(result)
+
+
+@pytest.mark.parametrize(
+    ("text", "verdict"),
+    [
+        (vllm_result(2, 1.3), "inconclusive"),
+        (vllm_result(2, 1.3, detailed=True), "worse"),
+        ("\n".join(vllm_result(seed, 1.3) for seed in range(4)), "worse"),
+    ],
+    ids=["summary", "detailed", "appended"],
+)
+def test_vllm_results_are_judged_where_they_show_their_spread(tmp_path, text, verdict):
+    (tmp_path / "b.json").write_text(text)
+    comparison = compare(noisy(tmp_path / "a", 1), tmp_path / "b.json")
+    change = by_metric(comparison)["tpot_ms.mean"]
+    assert (change.change, change.verdict) == (pytest.approx(0.3, abs=0.06), verdict)
+    assert any("only a role" in note for note in comparison.notes)
+    assert comparison.differences[0] == Difference("tool", "txi", "vllm bench serve")
+
+
+def test_optimum_is_judged_only_where_definitions_agree(tmp_path):
+    factors = 2 * slowness(np.random.default_rng(2), 300)
+    report = {
+        "load": {"latency": None},
+        "generate": {"latency": {"unit": "s", "values": list(0.18 * factors)}},
+        "prefill": {"latency": {"unit": "s", "values": list(0.1 * factors)}},
+        "decode": {"latency": None, "throughput": {"unit": "tokens/s", "value": 70.0}},
+    }
+    (tmp_path / "benchmark_report.json").write_text(json.dumps(report, indent=4))
+    a = noisy(tmp_path / "a", 1)
+    comparison = compare(a, tmp_path)
+    changes = by_metric(comparison)
+    assert (changes["latency_ms.mean"].verdict, changes["ttft_ms.mean"].verdict) == ("worse", "inconclusive")
+    assert changes["throughput.output_tokens_per_s"].b == 70
+    assert all(any(words in note for note in comparison.notes) for words in ("does not stream", "not state its load"))
+    (tmp_path / "benchmark_config.json").write_text('{"scenario": {"input_shapes": {"batch_size": 4}}}')
+    assert not any("not state its load" in note for note in compare(a, tmp_path).notes)
+
+
+@pytest.mark.parametrize("job", ["generate", "embed"])
+@pytest.mark.parametrize("format", ["vllm", "optimum"])
+def test_an_export_reads_back_with_the_same_latencies(tmp_path, format, job):
+    run = noisy(tmp_path / "a", 1, job=job)
+    (tmp_path / "b.json").write_text(export(format, [run]))
+    changes = [change.change for change in compare(run, tmp_path / "b.json").changes if "_ms" in change.metric]
+    assert len(changes) >= 3
+    assert changes == pytest.approx([0] * len(changes), abs=0.005)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"", b"[1]", b"3", b'{"a": 1}', b'{"completed": 3, "req', b"\xff", b'{"forward": 3}', b'{"report": null}'],
+)
+def test_another_kind_of_file_is_refused(tmp_path, content):
+    (tmp_path / "b.json").write_bytes(content)
+    with pytest.raises(InputError, match=r"b\.json .*give a txi run"):
+        compare(tmp_path / "b.json", tmp_path / "b.json")
