@@ -128,4 +128,4 @@ def _fallback(reason: str, usual: Engine) -> Choice:
     message = (
         f"{reason}, so the built-in server runs in place of {usual.title}. Its speed says nothing of {usual.title}'s."
     )
-    return Choice(_BUILTIN, "process", notes=(message,), warnings=(Notice("builtin_fallback", message),))
+    return Choice(_BUILTIN, "process", warnings=(Notice("builtin_fallback", message),))
