@@ -41,11 +41,14 @@ def bench(given: Given, out: Out = None, as_json: Json = False, resume: Resume =
     if variants[0].settings:
         print_ranking([trial.report for trial in trials], console(stderr=as_json))
         say(f"All variants on one page: {trials[0].folder.parent / 'report.html'}")
-    elif error := trials[0].error:
-        if not trials[0].report.stages:  # Otherwise the report above has said it.
+    else:
+        error, folder = trials[0].error, trials[0].folder
+        if trials[0].report.stages:
+            say(f"Saved in {folder}; open its report.html")
+        elif error:  # With stages, the report above has said it.
             show_error(str(error))
-        if (log := trials[0].folder / "server.log").exists():
-            say(f"The whole log is in {log}")
+        if error and (folder / "server.log").exists():
+            say(f"The whole log is in {folder / 'server.log'}")
     raise typer.Exit(max(trial.error.exit_code if trial.error else int(not trial.report.passed) for trial in trials))
 
 
