@@ -1,16 +1,21 @@
 """Server-sent events, decoded as they arrive. However the bytes are split, the outcome is the same."""
 
+import re
 from collections.abc import Iterable
+from operator import itemgetter
 from typing import Any
 
 import msgspec
 
 from txi_backend.protocols.bodies import Shape
 from txi_backend.protocols.failures import UNREADABLE, ReplyError, body_error, malformed
-from txi_backend.protocols.replies import Completion, Generation, Reply, read_details, read_usage
+from txi_backend.protocols.replies import Choice, Completion, Generation, Reply, read_details, read_usage
 
 _DONE = b"data: [DONE]\n\n"
 _IGNORED_LINES = (b":", b"event:", b"id:", b"retry:")
+_is_plain = re.compile(rb"[ !#-\[\]-~]+").fullmatch  # Stands for itself in a JSON string.
+_MOST_LESSONS = 8
+_BULK_BYTES = 2048
 
 
 class Stream:
@@ -42,7 +47,8 @@ class Stream:
             except UNREADABLE:
                 pass
             else:
-                if 5 * len(events) == len(framed) - len(lines) + 5:
+                count = len(events)  # Each must have had its own `data:` line, and a blank one after it.
+                if 5 * count == len(framed) - len(lines) + 5 and lines.count(10) == 2 * count:
                     self._take(events)
                     self.ended |= done
                     return
@@ -117,8 +123,77 @@ class _TgiStream(Stream):
 
 
 class _OpenAiStream(Stream):
-    __slots__ = ()
+    """Most events of a stream are the same bytes around a different text.
+
+    Once one has been decoded, an event with its head and tail and a plain text between them can only be one more
+    token, and comparing bytes costs a quarter of decoding them. Anything else is decoded in full.
+    """
+
+    __slots__ = ("_head", "_lessons", "_tail")
     _decoder = msgspec.json.Decoder(Completion)
+
+    def __init__(self, keep_text: bool) -> None:
+        super().__init__(keep_text)
+        self._head = self._tail = b""
+        self._lessons = 0 if keep_text else _MOST_LESSONS
+
+    def feed(self, piece: bytes) -> None:
+        if len(piece) > _BULK_BYTES:
+            piece = self._without_repeats(piece)
+        elif not (self._line or self._data or self.ended):
+            head, tail = self._head, self._tail
+            if head and piece.startswith(head) and piece.endswith(tail):
+                if _is_plain(piece, len(head), len(piece) - len(tail)):
+                    self.chunks += 1
+                    return
+            elif self._lessons and self.chunks and not self.reply.finish_reason and self._learn(piece):
+                self.chunks += 1
+                return
+        Stream.feed(self, piece)
+
+    def _without_repeats(self, piece: bytes) -> bytes:
+        """Counts a run of plain token events, and gives the rest."""
+        if self._lessons and not (self._head and self._head in piece):
+            start = piece.find(b"\n\n", len(piece) // 2) + 2
+            self._learn(piece[start : piece.find(b"\n\n", start) + 2])
+        if not self._head or self.ended:
+            return piece
+        head, tail = self._head, self._tail
+        start, end = piece.find(head), piece.rfind(tail) + len(tail)
+        # Cut out where the texts should be, then prove it by building the same bytes from them.
+        texts = list(map(itemgetter(slice(len(head), 2 - len(tail))), piece[start:end].split(b"\n")[:-1:2]))
+        joint = tail + head
+        if (
+            min(start, len(texts) - 3) < 0
+            or not (all(texts) and _is_plain(b"".join(texts)))
+            or not piece.startswith(joint.join(texts) + tail, start + len(head))
+            or b"[DONE]" in self._line + piece[:start]
+        ):
+            return piece
+        self.chunks += len(texts) - 1
+        return b"".join((piece[:start], head, texts[0], piece[end - len(tail) :]))
+
+    def _learn(self, raw: bytes) -> bool:
+        """Whether `raw` is one event that holds a token and nothing else."""
+        self._lessons -= 1
+        if not raw.startswith(b"data:") or raw[-2:] != b"\n\n" or raw.count(b"\n") != 2:
+            return False
+        try:
+            event = self._decoder.decode(raw[5:])
+            if not event.choices or event.error or event.usage or event.timings or event.choices[0].finish_reason:
+                return False
+            text = _text(event.choices[0])
+            head, found, tail = raw.rpartition(b'"%b"' % (text or "").encode())
+            # With that string emptied the event must have no text, or it was some other field's.
+            if (
+                not (text and found)
+                or _text((self._decoder.decode(head[5:] + b'""' + tail).choices or [Choice()])[0]) != ""
+            ):
+                return False
+        except UNREADABLE:
+            return False
+        self._head, self._tail = head + b'"', b'"' + tail
+        return True
 
     def _take(self, events: Iterable[Completion]) -> None:
         for event in events:
@@ -126,13 +201,11 @@ class _OpenAiStream(Stream):
                 raise body_error({"error": event.error, "error_type": event.error_type})
             if choices := event.choices:
                 choice = choices[0]
-                delta = choice.delta
-                text = (delta.content or delta.reasoning_content or delta.reasoning) if delta else choice.text
-                if text:
+                if text := _text(choice):
                     self.chunks += 1
                     if self.texts is not None:
                         self.texts.append(text)
-                elif delta and delta.tool_calls:
+                elif choice.delta and choice.delta.tool_calls:
                     self.chunks += 1
                 if choice.finish_reason:
                     self.reply.finish_reason = choice.finish_reason
@@ -140,6 +213,15 @@ class _OpenAiStream(Stream):
                 raise body_error({"error": event.message})
             if event.usage or event.timings:
                 read_usage(self.reply, event)
+
+
+def _text(choice: Choice) -> str | None:
+    """None where there is no text field at all, and empty where there is one with nothing in it."""
+    if (delta := choice.delta) is None:
+        return choice.text
+    if text := delta.content or delta.reasoning_content or delta.reasoning:
+        return text
+    return "" if "" in (delta.content, delta.reasoning_content, delta.reasoning) else None
 
 
 def open_stream(shape: Shape, *, keep_text: bool = False) -> Stream:

@@ -31,7 +31,7 @@ class Alarm:
 
     def set(self, at_us: int) -> None:
         if self._fd >= 0:
-            self._spec[2:] = at_us // 1_000_000, at_us % 1_000_000 * 1000
+            self._spec[2:] = [at_us // 1_000_000, at_us % 1_000_000 * 1000]
             self._settime(self._fd, _ABSOLUTE, self._spec, None)
             return
         if self._handle:

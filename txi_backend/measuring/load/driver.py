@@ -165,7 +165,7 @@ class Driver:
             replay=load.replay,
             seed=hash((self._seed, index)),
             records_path=str(records.absolute()),
-            outputs_path=outputs and str(outputs.absolute()),
+            outputs_path=str(outputs.absolute()) if outputs else None,
             secrets=self._secrets,
         )
 

@@ -45,7 +45,7 @@ class Ledger:
 
     def __init__(self, plan: Plan) -> None:
         self.zero = 0
-        self.last_error: ReplyError | None = None
+        self.last_error: str | None = None
         self._stage = plan.stage
         self._records, self._outputs = Lines(plan.records_path), Lines(plan.outputs_path)
 
@@ -71,7 +71,7 @@ class Ledger:
                 record.output_tokens = len(c.gaps) + 1 if c.first else _guess(item, outcome)
         if isinstance(outcome, ReplyError):
             record.error, record.message = outcome.cause, str(outcome)
-            self.last_error = outcome
+            self.last_error = record.message
         elif item.prompt is not None:
             output = outcome.results or mask_tree(outcome.text)
             self._outputs.add({"stage": self._stage, "id": c.id, "input": mask_tree(item.prompt), "output": output})

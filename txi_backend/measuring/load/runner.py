@@ -107,8 +107,7 @@ class Runner:
             await self._pool.close()
             gc.unfreeze()
             self._ledger.flush()
-        error = self._ledger.last_error
-        return Outcome(min(share, 1.0), self._lags.tolist(), self._peak, self._reused, error and str(error))
+        return Outcome(min(share, 1.0), self._lags.tolist(), self._peak, self._reused, self._ledger.last_error)
 
     def finished(self, connection: Connection, now: int, outcome: Reply | ReplyError) -> None:
         del self._open[connection]

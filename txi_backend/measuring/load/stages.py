@@ -37,7 +37,8 @@ class Reading(NamedTuple):
 def stage_loads(load: LoadConfig) -> list[StageLoad]:
     """Every concurrency with every rate."""
     usual = [None] if load.rate or load.replay else DEFAULT_CONCURRENCIES
-    return [StageLoad(cap, rate) for cap in load.concurrency or usual for rate in load.rate or [None]]
+    rates: list[float | None] = [*load.rate] if load.rate else [None]
+    return [StageLoad(cap, rate) for cap in load.concurrency or usual for rate in rates]
 
 
 def extent(load: LoadConfig, stage: StageLoad, rows: int | None) -> Extent:
