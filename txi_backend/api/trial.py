@@ -41,6 +41,9 @@ def measure(trial: Trial, connection: Connection, reporter: Reporter) -> None:
     run, report, target = trial.run, trial.report, connection.target
     report.server, report.startup_s = connection.facts, connection.startup
     tokenizer = connection.server.lease.tokenizer if connection.server else None
+    if run.workload.any_task and target.job != "generate":
+        plain = run.workload.model_copy(update={"output_tokens": None, "temperature": 0.0})
+        run = run.model_copy(update={"workload": plain})
     workload = open_workload(run.workload, target, tokenizer, reporter)
     run = run.model_copy(
         update={"server": connection.config, "workload": run.workload.model_copy(update={"seed": workload.seed})}

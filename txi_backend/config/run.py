@@ -49,6 +49,8 @@ class WorkloadConfig(Section):
     headers: dict[str, str] = Field(default={}, repr=False)
     extra_body: dict[str, Any] = {}
     save_outputs: bool = False
+    any_task: bool = False
+    """For a model that generates nothing, `output_tokens` and `temperature` are dropped and not refused."""
 
     @field_validator("headers")
     @classmethod
