@@ -29,7 +29,7 @@ def test_the_gpu_sample_keeps_its_meaning(read, samples):
             "cuda_graphs": 0,
             "no_weights": True,
         },
-        workload={"input_tokens": 64, "output_tokens": 32, "batch_size": 1},
+        workload={"input_tokens": 64, "output_tokens": 32, "batch_size": 1, "any_task": True},
         load={"concurrency": 1, "requests": 10, "duration": 10, "stop_at": "both", "warmup": 10},
     )
 
@@ -156,18 +156,19 @@ def test_refusals_name_the_cause(read, text, message):
         read(text)
 
 
-def test_the_report_keeps_the_warning(tmp_path):
+@pytest.mark.parametrize(("api", "generated"), [("tgi", 12), ("tei", 0)])
+def test_one_scenario_serves_either_task_and_the_report_keeps_the_warning(tmp_path, api, generated):
     config = tmp_path / "saved.json"
     scenario = {"iterations": 2, "duration": 0, "warmup_runs": 0, "new_tokens": 3, "generate_kwargs": {"num_beams": 2}}
     config.write_text(json.dumps({"backend": {"name": "py-txi", "model": "acme/tiny"}, "scenario": scenario}))
-    with Scripted() as server:
+    with Scripted(api=api) as server:
         command = [*TXI, "bench", "-c", config, "--url", server.url, "--json", "--out", tmp_path / "run"]
         done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
     report = json.loads(done.stdout)
     [warning] = [w["message"] for w in report["warnings"] if w["code"] == "ignored_keys"]
     assert "scenario.generate_kwargs.num_beams" in warning
     [stage] = report["stages"]
-    assert (stage["load"]["concurrency"], stage["requests"]["ok"], stage["tokens"]["output"]) == (2, 4, 12)
+    assert (stage["load"]["concurrency"], stage["requests"]["ok"], stage["tokens"]["output"] or 0) == (2, 4, generated)
 
 
 def test_reading_our_own_config_loads_no_translator(tmp_path):

@@ -79,6 +79,7 @@ def _scenario(job: Job) -> dict[str, Any]:
         "workload.input_tokens": count("input_shapes.sequence_length", 16),
         "workload.output_tokens": count("new_tokens", tokens),
         "workload.batch_size": 1,
+        "workload.any_task": True,  # One scenario serves every model there, and the task is not known yet.
         "workload.temperature": 1.0 if _is_on(job, f"{section}.generate_kwargs.do_sample") else None,
         "load.concurrency": batch,
         "load.requests": iterations * batch or None,
