@@ -1,7 +1,8 @@
 """One run against a ready server: its stages, and its folder kept current as each one ends."""
 
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -110,20 +111,22 @@ def _run_stage(
 
 def _death(connection: Connection, stage: Stage) -> LaunchError | None:
     # Connections break a moment before the runtime sees the exit, and a stage of failures can be over by then.
-    for _ in range(10 if stage.requests.failed and connection.server else 1):
-        try:
+    deadline = time.monotonic() + (1 if stage.requests.failed and connection.server else 0)
+    try:
+        connection.check_alive("during the benchmark")
+        while time.monotonic() < deadline:
+            time.sleep(0.1)
             connection.check_alive("during the benchmark")
-        except LaunchError as error:
-            return error
-        if stage.requests.failed and connection.server:
-            threading.Event().wait(0.1)
+    except LaunchError as error:
+        return error
     return None
 
 
 @contextmanager
 def _probes(connection: Connection) -> Iterator[sampling.Probes]:
     with ExitStack() as stack:
-        probes = {"engine": sampling.engine_probe(connection.target), "host": sampling.host_probe()}
+        engine = sampling.engine_probe(connection.target, dict(connection.target.headers))
+        probes: dict[str, Callable[[], object]] = {"engine": engine, "host": sampling.host_probe()}
         if connection.server:
             probes["server"] = stack.enter_context(connection.server.usage())
         if connection.gpus:

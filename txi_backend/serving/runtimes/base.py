@@ -24,9 +24,13 @@ class Server(Protocol):
 
     lease: Lease
     runtime: str
-    url: str | None
-    """None until it has started."""
-    image_digest: str | None
+
+    @property
+    def url(self) -> str | None:
+        """None until it has started."""
+
+    @property
+    def image_digest(self) -> str | None: ...
 
     @property
     def started(self) -> bool:

@@ -31,7 +31,7 @@ class Container:
     def __init__(self, client: docker.DockerClient, lease: Lease, listing: dict[str, Any]) -> None:
         self.api, self.lease, self.id = client.api, lease, listing["Id"]
         self.started: bool = listing["State"] not in ("created", "configured")
-        self._image_id = listing["ImageID"]
+        self._images, self._image_id = client.images, listing["ImageID"]
         ports = [p for p in listing.get("Ports") or () if p["PrivatePort"] == lease.port and p.get("PublicPort")]
         self.url = local_url(ports[0].get("IP", ""), ports[0]["PublicPort"]) if ports else None
 
@@ -39,7 +39,7 @@ class Container:
     def image_digest(self) -> str | None:
         """The registry's digest, or the local id of an image that was never pushed."""
         with suppress(OSError, LookupError, TypeError):
-            return str(self.api.inspect_image(self._image_id)["RepoDigests"][0].partition("@")[2])
+            return str(self._images.get(self._image_id).attrs["RepoDigests"][0].partition("@")[2])
         return str(self._image_id)
 
     def exit(self) -> Exit | None:

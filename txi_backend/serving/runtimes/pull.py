@@ -22,7 +22,7 @@ def ensure_image(client: docker.DockerClient, image: str, reporter: Reporter) ->
         f"pull {image}", "Check the image's name and tag, the network, and `docker login` if it is private."
     ):
         try:
-            client.api.inspect_image(image)
+            client.images.get(image)
         except ImageNotFound:
             if image == image_tag("server"):  # It is published nowhere: a pull could only find a stranger's.
                 raise LaunchError(f"the image {image} is not built yet. Build it with: txi image build") from None
