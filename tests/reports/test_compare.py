@@ -7,9 +7,9 @@ import pytest
 from tests.reports.runs import slowness, write_run
 from txi_backend.errors import InputError
 from txi_backend.measuring.compare import Difference, compare
-from txi_backend.measuring.compare.intervals import memory, t_quantile
+from txi_backend.measuring.compare.intervals import memory, of_throughput, t_quantile
 from txi_backend.measuring.reports.exports import export
-from txi_backend.measuring.reports.folder import RECORDS
+from txi_backend.measuring.reports.folder import REPORT
 
 
 def noisy(folder, seed, slowdown=1.0, requests=300, repeats=1, drift=0.0, **settings):
@@ -26,16 +26,16 @@ def by_metric(comparison):
 @pytest.fixture(scope="module")
 def baselines(tmp_path_factory):
     folder = tmp_path_factory.mktemp("baselines")
-    return [noisy(folder / str(seed), seed) for seed in range(100)]
+    return [noisy(folder / str(seed), seed, requests=500) for seed in range(100)]
 
 
 def test_at_most_5_false_alarms_in_100_pairs_over_all_metrics(baselines, tmp_path):
-    pairs = [compare(a, noisy(tmp_path / a.name, 1000 + int(a.name))) for a in baselines]
+    pairs = [compare(a, noisy(tmp_path / a.name, 1000 + int(a.name), requests=500)) for a in baselines]
     assert sum(comparison.verdict != "inconclusive" for comparison in pairs) <= 5
 
 
 def test_the_5_percent_gate_catches_at_least_90_of_100_slowdowns_of_10_percent(baselines, tmp_path):
-    pairs = [compare(a, noisy(tmp_path / a.name, 2000 + int(a.name), slowdown=1.1)) for a in baselines]
+    pairs = [compare(a, noisy(tmp_path / a.name, 2000 + int(a.name), 1.1, requests=500)) for a in baselines]
     assert sum(bool(comparison.regressions(0.05)) for comparison in pairs) >= 90
 
 
@@ -87,6 +87,12 @@ def test_a_steady_server_is_not_blamed_for_one_percent(tmp_path):
     assert [compare(runs[0], run).verdict for run in runs] == ["inconclusive", "inconclusive", "worse"]
 
 
+def test_throughput_at_a_rate_is_no_surer_than_the_count_of_its_arrivals():
+    sent = np.linspace(0, 100, 100)
+    paced, looped = (of_throughput(1, sent, sent + 1, np.ones(100), scheduled) for scheduled in (True, False))
+    assert looped.variance < paced.variance == 1 / 100
+
+
 def test_more_failures_are_worse(tmp_path):
     b = noisy(tmp_path / "b", 2, fail_every=5, load={"max_error_rate": 0.5})
     change = by_metric(compare(noisy(tmp_path / "a", 1), b))["success_rate"]
@@ -100,8 +106,8 @@ def test_a_spoiled_or_unfinished_candidate_never_passes_the_gate(tmp_path, fault
 
 
 def test_runs_without_records_are_compared_without_intervals(tmp_path):
-    (write_run(tmp_path / "b") / RECORDS).unlink()
-    comparison = compare(write_run(tmp_path / "a"), tmp_path / "b" / "report.json")
+    copy = (write_run(tmp_path / "b") / REPORT).rename(tmp_path / "baseline.json")
+    comparison = compare(write_run(tmp_path / "a") / REPORT, copy)
     assert {(change.change, change.low) for change in comparison.changes} == {(0, None)}
     assert "has no records" in comparison.notes[0]
 

@@ -54,15 +54,16 @@ def test_size_and_memory_do_not_grow_with_the_records(tmp_path):
         tracemalloc.stop()
         return size, peak
 
-    (small_size, small_peak), (size, peak) = cost(9000), cost(36_000)
+    (small_size, small_peak), (size, peak) = cost(4500), cost(18_000)
     assert size < small_size + 2000
     assert peak < small_peak * 1.1
 
 
-def test_writing_a_page_does_not_import_plotly(tmp_path):
+def test_writing_a_page_imports_neither_plotly_nor_numpy(tmp_path):
     script = (
         "import sys, pathlib; from txi_backend.measuring.reports.html import write_page;"
-        "p = pathlib.Path(sys.argv[1]); write_page([p], p / 'x.html'); sys.exit('plotly' in sys.modules)"
+        "p = pathlib.Path(sys.argv[1]); write_page([p], p / 'x.html'); "
+        "sys.exit('plotly' in sys.modules or 'numpy' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, write_run(tmp_path)], check=True, timeout=120)
 

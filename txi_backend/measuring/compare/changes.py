@@ -1,5 +1,6 @@
 """Pairs two results load by load, and judges each figure's change from A to B."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -82,8 +83,9 @@ def _read(path: Path) -> Side:
         return read_peer(optimum)
     if not path.is_file():
         return read_run(path)
-    with path.open("rb") as file:
-        ours = path.name == REPORT or file.read(64).lstrip(b"{ \r\n").startswith(b'"format"')
+    ours = path.name == REPORT
+    with suppress(OSError), path.open("rb") as file:  # Either reader explains a file that cannot be read.
+        ours = ours or file.read(64).lstrip(b"{ \r\n").startswith(b'"format"')
     return read_run(path) if ours else read_peer(path)
 
 

@@ -80,7 +80,7 @@ def of_series(values: Values, percentile: float | None = None) -> Estimate:
     return Estimate(value, doubt, count - 1)
 
 
-def of_throughput(value: float, sent: Values, done: Values, work: Values) -> Estimate:
+def of_throughput(value: float, sent: Values, done: Values, work: Values, scheduled: bool) -> Estimate:
     """Sections are slices of time. A request's work is spread over its life, so that replies in waves add no noise."""
     if len(sent) < MIN_REQUESTS or not work.any():
         return Estimate(value)
@@ -88,7 +88,9 @@ def of_throughput(value: float, sent: Values, done: Values, work: Values) -> Est
     count, widening = _sections(lives)
     edges = np.linspace(sent.min(), done.max(), count + 1)
     parts = np.diff([work @ np.clip((edge - sent) / lives, 0, 1) for edge in edges])
-    return Estimate(value, _variance_of_mean(list(parts / parts.mean()), widening), count - 1)
+    doubt = _variance_of_mean(list(parts / parts.mean()), widening)
+    # Spreading hides the chance in how many requests a rate sends, so a Poisson count's variance is the floor.
+    return Estimate(value, max(doubt, 1 / len(sent)) if scheduled else doubt, count - 1)
 
 
 def pooled(repeats: Sequence[Estimate]) -> Estimate:

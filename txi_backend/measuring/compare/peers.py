@@ -89,7 +89,7 @@ def _vllm(path: Path, results: list[dict[str, Any]]) -> Side:
                 values[f"{ours}_ms.{statistic}"] = _number(result.get(f"{name}_{theirs}_ms"))
         cap = _number(result.get("max_concurrency"))
         load = StageLoad(int(cap) if cap else None, _number(result.get("request_rate")))
-        figures = with_uncertainty(values, _vllm_requests(result))
+        figures = with_uncertainty(values, _vllm_requests(result), load)
         if "start_times" not in result:
             figures |= {name: Estimate(e.value) for name, e in figures.items() if name.startswith("throughput")}
         stages.append(Measured(load, figures, valid=ok > 0))

@@ -10,8 +10,8 @@ from txi_backend.errors import InputError
 from txi_backend.measuring.compare.intervals import Estimate, of_series, of_throughput
 from txi_backend.measuring.records import StageLoad
 from txi_backend.measuring.reports import wording
-from txi_backend.measuring.reports.folder import find_runs, load_report
-from txi_backend.measuring.reports.series import Series, series, stage_records
+from txi_backend.measuring.reports.folder import REPORT, find_runs, load_report, stage_records
+from txi_backend.measuring.reports.series import Series, series
 from txi_backend.measuring.reports.tables import figure
 from txi_backend.measuring.results import Report, Stage
 
@@ -41,7 +41,7 @@ class Side:
     notes: list[str] = field(default_factory=list)
 
 
-def with_uncertainty(values: dict[str, float | None], requests: Series | None) -> dict[str, Estimate]:
+def with_uncertainty(values: dict[str, float | None], requests: Series | None, load: StageLoad) -> dict[str, Estimate]:
     """The stated figures, each with the variance that the requests behind it show."""
     figures = {name: Estimate(value) for name, value in values.items() if value is not None}
     if requests is None:
@@ -53,14 +53,16 @@ def with_uncertainty(values: dict[str, float | None], requests: Series | None) -
         if group == "throughput":
             amounts = {"output_tokens_per_s": requests.output_tokens, "inputs_per_s": requests.inputs}
             work = np.nan_to_num(amounts.get(part, requests.succeeded)[ok])
-            figures[name] = of_throughput(stated.value, sent, sent + requests.latency_ms[ok] / 1000, work)
+            done = sent + requests.latency_ms[ok] / 1000
+            figures[name] = of_throughput(stated.value, sent, done, work, scheduled=bool(load.rate))
         elif len(column := requests.defined("succeeded" if name == SUCCESS else group)):
             figures[name] = replace(of_series(column, STATISTICS.get(part)), value=stated.value)
     return figures
 
 
 def read_run(path: Path) -> Side:
-    runs = find_runs([path])
+    # A report.json that was copied or renamed has left its records behind.
+    runs = [path] if path.is_file() and path.name != REPORT else find_runs([path])
     if len(runs) > 1:
         raise InputError(f"{path} holds {len(runs)} runs; name one of them, such as {runs[0]}")
     report = load_report(runs[0])
@@ -68,7 +70,7 @@ def read_run(path: Path) -> Side:
         reason = (report.error or "it was stopped").partition("\n")[0]
         raise InputError(f"{path} measured nothing ({reason}); repeat that run")
     figures = {
-        index: with_uncertainty(_stated(report.stages[index]), series(records))
+        index: with_uncertainty(_stated(report.stages[index]), series(records), report.stages[index].load)
         for index, records in stage_records(runs[0], len(report.stages))
     }
     notes = [] if figures else [f"{path} has no records, so only its repeats can give an interval."]
@@ -76,11 +78,15 @@ def read_run(path: Path) -> Side:
         notes.append(f"{path} stopped before its end.")
     spoiled = not report.valid and all(stage.valid for stage in report.stages)
     stages = [
-        Measured(stage.load, figures.get(index) or with_uncertainty(_stated(stage), None), stage.valid and not spoiled)
+        Measured(stage.load, figures.get(index) or _bare(stage), stage.valid and not spoiled)
         for index, stage in enumerate(report.stages)
     ]
     generates = wording.job(report) == "generate"
     return Side("txi", generates, _setup(report), stages, report.complete, report.capacity, notes)
+
+
+def _bare(stage: Stage) -> dict[str, Estimate]:
+    return with_uncertainty(_stated(stage), None, stage.load)
 
 
 def _stated(stage: Stage) -> dict[str, float | None]:

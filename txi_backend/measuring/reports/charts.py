@@ -1,58 +1,23 @@
-"""The data behind the charts. Records are binned as they stream by, so neither size nor memory grows with them."""
+"""The data behind the page's charts, as JSON-like values."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import islice
+from collections.abc import Callable, Iterable, Sequence
+from math import inf
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import numpy as np
-
 from txi_backend.config.slo import parse_objective
-from txi_backend.measuring.records import Record, Sample
+from txi_backend.measuring.records import Sample
 from txi_backend.measuring.reports import tables, wording
-from txi_backend.measuring.reports.folder import read_samples
-from txi_backend.measuring.reports.series import Series, Values, series, stage_records
+from txi_backend.measuring.reports.bins import Binned, Means, percentiles_ms
+from txi_backend.measuring.reports.folder import read_samples, stage_records
 from txi_backend.measuring.results import Report, Stage
 
 NAMES = {"ttft": "Time to first token", "tpot": "Time per output token", "itl": "Inter-token gap", "latency": "Latency"}
 DISTRIBUTED = ("ttft", "tpot", "latency")
 PERCENTILES = [0, 0.5, 1, *range(2, 99, 2), 99, 99.5, 99.9, 100]
 
-_CHUNK = 4096
-_STEP = 0.002
-"""A latency bin's relative width. The bins reach from a microsecond to a day."""
-_BINS = 12600
 _GIB = 2**30
-
-
-@dataclass
-class Binned:
-    """One stage: a histogram for each latency, and sums for each slice of time."""
-
-    edges: Values
-    histograms: dict[str, Values] = field(default_factory=dict)
-    sums: dict[str, Values] = field(default_factory=dict)
-
-    def add(self, chunk: Series, pace_field: str) -> None:
-        for metric in DISTRIBUTED:
-            if len(values := chunk.defined(f"{metric}_ms")):
-                bins = np.minimum(np.log(np.maximum(values * 1000, 1)) / _STEP, _BINS - 1).astype(int)
-                self.histograms[metric] = self.histograms.get(metric, np.zeros(1)) + np.bincount(bins, minlength=_BINS)
-        ok = ~np.isnan(chunk.latency_ms)
-        sent, lives = chunk.sent_s[ok], np.maximum(chunk.latency_ms[ok] / 1000, 1e-9)
-        # The share of each request's life that falls in each slice.
-        shares = np.diff(np.clip((self.edges[:, None] - sent) / lives, 0, 1), axis=0)
-        work = {"output_tokens_per_s": chunk.output_tokens, "inputs_per_s": chunk.inputs}.get(pace_field, ok * 1.0)
-        found = {"work": shares @ np.nan_to_num(work[ok]), "open_s": shares @ lives}
-        found["failed"] = np.histogram(chunk.sent_s[chunk.succeeded == 0], self.edges)[0]
-        for metric in ("ttft", "latency"):
-            values = getattr(chunk, f"{metric}_ms")
-            known = ~np.isnan(values)
-            found[metric] = np.histogram(chunk.sent_s[known], self.edges, weights=values[known])[0]
-            found[f"{metric}_count"] = np.histogram(chunk.sent_s[known], self.edges)[0]
-        self.sums = {name: self.sums.get(name, 0) + values for name, values in found.items()}
 
 
 def bin_stages(folder: Path, report: Report, slices: int) -> dict[int, Binned]:
@@ -61,33 +26,17 @@ def bin_stages(folder: Path, report: Report, slices: int) -> dict[int, Binned]:
     for index, records in stage_records(folder, len(report.stages)):
         stage = report.stages[index]
         count = max(4, min(slices // len(report.stages), 120, stage.requests.ok + stage.requests.failed))
-        for chunk in map(series, _chunks(records)):
-            if index not in binned:
-                # A stage's duration runs from its first send, which random arrivals put after its start.
-                first = chunk.sent_s[0] if len(chunk.sent_s) else 0
-                binned[index] = Binned(first + np.linspace(0, stage.duration_s or 1e-3, count + 1))
-            binned[index].add(chunk, pace_field)
+        binned[index] = Binned(records, stage.duration_s, count, pace_field)
     return binned
 
 
-def _chunks(records: Iterator[Record]) -> Iterator[list[Record]]:
-    while chunk := list(islice(records, _CHUNK)):
-        yield chunk
-
-
-def _short(values: Any) -> list[float | None]:
-    return [None if value is None or np.isnan(value) else float(f"{value:.5g}") for value in values]
+def _short(values: Iterable[float | None]) -> list[float | None]:
+    return [None if value is None else float(f"{value:.5g}") for value in values]
 
 
 def distributions(stages: Sequence[Binned]) -> dict[str, list[float | None]]:
     """Each latency at `PERCENTILES`, over these stages together."""
-    found = {}
-    for metric in DISTRIBUTED:
-        if histograms := [stage.histograms[metric] for stage in stages if metric in stage.histograms]:
-            seen = np.cumsum(np.sum(histograms, axis=0))
-            bins = np.searchsorted(seen, np.maximum(np.array(PERCENTILES) / 100 * seen[-1], 1))
-            found[metric] = _short(np.exp((bins + 0.5) * _STEP) / 1000)
-    return found
+    return {name: _short(found) for name in DISTRIBUTED if (found := percentiles_ms(stages, name, PERCENTILES))}
 
 
 def curves(reports: Sequence[Report]) -> list[dict[str, Any]]:
@@ -118,7 +67,7 @@ def _curve(report: Report, pace_field: str, metric: str, statistic: str | None) 
         return getattr(getattr(stage, f"{metric}_ms"), statistic or "", None)
 
     points = []
-    for stage in sorted(report.stages, key=lambda s: (s.load.rate or 0, s.load.concurrency or np.inf)):
+    for stage in sorted(report.stages, key=lambda s: (s.load.rate or 0, s.load.concurrency or inf)):
         x, y = _short([getattr(stage.throughput, pace_field), latency(stage)])
         if x is not None and y is not None:
             points.append(
@@ -163,30 +112,24 @@ def timeline(folder: Path, report: Report, binned: dict[int, Binned]) -> dict[st
     panels: dict[str, dict[str, list[dict[str, Any]]]] = {panel: {} for panel in order}
     bands, start = [], 0.0
     for index, stage in binned.items():
-        offsets, sums = stage.edges - stage.edges[0], stage.sums
-        width = offsets[1]
-        with np.errstate(invalid="ignore", divide="ignore"):
-            lines = {
-                (pace, "throughput"): sums["work"] / width,
-                ("Mean latency (ms)", "whole request"): sums["latency"] / sums["latency_count"],
-                ("Mean latency (ms)", "first token"): sums["ttft"] / sums["ttft_count"],
-                ("Requests", "open"): sums["open_s"] / width,
-            }
-            if any(other.requests.failed for other in report.stages):
-                lines["Failures/s", "failed"] = sums["failed"] / width
-            taken = samples.get(index, [])
-            times = np.clip([sample.time_s for sample in taken], stage.edges[0], stage.edges[-1])
-            for name, read in _READINGS.items() if taken else ():
-                values = np.array([read(sample) for sample in taken], dtype=float)
-                known = ~np.isnan(values)
-                totals = np.histogram(times[known], stage.edges, weights=values[known])[0]
-                lines[name] = totals / np.histogram(times[known], stage.edges)[0]
-        middles = start + offsets[:-1] + width / 2
+        lines = {
+            (pace, "throughput"): stage.work.values(),
+            ("Mean latency (ms)", "whole request"): stage.latency.values(),
+            ("Mean latency (ms)", "first token"): stage.ttft.values(),
+            ("Requests", "open"): stage.open.values(),
+        }
+        if any(other.requests.failed for other in report.stages):
+            lines["Failures/s", "failed"] = [count / stage.width_s for count in stage.failures]
+        for name, read in _READINGS.items():
+            means = Means(stage.slices)
+            for sample in samples.get(index, []):
+                if (value := read(sample)) is not None:
+                    means.add(stage.position(sample.time_s), value)
+            lines[name] = means.values()
         for (panel, line), values in lines.items():
-            if (known := ~np.isnan(values)).any():
-                panels[panel].setdefault(line, []).append({"x": _short(middles[known]), "y": _short(values[known])})
-        bands.append({"label": labels[index], "from": start, "to": start + float(offsets[-1])})
-        start += float(offsets[-1])
+            if points := {start + (n + 0.5) * stage.width_s: y for n, y in enumerate(values) if y is not None}:
+                panels[panel].setdefault(line, []).append({"x": _short(points), "y": _short(points.values())})
+        bands.append({"label": labels[index], "from": start, "to": (start := start + stage.slices * stage.width_s)})
     return {"bands": bands, "panels": {panel: lines for panel, lines in panels.items() if lines}}
 
 

@@ -20,7 +20,8 @@ from txi_backend.measuring.results import Report, Requests, Resources, Stats, Th
 Runs = Sequence[tuple[Path, Report]]
 
 # What Markdown reads as syntax, and what GitHub turns into links, formulas or emoji.
-_SYNTAX = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|^[-+#=](?=.)|(?<=\d)[.)](?= |$)|:(?=\S)|(?<=www)\.")
+_SYNTAX = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|^[-+=](?=.)|#|:(?=\S)|(?<=www)\.")
+_LIST_NUMBER = re.compile(r"^\d+(?=[.)]( |$))")
 _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;", "@": "@&#8203;"}
 
 _GROUPS: dict[str, type[msgspec.Struct]] = {
@@ -48,7 +49,7 @@ def _json_lines(objects: Iterable[dict[str, Any]]) -> str:
 
 def _text(text: str) -> str:
     line = " ".join(wording.printable(text).split())
-    return _SYNTAX.sub(r"\\\g<0>", line).translate(str.maketrans(_ENTITIES))
+    return _LIST_NUMBER.sub(r"\g<0>\\", _SYNTAX.sub(r"\\\g<0>", line)).translate(str.maketrans(_ENTITIES))
 
 
 def _code(text: str) -> str:

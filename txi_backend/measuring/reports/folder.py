@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,8 @@ import msgspec
 from txi_backend.config.run import RunConfig
 from txi_backend.config.secrets import mask, mask_tree
 from txi_backend.errors import InputError
-from txi_backend.measuring.records import Sample
+from txi_backend.measuring.metrics import read_records
+from txi_backend.measuring.records import Record, Sample
 from txi_backend.measuring.results import FORMAT, Report
 
 REPORT = "report.json"
@@ -120,6 +121,14 @@ def find_runs(paths: Iterable[Path]) -> list[Path]:
         for run in sorted(found):
             runs.setdefault(run.resolve(), run)
     return list(runs.values())
+
+
+def stage_records(folder: Path, stages: int) -> Iterator[tuple[int, Iterator[Record]]]:
+    """Each stage's records in one pass. A stage that was under way at a crash is in no report, and is left out."""
+    if (folder / RECORDS).is_file():
+        for index, records in itertools.groupby(read_records(folder / RECORDS), lambda record: record.stage):
+            if 0 <= index < stages:
+                yield index, records
 
 
 def append_samples(folder: Path, samples: Iterable[Sample]) -> None:

@@ -139,7 +139,11 @@ def _tiles(ranking: Ranking) -> list[tuple[str, str, str]]:
 def _run(folder: Path, report: Report, label: str) -> dict[str, Any]:
     saved = mask_tree(report.to_dict())
     gpus = [f"{gpu.get('name')} at {gpu.get('pci_address')}" for gpu in saved["server"].pop("devices")]
-    sections = {"Server": {**saved["server"], "GPUs": "\n".join(gpus)}, "Host": saved["host"]}
+    sections = {"Server": {**saved["server"], "GPUs": "\n".join(gpus)}}
+    sections["Host"] = {
+        key.removesuffix("_bytes"): wording.size(value) if key.endswith("_bytes") else value
+        for key, value in saved["host"].items()
+    }
     sections["Config"] = _chosen(saved["config"])
     setup = {
         name: [(key, wording.setting(value)) for key, value in wording.flatten(tree) if value not in (None, "", [])]

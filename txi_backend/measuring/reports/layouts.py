@@ -12,8 +12,8 @@ from txi_backend.config.secrets import mask_tree
 from txi_backend.errors import InputError
 from txi_backend.measuring.records import Record
 from txi_backend.measuring.reports import wording
-from txi_backend.measuring.reports.folder import RECORDS
-from txi_backend.measuring.reports.series import Series, Values, series, stage_records
+from txi_backend.measuring.reports.folder import RECORDS, stage_records
+from txi_backend.measuring.reports.series import Series, Values, series
 from txi_backend.measuring.results import Report, Stage
 
 

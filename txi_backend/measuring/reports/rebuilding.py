@@ -6,8 +6,7 @@ from msgspec.structs import replace
 
 from txi_backend.errors import InputError
 from txi_backend.measuring.metrics import read_records, summarize, workload_facts
-from txi_backend.measuring.reports.folder import RECORDS, load_report, read_samples, run_config
-from txi_backend.measuring.reports.series import stage_records
+from txi_backend.measuring.reports.folder import RECORDS, load_report, read_samples, run_config, stage_records
 from txi_backend.measuring.reports.wording import searched
 from txi_backend.measuring.results import Report, Requests
 from txi_backend.measuring.sampling import resources

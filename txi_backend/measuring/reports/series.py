@@ -1,18 +1,14 @@
 """A stage's records as columns, for what needs every value and not only the summary."""
 
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import groupby
 from math import nan
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from txi_backend.measuring.metrics import read_records
 from txi_backend.measuring.records import Record
-from txi_backend.measuring.reports.folder import RECORDS
 from txi_backend.measuring.tally import tpot_ms
 
 Values = NDArray[np.float64]
@@ -35,7 +31,7 @@ class Series:
         return values[~np.isnan(values)]
 
 
-def latencies_ms(record: Record) -> tuple[float, float, float]:
+def _latencies_ms(record: Record) -> tuple[float, float, float]:
     """TTFT, TPOT and latency; NaN where undefined, as for every failed request."""
     if record.error or (sent := record.sent_s) is None:
         return nan, nan, nan
@@ -49,14 +45,6 @@ def series(records: Iterable[Record]) -> Series:
         if record.error != "cancelled":
             sent = record.due_s if record.sent_s is None else record.sent_s
             tokens = nan if record.output_tokens is None else record.output_tokens
-            cells.extend((sent, record.error is None, *latencies_ms(record), record.inputs, tokens))
+            cells.extend((sent, record.error is None, *_latencies_ms(record), record.inputs, tokens))
     rows = np.asarray(cells).reshape(-1, 7)
     return Series(*rows[np.argsort(rows[:, 0], kind="stable")].T)
-
-
-def stage_records(folder: Path, stages: int) -> Iterator[tuple[int, Iterator[Record]]]:
-    """Each stage's records in one pass. A stage that was under way at a crash is in no report, and is left out."""
-    if (folder / RECORDS).is_file():
-        for index, records in groupby(read_records(folder / RECORDS), lambda record: record.stage):
-            if 0 <= index < stages:
-                yield index, records

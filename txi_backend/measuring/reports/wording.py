@@ -141,13 +141,12 @@ def verdict(report: Report) -> Verdict:
         detail = f"No load tried met {slo}." if searched(report) else f"{slo} does not hold at {where('missed')}."
         partly = where("met") and not searched(report)
         return Verdict("bad", "SLO missed at some loads" if partly else "SLO missed", detail)
-    tone: Literal["good", "warn"] = "warn" if warnings(report) else "good"
     if report.capacity:
-        return Verdict(tone, f"Capacity: {load_phrase(report.capacity)}", f"The highest load that met {slo}.")
+        return Verdict("good", f"Capacity: {load_phrase(report.capacity)}", f"The highest load that met {slo}.")
     if report.slo_met:
-        return Verdict(tone, "SLO met", f"{slo} holds at every load.")
+        return Verdict("good", "SLO met", f"{slo} holds at every load.")
     ok, failed = sum(s.requests.ok for s in report.stages), sum(s.requests.failed for s in report.stages)
-    return Verdict(tone, "Valid", f"{ok:,} of {ok + failed:,} requests succeeded.")
+    return Verdict("good", "Valid", f"{ok:,} of {ok + failed:,} requests succeeded.")
 
 
 def warnings(report: Report) -> list[str]:

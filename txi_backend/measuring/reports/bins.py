@@ -1,0 +1,93 @@
+"""Bins a stage's records as they stream by, so that neither the page's size nor its memory grows with them.
+
+Plain Python: importing NumPy would cost a short run more than all the rest of its page.
+"""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, chain, islice
+from math import exp, floor, log
+
+from txi_backend.measuring.records import Record
+from txi_backend.measuring.tally import tpot_ms
+
+_STEP = 0.002
+"""A latency bin's relative width."""
+_OPENING_RECORDS = 4096
+
+
+class Means:
+    """A mean for each slice of time."""
+
+    def __init__(self, slices: int) -> None:
+        self._totals, self._counts = [0.0] * slices, [0] * slices
+
+    def add(self, at: float, value: float) -> None:
+        self._totals[int(at)] += value
+        self._counts[int(at)] += 1
+
+    def values(self) -> list[float | None]:
+        return [total / count if count else None for total, count in zip(self._totals, self._counts, strict=True)]
+
+
+class Level:
+    """A sum of heights that each last a while, averaged over each slice. Only its changes are stored."""
+
+    def __init__(self, slices: int) -> None:
+        self._changes = [0.0] * (slices + 1)
+
+    def add(self, start: float, end: float, height: float) -> None:
+        for at, change in (start, height), (end, -height):
+            self._changes[int(at)] += change * (1 - at % 1)
+            self._changes[int(at) + 1] += change * (at % 1)
+
+    def values(self) -> list[float | None]:
+        return [max(round(level, 6), 0.0) for level in accumulate(self._changes[:-1])]
+
+
+class Binned:
+    """One stage. `pace` names the field of `Throughput` that `work` draws; a request's work is spread over its life."""
+
+    def __init__(self, records: Iterator[Record], duration_s: float | None, slices: int, pace: str) -> None:
+        # A stage's duration runs from its first send, which random arrivals put after its start.
+        opening = list(islice(records, _OPENING_RECORDS))
+        self._start_s = min((record.sent_s for record in opening if record.sent_s is not None), default=0.0)
+        self.slices, self.width_s, self._pace = slices, (duration_s or 1e-3) / slices, pace
+        self.work, self.open, self.failures = Level(slices), Level(slices), [0] * slices
+        self.latency, self.ttft = Means(slices), Means(slices)
+        self.histograms: dict[str, Counter[int]] = {"ttft": Counter(), "tpot": Counter(), "latency": Counter()}
+        for record in chain(opening, records):
+            self._add(record)
+
+    def position(self, time_s: float) -> float:
+        """In slices, and always within the stage."""
+        return min(max((time_s - self._start_s) / self.width_s, 0.0), self.slices - 1e-9)
+
+    def _add(self, record: Record) -> None:
+        sent_s = record.due_s if record.sent_s is None else record.sent_s
+        start, end = self.position(sent_s), self.position(record.done_s)
+        if record.sent_s is not None:
+            self.open.add(start, end, 1)
+        if record.error:
+            self.failures[int(end)] += record.error != "cancelled"
+            return
+        work = {"output_tokens_per_s": record.output_tokens, "inputs_per_s": record.inputs}.get(self._pace, 1)
+        if work and end > start:
+            self.work.add(start, end, work / (end - start) / self.width_s)
+        latency = (record.done_s - sent_s) * 1000
+        self.latency.add(start, latency)
+        ttft = None if record.first_token_s is None else (record.first_token_s - sent_s) * 1000
+        if ttft is not None:
+            self.ttft.add(start, ttft)
+        for metric, value in ("ttft", ttft), ("tpot", tpot_ms(record)), ("latency", latency):
+            if value is not None:
+                self.histograms[metric][floor(log(max(value, 1e-3)) / _STEP)] += 1
+
+
+def percentiles_ms(stages: Sequence[Binned], metric: str, percentiles: Sequence[float]) -> list[float]:
+    """Over these stages together; empty where no request has this metric."""
+    counts: Counter[int] = sum((stage.histograms[metric] for stage in stages), Counter())
+    bins = sorted(counts)
+    seen = list(accumulate(counts[number] for number in bins))
+    return [exp((bins[bisect_left(seen, p / 100 * seen[-1])] + 0.5) * _STEP) for p in percentiles if bins]
