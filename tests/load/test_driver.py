@@ -16,7 +16,7 @@ import pytest
 
 from tests.load.bench import Words, measure, prepare
 from tests.support import need, wait_for
-from tests.support.scripted import Scripted, response
+from tests.support.scripted import CLOSE, Scripted, response
 from txi_backend.config.run import LoadConfig
 from txi_backend.errors import TxiError
 from txi_backend.measuring.load.plan import Plan, arrivals, split
@@ -130,15 +130,14 @@ def test_a_trace_is_replayed_at_its_own_times(bench, workers):
     words = Words(size=4, times=[0, 0.2, 0.2, 0.6])
     run = bench(words=words, workload={"dataset": "trace"}, replay=2, workers=workers)
     assert [r.sent_s >= r.due_s for r in run.records] == [True] * 4
-    assert [r.due_s - run.first.due_s for r in run.records] == pytest.approx([0, 0.1, 0.1, 0.3], abs=0.08)
+    assert [r.due_s - run.first.due_s for r in run.records] == pytest.approx([0, 0.1, 0.1, 0.3], abs=1e-5)
 
 
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_dead_server_cancels_what_is_open_and_keeps_the_rest(tmp_path, workers):
     with Scripted(lambda call: [600] if call.number >= 5 else None) as server:
-        load = {"concurrency": 2, "duration": 600, "workers": workers, "words": Words(length=2000)}
+        load = {"concurrency": 2, "duration": 60, "workers": workers}
         driver, config = prepare(server.url, alive=lambda: len(server.calls) < 7, **load)
-        driver._latency_s = 600  # Little to build ahead.
         requests = measure(driver, config, tmp_path).stage.requests
     assert (requests.ok, requests.failed, requests.cancelled) == (5, 0, 2)
 
@@ -169,11 +168,24 @@ def test_a_stage_runs_inside_an_event_loop(bench):
 def test_nobody_listening_ends_a_long_stage(tmp_path):
     with Scripted() as server:
         pass
-    driver, config = prepare(server.url, duration=3600, words=Words(size=1))
-    driver.warm_up()
-    driver._latency_s = 600
+    driver, config = prepare(server.url, duration=600)
     assert list(measure(driver, config, tmp_path).stage.errors) == ["connect"]
+    driver.warm_up()
     assert [notice.code for notice in driver.warnings] == ["warmup_failed"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells whether sent bytes were acknowledged")
+def test_a_request_that_never_reached_a_closed_connection_is_not_the_servers_failure(bench):
+    class Slow(Words):
+        def take(self, count):
+            time.sleep(0.25)  # The server closes meanwhile, and the blocked client cannot notice.
+            return super().take(count)
+
+    reply = response({"generated_text": "a"})
+    run = bench(
+        [reply, CLOSE], words=Slow("native"), workload={"no_stream": True}, duration=0.01, requests=3, stop_at="both"
+    )
+    assert run.stage.requests.ok == len(run.server.calls) == 3
 
 
 def test_an_unwritable_file_is_refused_before_any_load(tmp_path):

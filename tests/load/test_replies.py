@@ -183,3 +183,8 @@ def test_a_broken_server_gives_counted_failures_and_no_retry(bench, steps, cause
 def test_a_stream_that_ends_with_its_connection_is_whole(bench):
     head = b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.0 200 OK\r\n\r\n"
     assert bench([head, sse(delta("stop", content="a")), CLOSE], requests=3).stage.requests.ok == 3
+
+
+def test_whatever_follows_done_cannot_undo_a_reply(bench):
+    for rest in (chunk(b"x" * 8_016_000) + END, END + b"junk", END + response({})):
+        assert bench([HEAD + text() + DONE + rest], requests=2).stage.requests.ok == 2

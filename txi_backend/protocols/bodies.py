@@ -140,7 +140,9 @@ def _shared_fields(target: Target, sampling: Sampling) -> dict[str, Any]:
 
 def _encoder(target: Target, texts: tuple[str, ...], native: bool) -> tuple[str, dict[str, Any]]:
     if target.job == "embed":
-        return ("/embed", {"inputs": texts}) if native else ("/v1/embeddings", {"model": target.model, "input": texts})
+        if not native:
+            return "/v1/embeddings", {"model": target.model, "input": texts}
+        return "/embed", {"inputs": texts, **({"normalize": False} if target.splade else {})}
     if target.job == "rerank":
         if target.dialect != "openai":
             return "/rerank", {"query": texts[0], "texts": texts[1:]}

@@ -133,7 +133,7 @@ class Connection(asyncio.Protocol):
                     self._finish(now, self._decode())
                 self._release(now)
         except ReplyError as error:
-            if self._complete:
+            if self._complete and self.awaited:
                 self._finish(now, error)
                 self._release(now)
             else:

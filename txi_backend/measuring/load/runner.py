@@ -69,7 +69,7 @@ class Runner:
         """`start` is called once all is ready, and gives the Unix time at which to begin, or None for now."""
         plan = self._plan
         self._ledger.flush()  # An unwritable file shows before any load is sent.
-        seconds = 0.1 * plan.until_s if plan.at_least < plan.at_most else 60
+        seconds = min(0.1 * plan.until_s, 3) if plan.at_least < plan.at_most else 60
         self._supply.fill(min(plan.slots, plan.ahead), AHEAD_BYTES // plan.workers, 60, lambda: self._stopped)
         self._supply.fill(plan.ahead, AHEAD_BYTES // plan.workers, seconds, lambda: self._stopped)
         self._loop = uvloop.new_event_loop()
@@ -91,12 +91,14 @@ class Runner:
             while zero and not self._stopped and zero - now_us() > 2000:
                 await asyncio.sleep(min(0.05, (zero - now_us() - 1000) / 1e6))
             cpu = time.thread_time()
-            self.started = self._tick_at = self._due = max(now_us(), zero or 0)
+            self._tick_at = max(now_us(), zero or 0)
+            # Those who start together keep one schedule. One who is very late would only send a burst by keeping it.
+            self.started = self._due = zero if zero and self._tick_at - zero < _BACKLOG_US else self._tick_at
             self._ledger.zero = zero or self.started
             self._deadline = min(self._deadline, self.started + round(plan.until_s * 1e6))
             if self._paced:
                 self._advance()
-            self._ticker.set(self.started)
+            self._ticker.set(self._tick_at)
             self._pacer.set(self.started)
             await self._over
             share = (time.thread_time() - cpu) * 1e6 / max(now_us() - self.started, 1)

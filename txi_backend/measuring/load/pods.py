@@ -1,0 +1,205 @@
+"""A run's load, sent by pods next to the server. This side plans each stage and merges the records.
+
+Every pod builds its own requests, so nothing that is timed waits for the line between here and there.
+"""
+
+import io
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from txi_backend.config.run import LoadConfig, WorkloadConfig
+from txi_backend.config.secrets import mask
+from txi_backend.config.values import Reporter, Target
+from txi_backend.errors import LaunchError, TxiError
+from txi_backend.frames import Line
+from txi_backend.measuring.load.alarm import now_us
+from txi_backend.measuring.load.driver import Driver
+from txi_backend.measuring.load.plan import Plan
+from txi_backend.measuring.load.runner import Outcome, Runner
+from txi_backend.measuring.load.stages import Extent
+from txi_backend.measuring.load.workers import Workers
+from txi_backend.measuring.workloads.tokenizer import find_tokenizer
+
+if TYPE_CHECKING:
+    from txi_backend.measuring.workloads.workload import Workload
+
+SILENCE_S = 120.0
+_POLL_S = 0.1
+
+
+class Setup(Struct):
+    """Followed by two files, which may be empty: the tokenizer and the dataset."""
+
+    pod: int
+    target: Target
+    workload: str
+    """A `WorkloadConfig` as JSON."""
+    seed: int
+
+
+class Order(Struct):
+    """Each gets one `News`. An empty one only asks for that."""
+
+    plans: list[Plan] | None = None
+    """A new stage: the plans of all workers, of which pod k of n runs every nth from k."""
+    pods: int = 1
+    position: int = 0
+    """No pod has drawn a prompt beyond this one."""
+    start_at: float | None = None
+    finish: bool = False
+    stop: bool = False
+
+
+class News(Struct):
+    """One with an outcome is followed by two files: the stage's records and its outputs."""
+
+    time: float
+    ready: bool = False
+    done: int = 0
+    latency_us: int = 0
+    position: int = 0
+    outcome: Outcome | None = None
+    error: str | None = None
+
+
+class PodDriver(Driver):
+    """`target.url` is the server's for the pods. Each of them runs `load.workers` workers."""
+
+    def __init__(
+        self,
+        lines: Sequence[Line],
+        tokenizer: str | None,
+        target: Target,
+        workload: "Workload",
+        config: WorkloadConfig,
+        load: LoadConfig,
+        reporter: Reporter,
+        alive: Callable[[], bool],
+    ) -> None:
+        everyone = load.model_copy(update={"workers": load.workers * len(lines)})
+        super().__init__(target, workload, config, everyone, reporter, alive)
+        found = find_tokenizer(config.tokenizer, tokenizer, target.model)[0]
+        self._crew = _Crew(lines)
+        with _explained():
+            for pod, line in enumerate(lines):
+                line.send(Setup(pod, target, config.model_dump_json(exclude_unset=True), workload.seed))
+                line.send_file(io.BytesIO(found.to_str().encode() if found else b""))
+                with config.dataset.expanduser().open("rb") if config.dataset else io.BytesIO() as file:
+                    line.send_file(file)
+            self._crew.assemble(reporter)
+
+    def _watch(
+        self, runner: Runner | Workers, label: str, span: Extent, start_at: float | None, wave: int | None = None
+    ) -> tuple[Outcome, bool | None]:
+        plans = runner._plans if isinstance(runner, Workers) else [runner._plan]
+        return super()._watch(_Stage(plans, self._crew), label, span, start_at, wave)
+
+
+class _Crew:
+    def __init__(self, lines: Sequence[Line]) -> None:
+        self.lines, self.position = lines, 0
+        self.offsets_s: list[float] = []
+        """How far each pod's clock is ahead of this one."""
+        self.lead_s = 0.0
+
+    def ask(self, orders: dict[int, Order]) -> dict[int, News]:
+        for pod, order in orders.items():
+            self.lines[pod].send(order)
+        return {pod: self.lines[pod].receive(News) for pod in orders}
+
+    def assemble(self, reporter: Reporter) -> None:
+        """Wait until every pod has opened the workload, and compare clocks."""
+        began, everyone = time.monotonic(), dict.fromkeys(range(len(self.lines)), Order())
+        while not all(news.ready or news.error for news in (heard := self.ask(everyone).values())):
+            if time.monotonic() - began > 3600:
+                raise TimeoutError("it took an hour to read the dataset")
+            reporter.progress("Preparing the load pods", time.monotonic() - began, None)
+            time.sleep(_POLL_S)
+        if error := next(filter(None, (news.error for news in heard)), None):
+            raise LaunchError(mask(f"a load pod cannot run this workload: {error}"))
+        pings = [min(self._ping(pod) for _ in range(3)) for pod in everyone]
+        first_trip, first = pings[0]
+        # Nodes keep better time among themselves than a ping from afar can measure, so only a proven gap counts.
+        self.offsets_s = [first if abs(own - first) <= (trip + first_trip) / 2 else own for trip, own in pings]
+        self.lead_s = 0.3 + 3 * max(pings)[0]
+
+    def _ping(self, pod: int) -> tuple[float, float]:
+        sent = time.time()
+        there = self.ask({pod: Order()})[pod].time
+        trip = time.time() - sent
+        return trip, there - sent - trip / 2
+
+
+class _Stage(Workers):
+    """Stands in for one `Runner`, as `Workers` does."""
+
+    def __init__(self, plans: list[Plan], crew: _Crew) -> None:
+        self.started = self.done = self.latency_us = 0
+        self._plans, self._crew = plans, crew
+        self._finishing = self._stopping = False
+
+    def finish(self) -> None:
+        self._finishing = True
+
+    def stop(self) -> None:
+        self._stopping = True
+
+    def run(self, start: Callable[[], float | None]) -> Outcome:
+        crew, count = self._crew, min(len(self._crew.lines), len(self._plans))
+        # A pod with no part in this stage is asked too, or it would take the silence for txi's death.
+        orders = {pod: Order() for pod in range(len(crew.lines))}
+        orders |= dict.fromkeys(range(count), Order(self._plans, count, crew.position))
+        latest: dict[int, News] = {}
+        with _explained():
+            while True:
+                for pod, news in crew.ask(orders).items():
+                    if pod < count and not (pod in latest and latest[pod].outcome):
+                        latest[pod] = news
+                        self._stopping |= bool(news.error)
+                        if news.outcome:
+                            self._collect(crew.lines[pod])
+                self.done = sum(news.done for news in latest.values())
+                self.latency_us = sum(news.latency_us for news in latest.values())
+                if all(news.outcome for news in latest.values()):
+                    break
+                orders = dict.fromkeys(orders, Order(finish=self._finishing, stop=self._stopping))
+                if not self.started and not self._stopping and all(n.ready or n.outcome for n in latest.values()):
+                    start_at = time.time() + crew.lead_s
+                    self.started = now_us() + round(crew.lead_s * 1e6)
+                    orders |= {pod: Order(start_at=start_at + crew.offsets_s[pod]) for pod in range(count)}
+                else:
+                    time.sleep(_POLL_S)
+        crew.position = max(crew.position, *(news.position for news in latest.values()))
+        if error := next(filter(None, (news.error for news in latest.values())), None):
+            raise TxiError(mask(f"a load pod failed: {error}"))
+        outcomes = [news.outcome for news in latest.values() if news.outcome]
+        return Outcome(
+            cpu_share=max(outcome.cpu_share or 0 for outcome in outcomes),
+            lags_us=[lag for outcome in outcomes for lag in outcome.lags_us],
+            peak_in_flight=sum(outcome.peak_in_flight for outcome in outcomes),
+            reused_prompts=sum(outcome.reused_prompts for outcome in outcomes),
+            last_error=next(filter(None, (outcome.last_error for outcome in outcomes)), None),
+        )
+
+    def _collect(self, line: Line) -> None:
+        for path in (self._plans[0].records_path, self._plans[0].outputs_path):
+            with Path(path).open("ab") if path else io.BytesIO() as file:
+                line.receive_file(file)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.filename:
+            raise
+        raise LaunchError(
+            f"the line to a load pod broke ({error}). The pod was evicted or removed, or the port-forward was cut. "
+            "Finished stages are kept; go on with --resume."
+        ) from None
