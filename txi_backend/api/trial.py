@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from txi_backend.api.connection import Connection
@@ -13,7 +13,7 @@ from txi_backend.config.run import RunConfig
 from txi_backend.config.saving import config_yaml, stored
 from txi_backend.config.server import ServerConfig
 from txi_backend.config.values import Notice, Reporter
-from txi_backend.errors import LaunchError, TxiError
+from txi_backend.errors import InputError, LaunchError, TxiError
 from txi_backend.measuring import metrics, sampling
 from txi_backend.measuring.load.driver import Driver
 from txi_backend.measuring.load.stages import stage_loads
@@ -21,7 +21,7 @@ from txi_backend.measuring.records import StageLoad
 from txi_backend.measuring.reports import folder as files
 from txi_backend.measuring.results import Report, Stage
 from txi_backend.measuring.search import search
-from txi_backend.measuring.workloads.workload import open_workload
+from txi_backend.measuring.workloads.workload import Workload, open_workload
 
 CUT_SHORT = Notice("cut_short", "The stage ended early, so its figures cover only the requests that had finished.")
 
@@ -49,9 +49,12 @@ def measure(trial: Trial, connection: Connection, reporter: Reporter) -> None:
     run = run.model_copy(
         update={"server": connection.config, "workload": run.workload.model_copy(update={"seed": workload.seed})}
     )
-    with _watched(connection) as died:
-        driver = Driver(target, workload, run.workload, run.load, reporter, alive=lambda: not died.is_set())
-        report.warnings = [*trial.notices, *connection.warnings, *workload.warnings, *driver.warnings]
+    with (
+        _watched(connection) as died,
+        _driver(connection, workload, run, reporter, lambda: not died.is_set()) as driver,
+    ):
+        way = getattr(connection.server, "notices", ())
+        report.warnings = [*trial.notices, *connection.warnings, *way, *workload.warnings, *driver.warnings]
         report.config = stored(run, defaults=True)
         files.write_atomically(trial.folder / files.CONFIG, config_yaml(run))
         files.save_report(trial.folder, report)
@@ -80,6 +83,26 @@ def measure(trial: Trial, connection: Connection, reporter: Reporter) -> None:
             notice for notice in (*workload.warnings, *driver.warnings) if notice not in report.warnings
         ]
     report.complete = True
+
+
+@contextmanager
+def _driver(
+    connection: Connection, workload: Workload, run: RunConfig, reporter: Reporter, alive: Callable[[], bool]
+) -> Iterator[Driver]:
+    """On a cluster the load runs in pods, since a port-forward would distort its timing."""
+    server, target = connection.server, connection.target
+    if not (server and server.runtime == "kubernetes"):
+        if run.load.pods > 1:
+            raise InputError("--pods needs a server on Kubernetes; on one machine, use --workers")
+        yield Driver(target, workload, run.workload, run.load, reporter, alive)
+        return
+    from txi_backend.measuring.load.pods import PodDriver
+    from txi_backend.serving.runtimes.kubernetes import workload as cluster
+
+    assert isinstance(server, cluster.Workload)
+    with server.load_pods(run.load.pods, run.load.workers, reporter) as (url, lines):
+        inside, tokenizer = replace(target, url=url), server.lease.tokenizer
+        yield PodDriver(lines, tokenizer, inside, workload, run.workload, run.load, reporter, alive)
 
 
 def _run_stage(
@@ -129,6 +152,8 @@ def _probes(connection: Connection) -> Iterator[sampling.Probes]:
         probes: dict[str, Callable[[], object]] = {"engine": engine, "host": sampling.host_probe()}
         if connection.server:
             probes["server"] = stack.enter_context(connection.server.usage())
+            if connection.server.runtime == "kubernetes":  # This machine runs neither the server nor the load.
+                del probes["host"]
         if connection.gpus:
             from txi_backend.serving.devices.readings import gpu_reader
 

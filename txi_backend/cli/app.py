@@ -10,6 +10,7 @@ import typer
 from txi_backend import __version__
 from txi_backend.api.signals import handled
 from txi_backend.cli import benchmarks, endpoints, machine, reports
+from txi_backend.cli.inside import inside
 from txi_backend.cli.output import show_error
 from txi_backend.errors import TxiError
 
@@ -21,12 +22,13 @@ app = typer.Typer(
 )
 for command in (
     *(benchmarks.bench, benchmarks.plan, benchmarks.check),
-    *(endpoints.up, endpoints.ps, endpoints.logs, endpoints.down, endpoints.run),
+    *(endpoints.up, endpoints.ps, endpoints.logs, endpoints.down, endpoints.forward, endpoints.run),
     *(reports.report, reports.compare, machine.doctor),
 ):
     app.command()(command)
 app.add_typer(machine.image, name="image")
 app.add_typer(machine.cache, name="cache")
+app.add_typer(inside, name="inside")
 
 
 def _version(asked: bool) -> None:

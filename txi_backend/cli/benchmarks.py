@@ -90,11 +90,17 @@ def plan(
         else:
             for notice in step.launch.warnings:
                 say(f"warning: {notice.message}")
+            if any(form != "kubernetes" or not cargo.repo for cargo in step.launch.cargo):
+                say("warning: txi itself brings this model to the other machine, which an export cannot do.")
     launches = [step.launch for step in steps if step.launch]
     if launches and form == "docker":
         print("\n\n".join(map(exports.docker_command, launches)))
     elif launches and form == "compose":
         print(exports.compose_file(launches), end="")
+    elif launches and form == "kubernetes":
+        from txi_backend.serving.runtimes.kubernetes.export import manifests_yaml
+
+        print(manifests_yaml(launches), end="")
     raise typer.Exit(max(step.error.exit_code if step.error else 0 for step in steps))
 
 

@@ -1,5 +1,6 @@
 """`txi up`, `ps`, `logs`, `down` and `run`."""
 
+import dataclasses
 import json
 import shlex
 import time
@@ -35,6 +36,8 @@ def up(
     from txi_backend.api import endpoints
     from txi_backend.cli.settings import single_run
     from txi_backend.config.server import ServerConfig
+    from txi_backend.serving.afar.forwards import lasting_url
+    from txi_backend.serving.afar.server import Afar
     from txi_backend.serving.state import key_file
 
     config = single_run(given).server
@@ -45,7 +48,9 @@ def up(
         connection, new = endpoints.up(config, reporter, name=name, ttl_s=ttl_s, idle_timeout_s=idle_s, replace=replace)
         keep_log(connection)
     assert connection.server
-    lease, target = connection.server.lease, connection.target
+    server, lease = connection.server, connection.server.lease
+    url = lasting_url(server, wait_s=30 if new else 0)
+    target = dataclasses.replace(connection.target, url=url or "URL")
     key_path = key_file(lease.token) if target.api_key else None
     generated = target.api_key if new and not config.api_key else None
     if as_json:
@@ -54,7 +59,15 @@ def up(
         return
     ends = f"ends in {_time_left(lease.expires_at)}" if lease.expires_at else "has no time limit"
     say(f"{lease.name} is {'ready' if new else 'already running'} and {ends}. Remove it with: txi down {lease.name}")
-    print(target.url, flush=True)
+    if isinstance(server, Afar) and not server.direct:
+        if server.address:
+            say(f"Inside the cluster it is {server.address}")
+        tunnel = (
+            "The URL below is a tunnel that ends if this machine restarts; then use" if url != server.address else "Use"
+        )
+        say(f"{tunnel}: txi forward {lease.name}")
+    if url:
+        print(url, flush=True)
     if generated:
         typer.echo(f"Its API key, shown only now: {generated}", err=True)
     say(f"Try it:\n  {_example(target, key_path)}")
@@ -90,11 +103,13 @@ def _example(target: Target, key_path: Path | None) -> str:
 
 
 def _row(server: "Server", state: str) -> dict[str, Any]:
-    lease = server.lease
+    from txi_backend.serving.afar.forwards import lasting_url
+
+    lease, url = server.lease, lasting_url(server)
     expires_at = (
         datetime.fromtimestamp(lease.expires_at, UTC).isoformat(timespec="seconds") if lease.expires_at else None
     )
-    row = {"name": lease.name, "url": server.url, "model": lease.model, "engine": lease.engine, "state": state}
+    row = {"name": lease.name, "url": url, "model": lease.model, "engine": lease.engine, "state": state}
     return row | {"expires_at": expires_at, "runtime": server.runtime, "user": lease.user}
 
 
@@ -112,7 +127,7 @@ def ps(
     """List your endpoints."""
     from txi_backend.serving.endpoints import list_endpoints, state_of
 
-    servers = list_endpoints(all_users=all_users)
+    servers = list_endpoints(all_users=all_users, unreachable=lambda error: say(f"warning: {error}"))
     rows = [_row(server, state_of(server)) for server in servers]
     if as_json:
         for row in rows:
@@ -154,8 +169,11 @@ def down(
 
     if bool(names) == everything:
         raise InputError("name the endpoints to remove, or pass --all; `txi ps` lists them")
-    servers, stuck = list_endpoints() if everything else [find_endpoint(name) for name in names or ()], False
-    if not servers:
+    errors: list[LaunchError] = []
+    servers = list_endpoints(unreachable=errors.append) if everything else list(map(find_endpoint, names or ()))
+    for unreachable in errors:
+        show_error(str(unreachable))
+    if not (stuck := bool(errors)) and not servers:
         say("No endpoints to remove.")
     for server in servers:
         try:
@@ -166,6 +184,24 @@ def down(
         else:
             show_json(_row(server, "removed")) if as_json else say(f"Removed {server.lease.name}")
     raise typer.Exit(LaunchError.exit_code if stuck else 0)
+
+
+def forward(
+    name: str, port: Annotated[int, typer.Option(min=0, max=65535, help="On 127.0.0.1. By default a free one.")] = 0
+) -> None:
+    """Reach an endpoint on another machine from this one, until Ctrl-C."""
+    from txi_backend.serving.afar.server import Afar
+    from txi_backend.serving.endpoints import find_endpoint
+
+    server = find_endpoint(name)
+    if not isinstance(server, Afar) or server.direct:
+        raise InputError(f"{name} needs no tunnel; use {server.url}")
+    if server.exit():
+        raise LaunchError(f"{name} is not running. See `txi logs {name}`.")
+    print(server.forward(port), flush=True)
+    while server.url and not server.exit():  # Asking for the URL mends a tunnel that has dropped.
+        time.sleep(2)
+    say(f"{name} has ended.")
 
 
 @with_flags(*SERVER)
@@ -183,7 +219,7 @@ def run(given: Given, context: typer.Context, out: Out = None, as_json: Json = F
     with reporting() as reporter, keeping_log(out) as keep_log, connected(config, reporter) as connection:
         say(f"Ready at {connection.target.url}")
         if as_json and connection.server:
-            show_json(_row(connection.server, "running"))
+            show_json(_row(connection.server, "running") | {"url": connection.target.url})
         code = run_command(context.obj, connection)
         keep_log(connection)
         try:

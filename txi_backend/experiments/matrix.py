@@ -59,6 +59,10 @@ def execute(
     servers = [variant.run.server for variant in variants]
     if parallel > 1 and not all(isinstance(s, ServerConfig) and s.runtime == "kubernetes" for s in servers):
         raise InputError("--parallel needs --runtime kubernetes: on one machine, variants would disturb each other")
+    for variant, server in zip(variants, servers, strict=True):
+        on_cluster = server.runtime == "kubernetes" if isinstance(server, ServerConfig) else server.name
+        if variant.run.load.pods > 1 and not on_cluster:
+            raise InputError("--pods needs --runtime kubernetes; on one machine, use --workers")
     for notice in variants[0].notices:
         reporter.warn(notice)
     for variant in variants:

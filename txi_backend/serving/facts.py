@@ -84,6 +84,8 @@ class Daemon:
     cdi: bool = False
     """It takes CDI device requests."""
     nvidia_runtime: bool = False
+    in_vm: bool = False
+    """Docker Desktop's VM, which has no GPUs. Under WSL it has NVIDIA's, and this is false."""
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from txi_backend.config.server import KubernetesConfig
 from txi_backend.config.values import Dialect, Notice
 from txi_backend.serving.facts import ModelInfo, Placement
 
@@ -26,6 +27,20 @@ class Overlay:
     """File name to link target, as the server sees it."""
     files: Mapping[str, str]
     """File name to content."""
+
+
+@dataclass(frozen=True)
+class Cargo:
+    """A model's or a tokenizer's files, which another machine must have before its server starts."""
+
+    folder: Path
+    """Where they are, or would be, on this machine."""
+    target: Path
+    sizes: Mapping[str, int]
+    """By file name. The bytes are given only with `repo`."""
+    repo: str | None = None
+    """On the Hub, from where that machine can download them itself."""
+    commit: str | None = None
 
 
 @dataclass(frozen=True)
@@ -61,6 +76,10 @@ class Launch:
     memory_limit: str | None = None
     cap_add: tuple[str, ...] = ()
     security_opt: tuple[str, ...] = ()
+    cargo: tuple[Cargo, ...] = ()
+    """Empty for a server on this machine. Otherwise mounts and the overlay are the other machine's."""
+    replicas: int = 1
+    cluster: KubernetesConfig = field(default_factory=KubernetesConfig)
     notes: tuple[str, ...] = ()
     """Choices made for the user, and why."""
     warnings: tuple[Notice, ...] = ()

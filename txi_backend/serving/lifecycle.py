@@ -13,6 +13,7 @@ from txi_backend.config.server import ServerConfig
 from txi_backend.config.values import Demand, Notice, Reporter, cache_dir
 from txi_backend.errors import LaunchError
 from txi_backend.serving import watchdog
+from txi_backend.serving.afar.server import Afar, renewing
 from txi_backend.serving.claims import claiming
 from txi_backend.serving.diagnosis import check_log
 from txi_backend.serving.facts import ModelInfo
@@ -24,7 +25,7 @@ from txi_backend.serving.models.sources import fetch_model, inspect_model
 from txi_backend.serving.plan import plan, published
 from txi_backend.serving.readiness import wait_until_healthy
 from txi_backend.serving.runtimes.base import Runtime, Server
-from txi_backend.serving.state import key_file, write_private
+from txi_backend.serving.state import forget, key_file, write_private
 from txi_backend.serving.workspace import make_workspace
 
 
@@ -87,7 +88,7 @@ def launched(
         with _timed(seconds, "pull"):
             runtime.prepare(launch, reporter)
         with _timed(seconds, "download"):
-            fetch_model(config, launch.model, reporter)
+            fetch_model(config, launch.model, reporter, afar=bool(launch.cargo))
         make_workspace(launch)
 
         lease, kept, owner = new_lease(launch, terms), False, os.getpid()
@@ -96,6 +97,9 @@ def launched(
 
         def keep() -> None:
             nonlocal kept
+            if isinstance(server, Afar):
+                attached.close()
+                server.detach()
             tell(watchdog.KEEP)
             kept = True
 
@@ -114,9 +118,14 @@ def launched(
         made.append(server)
         tell(watchdog.STARTED)
         claims.close()
+        if isinstance(server, Afar):
+            attached = stack.enter_context(ExitStack())
+            attached.enter_context(renewing(server))
+            for step, spent in server.bring_up(launch, config.connection_timeout, reporter).items():
+                seconds[step] = seconds.get(step, 0) + spent
         with _timed(seconds, "ready"):
             wait_until_healthy(server, config.connection_timeout, reporter)
-        seen = check_log(launch, recent_log(server)) if launch.placement.vendor else []
+        seen = check_log(launch, recent_log(server))
         for notice in seen:
             reporter.warn(notice)
         yield Running(launch, server, seconds, [*launch.warnings, *seen], keep)
@@ -124,7 +133,7 @@ def launched(
 
 def remove(server: Server) -> None:
     server.remove()
-    key_file(server.lease.token).unlink(missing_ok=True)
+    forget(server.lease.token)
 
 
 def sweep(runtimes: Iterable[Runtime], reporter: Reporter) -> int:

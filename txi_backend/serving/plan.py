@@ -8,12 +8,13 @@ from pathlib import Path, PurePosixPath
 from txi_backend.config.server import ServerConfig
 from txi_backend.config.values import Demand, Notice
 from txi_backend.errors import InputError
+from txi_backend.serving.afar.cargo import ROOT, VOLUMES, relocated
 from txi_backend.serving.checkpoint import Checkpoint
 from txi_backend.serving.engines.base import Draft, Hardware
 from txi_backend.serving.facts import Host, ModelInfo
 from txi_backend.serving.launch import Launch, Mount
 from txi_backend.serving.models.fit import estimate
-from txi_backend.serving.planning import arguments, environment, gpus, settings
+from txi_backend.serving.planning import afar, arguments, environment, gpus, settings
 from txi_backend.serving.planning.choice import choose_engine, choose_image
 from txi_backend.serving.planning.publishing import published
 
@@ -36,10 +37,12 @@ def plan(config: ServerConfig, host: Host, model: ModelInfo, demand: Demand | No
 
     address, port = published(config)
     cache = host.cache / "engines" / engine.name
+    seen, cargo = relocated(model) if gpus.is_unseen(host, choice.runtime) else (model, ())
     draft = Draft(
         title=engine.title,
         settings=settings.given_settings(resolved, model),
-        checkpoint=Checkpoint(model, in_container, host.cache),
+        # Another machine's volumes are mounted whole, so there the paths need no translation.
+        checkpoint=Checkpoint(seen, False, ROOT) if cargo else Checkpoint(model, in_container, host.cache),
         hardware=hardware,
         shards=shards,
         demand=demand,
@@ -62,11 +65,12 @@ def plan(config: ServerConfig, host: Host, model: ModelInfo, demand: Demand | No
     mounts: tuple[Mount, ...] = ()
     shm_size = memory_limit = None
     if in_container:
-        ours = [*draft.checkpoint.mounts, Mount(str(cache), engine.cache_target, read_only=False)]
+        ours = [*(VOLUMES if cargo else draft.checkpoint.mounts)]
+        ours.append(Mount(f"txi-engine-{engine.name}" if cargo else str(cache), engine.cache_target, read_only=False))
         mounts = _with_volumes(ours, draft.take("volumes") or {})
         shm_size, memory_limit = draft.take("shm_size") or engine.shm_size, draft.take("memory_limit")
-    if choice.runtime == "kubernetes":
-        draft.take("kubernetes")
+    if cargo:
+        afar.explain(config, placement, draft)
     settings.settle_leftovers(draft)
     fit = estimate(resolved, model, placement)
     if fit.refusal and config.check_fit:
@@ -92,7 +96,7 @@ def plan(config: ServerConfig, host: Host, model: ModelInfo, demand: Demand | No
         unset_env=() if in_container else environment.not_inherited(host.environ, engine),
         api_key=config.api_key or None,
         mounts=mounts,
-        folders=(cache,),
+        folders=() if cargo else (cache,),
         overlay=draft.checkpoint.overlay,
         placement=placement,
         cdi=choice.runtime == "docker" and gpus.needs_cdi(host.daemon, placement),
@@ -100,6 +104,9 @@ def plan(config: ServerConfig, host: Host, model: ModelInfo, demand: Demand | No
         memory_limit=memory_limit,
         # ROCm places memory by NUMA node, with calls that Docker's default profile filters out.
         security_opt=("seccomp=unconfined",) if rocm else (),
+        cargo=cargo,
+        replicas=config.replicas,
+        cluster=config.kubernetes,
         notes=(*draft.notes, *draft.reasons.values(), *fit.lines),
         warnings=tuple(dict.fromkeys((*draft.warnings, *fit.warnings))),
     )

@@ -2,6 +2,8 @@
 
 import http.client
 import re
+import time
+from collections.abc import Callable
 from urllib.parse import urlsplit
 
 _COUNTERS = re.compile(r"^[\w:]+(?:request_count|request_success|tokens_total|predicted_total|decode_total)\b.*$", re.M)
@@ -30,3 +32,17 @@ def activity(url: str, api_key: str | None) -> tuple[list[str], bool]:
     except OSError as error:
         return [], isinstance(error, TimeoutError)
     return sorted(_COUNTERS.findall(metrics)), bool(_IN_FLIGHT.search(metrics))
+
+
+def idleness(api_key: str | None) -> Callable[[str | None], float]:
+    """A function that looks at the server once more, and gives the seconds since it was last seen to be used."""
+    counters, active_at = None, time.monotonic()
+
+    def idle_for(url: str | None) -> float:
+        nonlocal counters, active_at
+        now, working = activity(url, api_key) if url else ([], False)
+        if working or now != counters:
+            counters, active_at = now, time.monotonic()
+        return time.monotonic() - active_at
+
+    return idle_for

@@ -28,6 +28,16 @@ def key_file(token: str) -> Path:
     return state_dir() / "keys" / token
 
 
+def forward_file(token: str) -> Path:
+    """Names the tunnel that the watchdog holds open to an endpoint on another machine."""
+    return state_dir() / "forwards" / token
+
+
+def forget(token: str) -> None:
+    for file in (key_file(token), forward_file(token)):
+        file.unlink(missing_ok=True)
+
+
 def read_key(token: str) -> str | None:
     try:
         return key_file(token).read_text()

@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from txi_backend.errors import LaunchError
-from txi_backend.serving.state import key_file, read_key, state_dir
+from txi_backend.serving.state import forget, read_key, state_dir
 
 if TYPE_CHECKING:
     from txi_backend.serving.lease import Lease
@@ -30,6 +30,7 @@ REMOVED = "removed"
 
 _CREATE_IN_FLIGHT_S = 5.0
 _DAEMON_AWAY_S = 300.0
+_REMOTE_CHECK_S, _CLUSTER_CHECK_S = 5.0, 300.0
 # CI runners end a job's stray processes by such marks, and so does txi. A watchdog must outlive both.
 _MARKS = ("RUNNER_TRACKING_ID", "JENKINS_NODE_COOKIE", "BUILD_ID", "TXI_SERVER_TOKEN", "TXI_COMMAND_TOKEN")
 _kept: list[subprocess.Popen[bytes]] = []
@@ -96,19 +97,23 @@ def _listen(owner: int, heard: set[str], timeout_s: float) -> bool:
 
 def _outlast(runtime: "Runtime", token: str, expires_at: float | None, idle_timeout_s: float | None) -> None:
     """Returns when the endpoint has expired, has been idle for too long, or is gone."""
-    from txi_backend.serving.probe import activity
+    from txi_backend.serving.afar.forwards import hold
+    from txi_backend.serving.afar.server import Afar
+    from txi_backend.serving.probe import idleness
 
-    counters, active_at = None, time.monotonic()
+    idle_for, server = idleness(read_key(token)), None
     while expires_at is None or time.time() < expires_at:
         with suppress(LaunchError):  # The daemon may be restarting.
             if not (found := runtime.servers(token)):
                 return
-            if idle_timeout_s:
-                now, working = activity(found[0].url, read_key(token)) if found[0].url else ([], False)
-                if working or now != counters:
-                    counters, active_at = now, time.monotonic()
-                elif time.monotonic() - active_at >= idle_timeout_s:
-                    return
+            server = server if isinstance(server, Afar) else found[0]  # That one has its tunnel.
+            if server.runtime == "kubernetes":  # The cluster keeps both limits.
+                hold(server, _CLUSTER_CHECK_S)
+                continue
+            if idle_timeout_s and idle_for(server.url) >= idle_timeout_s:
+                return
+            if isinstance(server, Afar):
+                hold(server, min(_REMOTE_CHECK_S, (idle_timeout_s or 1e9) / 10))
         time.sleep(0.5)
 
 
@@ -146,7 +151,7 @@ def _main(orders: dict[str, Any]) -> None:
                     break
         time.sleep(0.1)
     end_family(COMMAND_MARK, token, grace_s=0.3)
-    key_file(token).unlink(missing_ok=True)
+    forget(token)
 
 
 if __name__ == "__main__":

@@ -1,19 +1,24 @@
 """Creates the folders and the overlay that a launch needs. The daemon would otherwise create them as root."""
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from txi_backend.errors import LaunchError
-from txi_backend.serving.launch import Launch
+from txi_backend.serving.launch import Launch, Overlay
 
 
 def make_workspace(launch: Launch) -> None:
-    """Safe while another launch makes or uses the same overlay."""
-    try:
+    with _explained():
         for folder in launch.folders:
             folder.mkdir(parents=True, exist_ok=True)
-        if not (overlay := launch.overlay):
-            return
+    if launch.overlay and not launch.cargo:
+        write_overlay(launch.overlay)
+
+
+def write_overlay(overlay: Overlay) -> None:
+    """Safe while another launch makes or uses the same overlay."""
+    with _explained():
         for name in (*overlay.links, *overlay.files):
             (overlay.folder / name).parent.mkdir(parents=True, exist_ok=True)
         for name, target in overlay.links.items():
@@ -23,6 +28,12 @@ def make_workspace(launch: Launch) -> None:
             draft = overlay.folder / f"{name}.{os.urandom(4).hex()}"
             draft.write_text(content, encoding="utf-8")
             draft.replace(overlay.folder / name)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise LaunchError(
             f"cannot write {error.filename}: {error.strerror}. Set TXI_CACHE to a folder of your own."

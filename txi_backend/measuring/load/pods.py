@@ -115,7 +115,7 @@ class _Crew:
     def assemble(self, reporter: Reporter) -> None:
         """Wait until every pod has opened the workload, and compare clocks."""
         began, everyone = time.monotonic(), dict.fromkeys(range(len(self.lines)), Order())
-        while not all(news.ready or news.error for news in (heard := self.ask(everyone).values())):
+        while (heard := self.ask(everyone).values()) and not all(news.ready or news.error for news in heard):
             if time.monotonic() - began > 3600:
                 raise TimeoutError("it took an hour to read the dataset")
             reporter.progress("Preparing the load pods", time.monotonic() - began, None)

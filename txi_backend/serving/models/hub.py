@@ -125,6 +125,12 @@ def download(repo: str, commit: str, sizes: Mapping[str, int], reporter: Reporte
         abandoned.set()
 
 
+def check_reachable(repo: str) -> None:
+    """Fails within seconds where there is no way out, as a download does only after its retries. Any answer will do."""
+    with _explained(repo, None):
+        _start(lambda: get_session().head(constants.ENDPOINT, timeout=ANSWER_IF_CACHED_S)).result(ANSWER_IF_CACHED_S)
+
+
 def remember(repo: str, revision: str | None, commit: str) -> None:
     """Record what a branch or tag stands for, which a download by commit does not, so that it is found offline."""
     if revision != commit and _cached_commit(repo, revision or "main") != commit:

@@ -37,10 +37,11 @@ def inspect_model(config: ServerConfig, cache: Path) -> ModelInfo:
     return model
 
 
-def fetch_model(config: ServerConfig, model: ModelInfo, reporter: Reporter) -> ModelInfo:
+def fetch_model(config: ServerConfig, model: ModelInfo, reporter: Reporter, *, afar: bool = False) -> ModelInfo:
     """Make `model.path` exist; cheap when it does. Returns `model`, except for a merge that has only now run.
 
     Its files and config were a forecast until then, so a launch planned from it should be planned again.
+    A server `afar` downloads a Hub model itself, and then only the tokenizer is needed here, for the workload.
     """
     checkpoints.require_weights(model)
     if model.tokenizer:
@@ -51,6 +52,9 @@ def fetch_model(config: ServerConfig, model: ModelInfo, reporter: Reporter) -> M
             return inspect_model(config, model.root.parents[1])
     elif model.source == "no_weights":
         no_weights.write_copy(model, lambda: checkpoints.reopen(model, _revision(config)), config.remote_code, reporter)
+    elif afar and model.source == "hub":
+        sizes = {file: size for file, size in model.sizes.items() if file == "tokenizer.json"}
+        checkpoints.fetch(replace(model, sizes=sizes), _revision(config), reporter)
     else:
         checkpoints.fetch(model, _revision(config), reporter)
     return model

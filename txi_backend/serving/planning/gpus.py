@@ -8,11 +8,23 @@ from txi_backend.serving.engines.base import Draft, Engine
 from txi_backend.serving.facts import Daemon, Host, Placement
 
 
+def is_unseen(host: Host, runtime: str) -> bool:
+    """Whether the server runs on another machine, about which this one's GPUs and paths say nothing."""
+    return runtime == "kubernetes" or bool(runtime == "docker" and host.daemon and host.daemon.remote)
+
+
 def place(config: ServerConfig, host: Host, runtime: str) -> Placement:
-    unseen = runtime == "docker" and host.daemon and host.daemon.remote and not host.inventory.gpus
-    if runtime == "kubernetes" or unseen:
-        return selection.spelled_out(config)
-    return selection.select(config, host.inventory, host.claimed)
+    in_vm = runtime == "docker" and host.daemon and host.daemon.in_vm
+    if is_unseen(host, runtime) or (in_vm and not host.inventory.gpus):
+        placement = selection.spelled_out(config)
+    else:
+        placement = selection.select(config, host.inventory, host.claimed)
+    if in_vm and placement.vendor:
+        raise InputError(
+            "Docker Desktop runs containers in a VM that has no GPU. Use Docker Engine (`docker context use default`), "
+            "another machine's through DOCKER_HOST, --runtime process, or --device cpu."
+        )
+    return placement
 
 
 def refuse_shards(config: ServerConfig, engine: Engine) -> None:

@@ -50,7 +50,9 @@ class Server(Protocol):
 
 
 class Runtime(Protocol):
-    name: str
+    @property
+    def name(self) -> str:
+        """What `open_runtime` takes."""
 
     def prepare(self, launch: Launch, reporter: Reporter) -> None:
         """Make sure that the image or the program is there."""

@@ -3,15 +3,54 @@
 import os
 import socket
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from docker.context import ContextAPI
 from docker.errors import DockerException
+from docker.utils import kwargs_from_env
 
 import docker
-from txi_backend.errors import LaunchError
+from txi_backend.config.secrets import mask
+from txi_backend.errors import InputError, LaunchError
 from txi_backend.serving.facts import Daemon
+
+if TYPE_CHECKING:
+    from txi_backend.serving.runtimes.remote.ssh import Ssh
 
 CONNECT_TIMEOUT_S = 10
 CALL_TIMEOUT_S = 60
+
+
+class UnreachableError(LaunchError):
+    """The user named another machine's daemon, and it does not answer. No other may stand in for it."""
+
+
+class Engine(docker.DockerClient):
+    """A client that knows where its daemon is. Any that is not a socket file counts as another machine's."""
+
+    def __init__(self, base_url: str | None = None, **options: Any) -> None:
+        self.address = base_url or "unix:///var/run/docker.sock"
+        self.remote = "unix://" not in self.address
+        self.ssh: Ssh | None = None
+        if self.address.startswith("ssh://"):
+            from txi_backend.serving.runtimes.remote import ssh
+
+            self.ssh = ssh.Ssh(self.address)
+            base_url, options = None, {"version": "1.41"}  # With a version, the SDK asks the daemon nothing yet.
+        try:
+            super().__init__(base_url, timeout=CONNECT_TIMEOUT_S, **options)
+            if self.ssh:
+                self.api.mount("http+docker://", self.ssh.adapter())
+                vars(self.api)["_version"] = self.api.version(api_version=False)["ApiVersion"]
+        except (DockerException, OSError, ValueError) as error:
+            if not self.remote:
+                raise
+            cause = (self.ssh and self.ssh.said) or str(error).rpartition("Caused by ")[2].rpartition(">")[2]
+            login = ", and that ssh logs in there without a prompt" if self.ssh else ""
+            raise UnreachableError(
+                mask(f"the Docker daemon at {self.address} does not answer: {cause.strip(',: ')}.\n")
+                + f"  Check DOCKER_HOST or `docker context ls`, that `docker version` works{login}."
+            ) from None
 
 
 def _known_sockets() -> list[Path]:
@@ -33,10 +72,15 @@ def _listens(path: Path) -> bool:
         return probe.connect_ex(str(path)) == 0
 
 
-def connect() -> docker.DockerClient | None:
+def connect() -> Engine | None:
     """The engine that the `docker` command would use, else any other that answers. None when there is none."""
     try:
-        client = docker.from_env(timeout=CONNECT_TIMEOUT_S)
+        options: dict[str, Any] = dict(kwargs_from_env())
+        if "base_url" not in options:
+            options = ContextAPI.kwargs_from_context() | options
+        client = Engine(**options)
+    except InputError:
+        raise
     except (DockerException, OSError, ValueError) as error:
         found = None if os.environ.get("DOCKER_HOST") else next(filter(_listens, _known_sockets()), None)
         if found is None and "Permission" in str(error):
@@ -47,7 +91,7 @@ def connect() -> docker.DockerClient | None:
         if found is None:
             return None
         try:
-            client = docker.DockerClient(f"unix://{found}", timeout=CONNECT_TIMEOUT_S)
+            client = Engine(f"unix://{found}")
         except DockerException:
             return None
     client.api.timeout = CALL_TIMEOUT_S
@@ -62,18 +106,20 @@ def no_daemon() -> LaunchError:
     )
 
 
-def describe(client: docker.DockerClient, *, gpus: bool) -> Daemon:
+def describe(client: Engine, *, gpus: bool) -> Daemon:
     """`info` takes the daemon tens of milliseconds, so it is asked only when GPUs are in play."""
     version = client.version()
     info = client.info() if gpus else {}
     podman = any("Podman" in part["Name"] for part in version.get("Components", ()))
     release = tuple(int(part) for part in version["Version"].split("-")[0].split(".")[:2] if part.isdigit())
     return Daemon(
-        address=getattr(getattr(client.api, "_custom_adapter", None), "socket_path", client.api.base_url),
+        address=client.address.removeprefix("unix://"),
         version=version["Version"],
         arch=version["Arch"],
         podman=podman,
         rootless=any("rootless" in option for option in info.get("SecurityOptions") or ()),
+        remote=client.remote,
+        in_vm="Docker Desktop" in str(version.get("Platform")) and "microsoft" not in version.get("KernelVersion", ""),
         cdi=release >= (5, 4) if podman else bool(info.get("CDISpecDirs")),
         nvidia_runtime="nvidia" in (info.get("Runtimes") or ()),
     )

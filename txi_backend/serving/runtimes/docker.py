@@ -3,7 +3,7 @@
 import hashlib
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -33,7 +33,11 @@ class Container:
         self.started: bool = listing["State"] not in ("created", "configured")
         self._images, self._image_id = client.images, listing["ImageID"]
         ports = [p for p in listing.get("Ports") or () if p["PrivatePort"] == lease.port and p.get("PublicPort")]
-        self.url = local_url(ports[0].get("IP", ""), ports[0]["PublicPort"]) if ports else None
+        self._published = local_url(ports[0].get("IP", ""), ports[0]["PublicPort"]) if ports else None
+
+    @property
+    def url(self) -> str | None:
+        return self._published
 
     @property
     def image_digest(self) -> str | None:
@@ -114,6 +118,7 @@ def device_requests(launch: Launch) -> list[DeviceRequest]:
 
 class DockerRuntime:
     name = "docker"
+    container: Callable[..., Container] = Container
 
     def __init__(self, client: docker.DockerClient) -> None:
         self.client = client
@@ -122,6 +127,12 @@ class DockerRuntime:
         ensure_image(self.client, str(launch.image), reporter)
 
     def start(self, launch: Launch, lease: Lease, inherit: Sequence[int]) -> Container:
+        created = self._create(launch, lease)
+        with explained("start the container"):
+            self.client.api.start(created)
+        return self._made(lease)
+
+    def _create(self, launch: Launch, lease: Lease) -> str:
         api = self.client.api
         with explained("start the container"):
             # No auto_remove: it would delete the log of a crashed server.
@@ -155,7 +166,9 @@ class DockerRuntime:
                 host_config=host_config,
                 use_config_proxy=False,
             )
-            api.start(created["Id"])
+        return str(created["Id"])
+
+    def _made(self, lease: Lease) -> Container:
         for container in self.servers(lease.token):
             return container
         raise LaunchError("something else removed the container as it started. Try again.")
@@ -168,5 +181,5 @@ class DockerRuntime:
         for listing in listings:
             with suppress(KeyError, msgspec.DecodeError):  # Without a lease, txi did not make it.
                 lease = msgspec.json.decode(listing["Labels"][LEASE_LABEL], type=Lease)
-                found.append(Container(self.client, lease, listing))
+                found.append(self.container(self.client, lease, listing))
         return found

@@ -24,6 +24,7 @@ _ADVICE = {
     r"name .* is already in use": "An endpoint of this name exists. See `txi ps`, or pass --replace.",
     r"bind source path does not exist": "The daemon cannot see that path. Check `volumes`, and where the daemon runs.",
     r"no space left": "The daemon's disk is full. Free some room, for example with `docker image prune`.",
+    r"exec: .?.?bash": "On another machine's daemon, txi needs bash in the image, for the time limit and the port.",
     r"executable file|exec format error": "The image does not fit this engine or machine. Check --image and --engine.",
 }
 

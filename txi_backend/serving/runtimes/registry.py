@@ -1,6 +1,11 @@
 """Opens runtimes by name, loading each one's library only when it is used."""
 
+from typing import TYPE_CHECKING
+
 from txi_backend.serving.runtimes.base import Runtime
+
+if TYPE_CHECKING:
+    from txi_backend.serving.runtimes.daemon import Engine
 
 
 def open_runtime(name: str) -> Runtime | None:
@@ -9,8 +14,24 @@ def open_runtime(name: str) -> Runtime | None:
         from txi_backend.serving.runtimes.process import ProcessRuntime
 
         return ProcessRuntime()
+    if name.startswith("kubernetes "):
+        import msgspec
+
+        from txi_backend.serving.runtimes.kubernetes.places import Place
+        from txi_backend.serving.runtimes.kubernetes.runtime import KubernetesRuntime
+
+        return KubernetesRuntime(msgspec.json.decode(name.removeprefix("kubernetes "), type=Place))
     from txi_backend.serving.runtimes.daemon import connect
-    from txi_backend.serving.runtimes.docker import DockerRuntime
 
     client = connect()
-    return DockerRuntime(client) if client else None
+    return runtime_of(client) if client else None
+
+
+def runtime_of(client: "Engine") -> Runtime:
+    if client.remote:
+        from txi_backend.serving.runtimes.remote.runtime import RemoteRuntime
+
+        return RemoteRuntime(client)
+    from txi_backend.serving.runtimes.docker import DockerRuntime
+
+    return DockerRuntime(client)

@@ -1,0 +1,70 @@
+"""Runs beside the server, from the client image, before the server starts: it puts the model in place."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from txi_backend import frames
+from txi_backend.config.values import Reporter
+from txi_backend.errors import LaunchError, TxiError
+from txi_backend.serving.afar.cargo import read_orders
+from txi_backend.serving.launch import Overlay
+from txi_backend.serving.workspace import write_overlay
+
+UPLOAD_WAIT_S = 300.0
+NO_DOWNLOAD = "Cannot download: "
+"""Opens the log line that says why an upload is needed after all."""
+
+
+def stage(text: str, *, may_wait: bool) -> None:
+    orders = read_orders(text)
+    complete = all(_download(**download) for download in orders["downloads"])
+    if orders["upload"] or not complete:
+        if not may_wait:
+            return
+        try:
+            _receive(frames.answer(UPLOAD_WAIT_S, UPLOAD_WAIT_S))
+        except OSError as error:
+            raise LaunchError(
+                f"the model did not arrive ({error}). Only txi itself uploads one, and the cache needs room for it."
+            ) from None
+    if overlay := orders["overlay"]:
+        write_overlay(Overlay(Path(overlay["folder"]), overlay["links"], overlay["files"]))
+
+
+def _download(repo: str, commit: str, folder: str, sizes: dict[str, int]) -> bool:
+    if not (missing := [file for file, size in sizes.items() if not _has(Path(folder, file), size)]):
+        return True
+    from txi_backend.serving.models import hub
+
+    for file in missing:
+        Path(folder, file).unlink(missing_ok=True)  # What an interrupted upload left.
+    try:
+        hub.check_reachable(repo)
+        hub.download(repo, commit, sizes, Reporter(say=lambda line: print(line, flush=True)))
+    except TxiError as error:
+        print(f"{NO_DOWNLOAD}{error}", flush=True)
+        return False
+    return True
+
+
+def _has(path: Path, size: int) -> bool:
+    return path.exists() and (path.is_symlink() or path.stat().st_size == size)
+
+
+def _receive(line: frames.Line) -> None:
+    offer: dict[str, Any] = line.receive(dict[str, int])
+    wanted = [target for target, size in offer.items() if not _has(Path(target), size)]
+    line.send(wanted)
+    line.socket.settimeout(None)  # The sender may first have to download them. The launch's own limit ends this pod.
+    for path in map(Path, wanted):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+        try:
+            with draft.open("wb") as file:
+                line.receive_file(file)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    line.send(True)
+    line.has_news(10)  # A pod that ends first can take its last word with it.

@@ -1,0 +1,1 @@
+"""Runs a launch on a Kubernetes cluster. docs/kubernetes.md describes the objects."""

@@ -1,0 +1,209 @@
+"""A launch as Kubernetes objects. Pure: `txi plan` prints what a launch creates.
+
+All of them belong to the anchor, a Job that normally has no pod. The cluster deletes it at its deadline, and with it
+the rest. The server's own Job cannot play that part: a crash would end it too, and take the log away.
+"""
+
+import hashlib
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from txi_backend.config.server import KubernetesConfig
+from txi_backend.serving.afar import cargo
+from txi_backend.serving.images import image_tag
+from txi_backend.serving.launch import Launch, Mount
+from txi_backend.serving.lease import Lease
+
+Object = dict[str, Any]
+
+TOKEN, ROLE, OWNER = "txi/token", "txi/role", "txi/owner"
+"""Labels. OWNER tells the pods of one txi process."""
+LEASE, SETTINGS, KEPT = "txi/lease", "txi/settings", "txi/kept"
+"""Annotations of the anchor."""
+SERVER, STAGE, LOAD = "server", "stage", "load"
+KEY = "TXI_API_KEY"
+_RESOURCES = {"nvidia": "nvidia.com/gpu", "amd": "amd.com/gpu"}
+
+
+def object_name(name: str, user: str) -> str:
+    """One for each endpoint, so that two `txi up` of a name cannot both succeed."""
+    stem = re.sub(r"[^a-z0-9]+", "-", name.lower())[:36].strip("-")
+    return f"txi-{stem}-{hashlib.sha256(f'{user}/{name}'.encode()).hexdigest()[:6]}"
+
+
+def labels_of(lease: Lease) -> dict[str, str]:
+    return {TOKEN: lease.token, OWNER: hashlib.sha256(msgspec.json.encode(lease.owner)).hexdigest()[:16]}
+
+
+def secret_name(token: str) -> str:
+    return f"txi-{token}"
+
+
+def owned(manifest: Object, anchor: Object) -> Object:
+    owner = {"apiVersion": "batch/v1", "kind": "Job"} | {key: anchor["metadata"][key] for key in ("name", "uid")}
+    return manifest | {"metadata": manifest["metadata"] | {"ownerReferences": [owner]}}
+
+
+def anchor_job(launch: Launch, lease: Lease, seconds: float) -> Object:
+    """Its pod runs only for an idle timeout, and ends the Job by ending."""
+    name, labels = object_name(lease.name, lease.user), labels_of(lease)
+    idle_s = (lease.terms and lease.terms.idle_timeout_s) or 0
+    keeper = _client(launch.cluster, "idle", ["idle", str(idle_s)], "10m", "64Mi")
+    # The cluster gives every pod the address of each Service, which works without DNS too.
+    variable = name.upper().replace("-", "_")
+    keeper["args"] += [f"$({variable}_SERVICE_HOST)", str(launch.port)]
+    keeper["env"] = [_from_secret(KEY, lease.token, optional=True)]
+    pod = _pod(launch.cluster, [keeper]) | {"enableServiceLinks": True}
+    job = _job(name, labels, "anchor", pod, 1)
+    job["spec"] |= {"parallelism": 0, "backoffLimit": 1000, "ttlSecondsAfterFinished": 0}
+    job["spec"]["activeDeadlineSeconds"] = max(1, math.ceil(seconds))
+    settings = launch.cluster.model_dump_json(include={"tolerations", "pull_secrets", "client_image"})
+    job["metadata"]["annotations"] = {LEASE: msgspec.json.encode(lease).decode(), SETTINGS: settings}
+    return job
+
+
+def secret_keys(launch: Launch) -> dict[str, str]:
+    """What the server's container takes from the Secret."""
+    return {f"server.{name}": value for name, value in launch.secret_env.items()} | (
+        {KEY: launch.api_key} if launch.api_key else {}
+    )
+
+
+def secret(labels: Mapping[str, str], values: Mapping[str, str]) -> Object:
+    metadata = _metadata(secret_name(labels[TOKEN]), labels, SERVER)
+    return {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": dict(values)}
+
+
+def service(launch: Launch, name: str, labels: Mapping[str, str]) -> Object:
+    spec = {"selector": {TOKEN: labels[TOKEN], ROLE: SERVER}, "ports": [{"name": "http", "port": launch.port}]}
+    return {"apiVersion": "v1", "kind": "Service", "metadata": _metadata(name, labels, SERVER), "spec": spec}
+
+
+def server_job(launch: Launch, labels: Mapping[str, str]) -> Object:
+    settings, token, placement = launch.cluster, labels[TOKEN], launch.placement
+    volumes: dict[str, Object] = {"cache": _cache(settings), "shm": {"emptyDir": {"medium": "Memory"}}}
+    if launch.shm_size:
+        volumes["shm"]["emptyDir"]["sizeLimit"] = _quantity(launch.shm_size)
+    mounts = [_mount(mount, launch, volumes) for mount in launch.mounts]
+    limits = {_RESOURCES[placement.vendor]: str(placement.count)} if placement.vendor else {}
+    # CUDA images ask for every GPU of the node, and get them where NVIDIA's runtime is the default one.
+    env = ({} if placement.vendor else {"NVIDIA_VISIBLE_DEVICES": "void"}) | dict(launch.env)
+    in_args = launch.api_key in launch.args
+    probe = {"httpGet": {"path": launch.health_path, "port": launch.port}, "timeoutSeconds": 30}
+    server = _image(str(launch.image)) | {
+        "name": SERVER,
+        "command": [_literal(word) for word in launch.program],
+        "args": [f"$({KEY})" if word == launch.api_key else _literal(word) for word in launch.args],
+        "env": [{"name": name, "value": _literal(value)} for name, value in env.items()]
+        + [_from_secret(name, token, key=f"server.{name}") for name in launch.secret_env]
+        + [_from_secret(KEY, token)] * in_args,
+        "ports": [{"name": "http", "containerPort": launch.port}],
+        "resources": {"limits": limits | ({"memory": _quantity(launch.memory_limit)} if launch.memory_limit else {})},
+        "volumeMounts": [*mounts, {"name": "shm", "mountPath": "/dev/shm"}],
+        # txi keeps the start-up deadline itself, and says more than the kubelet would.
+        "startupProbe": probe | {"periodSeconds": 1, "failureThreshold": 86400},
+        # A server that a benchmark overloads must stay behind its Service.
+        "readinessProbe": probe | {"periodSeconds": 10, "failureThreshold": 30},
+    }
+    stage = _client(settings, STAGE, ["stage", _literal(cargo.orders(launch))], "100m", "128Mi")
+    stage["env"] = [{"name": "HF_HUB_CACHE", "value": cargo.HUB.target}]
+    stage["env"] += [_from_secret(name, token, optional=True) for name in ("HF_TOKEN", "HF_ENDPOINT")]
+    stage["volumeMounts"] = [_in_cache(mount) for mount in cargo.VOLUMES]
+    pod = _pod(settings, [{key: value for key, value in server.items() if value}])
+    pod |= {"initContainers": [stage], "volumes": [{"name": name} | source for name, source in volumes.items()]}
+    if settings.node_selector:
+        pod["nodeSelector"] = dict(settings.node_selector)
+    if placement.vendor:  # GPU nodes are usually tainted with the resource's name.
+        gpu = {"key": _RESOURCES[placement.vendor], "operator": "Exists", "effect": "NoSchedule"}
+        pod["tolerations"] = [*settings.tolerations, gpu]
+    return _job(f"txi-{token}", labels, SERVER, pod, launch.replicas)
+
+
+def load_job(settings: KubernetesConfig, name: str, labels: Mapping[str, str], pods: int, workers: int) -> Object:
+    container = _client(settings, LOAD, ["load"], f"{500 * workers}m", "256Mi")
+    job = _job(name, labels, LOAD, _pod(settings, [container]), pods)
+    job["spec"]["ttlSecondsAfterFinished"] = 60  # Its anchor may be an endpoint that lives for days.
+    return job
+
+
+def _job(name: str, labels: Mapping[str, str], role: str, pod: Object, pods: int) -> Object:
+    metadata = _metadata(name, labels, role)
+    template = {"metadata": {"labels": dict(metadata["labels"])}, "spec": pod}
+    spec = {"parallelism": pods, "completions": pods, "backoffLimit": 0, "template": template}
+    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}
+
+
+def _metadata(name: str, labels: Mapping[str, str], role: str) -> Object:
+    return {"name": name, "labels": {"app.kubernetes.io/managed-by": "txi", **labels, ROLE: role}}
+
+
+def _pod(settings: KubernetesConfig, containers: Sequence[Object]) -> Object:
+    optional = {
+        "tolerations": list(settings.tolerations),
+        "imagePullSecrets": [{"name": name} for name in settings.pull_secrets],
+    }
+    return {
+        "restartPolicy": "Never",
+        "terminationGracePeriodSeconds": 1,
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,  # A Service named vllm would set VLLM_PORT.
+        **{key: value for key, value in optional.items() if value},
+        "containers": list(containers),
+    }
+
+
+def _client(settings: KubernetesConfig, name: str, args: list[str], cpu: str, memory: str) -> Object:
+    resources = {"requests": {"cpu": cpu, "memory": memory}}
+    image = _image(settings.client_image or image_tag("client"))
+    return image | {"name": name, "command": ["txi", "inside"], "args": args, "resources": resources}
+
+
+def _image(image: str) -> Object:
+    """txi's own are published nowhere, so a pull could only find a stranger's."""
+    ours = re.split("[:@]", image)[0] in ("txi-client", "txi-builtin")
+    return {"image": image} | ({"imagePullPolicy": "Never"} if ours else {})
+
+
+def _from_secret(name: str, token: str, *, key: str | None = None, optional: bool = False) -> Object:
+    reference = {"name": secret_name(token), "key": key or name} | ({"optional": True} if optional else {})
+    return {"name": name, "valueFrom": {"secretKeyRef": reference}}
+
+
+def _cache(settings: KubernetesConfig) -> Object:
+    if settings.cache_claim:
+        return {"persistentVolumeClaim": {"claimName": settings.cache_claim}}
+    if settings.cache_path:
+        return {"hostPath": {"path": settings.cache_path, "type": "DirectoryOrCreate"}}
+    return {"emptyDir": {}}
+
+
+def _in_cache(mount: Mount) -> Object:
+    """The cache's root is laid out like HF_HOME, so that one that is already filled can serve."""
+    return {"name": "cache", "mountPath": mount.target, "subPath": "hub" if mount == cargo.HUB else mount.source}
+
+
+def _mount(mount: Mount, launch: Launch, volumes: dict[str, Object]) -> Object:
+    access = {"readOnly": True} if mount.read_only else {}
+    if mount in cargo.VOLUMES or mount.source == f"txi-engine-{launch.engine}":
+        return _in_cache(mount) | access
+    is_path = mount.source.startswith("/")
+    source = {"hostPath": {"path": mount.source}} if is_path else {"persistentVolumeClaim": {"claimName": mount.source}}
+    # A claim that a pod lists twice never mounts.
+    name = next((name for name, known in volumes.items() if known == source), f"volume-{len(volumes)}")
+    volumes[name] = source
+    return {"name": name, "mountPath": mount.target} | access
+
+
+def _literal(text: str) -> str:
+    """The kubelet expands $(NAME), and reads $$ as $."""
+    return text.replace("$", "$$")
+
+
+def _quantity(size: str) -> str:
+    """Docker's sizes are binary."""
+    number = size.rstrip("kmgb")
+    return number + {"k": "Ki", "m": "Mi", "g": "Gi"}.get(size[len(number) :][:1], "")

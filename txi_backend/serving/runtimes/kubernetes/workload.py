@@ -1,0 +1,216 @@
+"""One launch on a cluster: its anchor, and the server pods behind it."""
+
+import math
+import secrets
+import socket
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+import msgspec
+
+from txi_backend.config.server import KubernetesConfig
+from txi_backend.config.values import Reporter
+from txi_backend.errors import LaunchError
+from txi_backend.frames import Line
+from txi_backend.serving.afar import upload
+from txi_backend.serving.afar.server import Afar
+from txi_backend.serving.afar.stage import NO_DOWNLOAD
+from txi_backend.serving.afar.tunnel import Tunnel
+from txi_backend.serving.launch import Launch
+from txi_backend.serving.lease import Lease
+from txi_backend.serving.readiness import died, failure
+from txi_backend.serving.runtimes.base import Exit, Usage, local_url
+from txi_backend.serving.runtimes.kubernetes import manifests, places, pods, trouble
+from txi_backend.serving.runtimes.kubernetes.cluster import Cluster, Object
+from txi_backend.serving.runtimes.kubernetes.manifests import LOAD, ROLE, SERVER, STAGE, TOKEN
+
+REMOVAL_TIMEOUT_S = 120.0
+LOAD_PODS_TIMEOUT_S = 1200.0
+
+
+class Workload(Afar):
+    runtime = "kubernetes"
+
+    def __init__(self, cluster: Cluster, anchor: Object) -> None:
+        metadata = anchor["metadata"]
+        self.cluster, self.anchor = cluster, anchor
+        self.lease = msgspec.json.decode(metadata["annotations"][manifests.LEASE], type=Lease)
+        self.started = self.lease.terms is None or manifests.KEPT in metadata["annotations"]
+        self.address = f"http://{metadata['name']}.{metadata['namespace']}.svc:{self.lease.port}"
+        self.job: Object = {}
+        """The server's, for the process that made it."""
+        self.made_at = time.time()
+        self._selector = f"{TOKEN}={self.lease.token}"
+        self._tunnel: Tunnel | None = None
+        self._pod: str | None = None
+
+    @property
+    def url(self) -> str | None:
+        return self._tunnel.url if self._tunnel else self.forward()
+
+    def forward(self, port: int = 0) -> str:
+        self._tunnel = Tunnel(self._carry, port)
+        return self._tunnel.url
+
+    def _carry(self, near: socket.socket) -> None:
+        self._pod = self._pod or self._pods()[0]["metadata"]["name"]
+        self.cluster.carry(near, self._pod, self.lease.port)
+
+    def _pods(self) -> list[Object]:
+        return self.cluster.find("pods", labelSelector=f"{self._selector},{ROLE}={SERVER}")
+
+    @property
+    def image_digest(self) -> str | None:
+        ids = [trouble.statuses(pod).get(SERVER, {}).get("imageID") for pod in self._pods()]
+        return next((str(each).rpartition("@")[2] for each in ids if each), None)
+
+    def exit(self) -> Exit | None:
+        """One replica's end is the end of all: the Job then deletes the others."""
+        found = self._pods()
+        ends = [ended for pod in found if (ended := trouble.exit_of(pod, SERVER))]
+        return max(ends, key=lambda ended: ended.code is not None, default=None) if found else Exit(None)
+
+    def logs(self, *, tail: int | None = None, follow: bool = False) -> Iterator[bytes]:
+        """Replica by replica; one that has ended comes last. `follow` follows the last."""
+        found = sorted(self._pods(), key=lambda pod: bool((ended := trouble.exit_of(pod, SERVER)) and ended.code))
+        for pod in found:
+            name = pod["metadata"]["name"]
+            if len(found) > 1:
+                yield f"==> {name} <==\n".encode()
+            container = STAGE if trouble.state(pod, SERVER, "waiting") is not None else SERVER
+            yield from self.cluster.log(name, container, tail=tail, follow=follow and pod is found[-1])
+
+    @contextmanager
+    def usage(self) -> Iterator[Usage]:
+        yield lambda: {"cpu_percent": None, "memory_bytes": None}
+
+    def renew(self, seconds: float | None) -> None:
+        self.cluster.patch_job(self.anchor["metadata"]["name"], self._ending_in(seconds))
+
+    def detach(self) -> None:
+        lease = self.lease
+        change = self._ending_in(lease.expires_at and lease.expires_at - time.time())
+        change["metadata"]["annotations"] = {manifests.KEPT: "true"}
+        if lease.terms and lease.terms.idle_timeout_s:
+            change["spec"]["parallelism"] = 1
+        self.cluster.patch_job(self.anchor["metadata"]["name"], change)
+        places.note(lease.token, self.cluster.place, lease.expires_at)
+
+    def _ending_in(self, seconds: float | None) -> Object:
+        """A deadline counts from the Job's start, so the two machines' clocks need not agree."""
+        deadline = None if seconds is None else max(1, math.ceil(time.time() - self.made_at + seconds))
+        return {"metadata": {"uid": self.anchor["metadata"]["uid"]}, "spec": {"activeDeadlineSeconds": deadline}}
+
+    def bring_up(self, launch: Launch, timeout_s: float, reporter: Reporter) -> dict[str, float]:
+        seconds: dict[str, float] = defaultdict(float)
+        began = last = time.monotonic()
+        served: set[str] = set()
+        for found, late in pods.watch(self.cluster, self.job, timeout_s, reporter):
+            for pod in found:
+                if error := pods.own_failure(self.cluster, pod, STAGE, "fetches the model"):
+                    raise error
+                if pod["metadata"]["uid"] not in served and self._upload(pod, launch, reporter):
+                    served.add(pod["metadata"]["uid"])
+            step, now = _step(found, launch.replicas), time.monotonic()
+            if not step:
+                break
+            seconds[step] += now - last
+            last = now
+            if any(trouble.exit_of(pod, SERVER) for pod in found):
+                raise died(self, self.exit() or Exit(None), f"after {now - began:.0f} s, before it was ready")
+            if late:
+                advice = "If it only needs more time, allow that with --startup-timeout."
+                raise failure(self, f"{_STEPS[step]} took more than {timeout_s:g} s.\n  {advice}")
+            reporter.progress(_STEPS[step], now - began, None)
+        return dict(seconds)
+
+    def _upload(self, pod: Object, launch: Launch, reporter: Reporter) -> bool:
+        with ExitStack() as stack:
+            if not (line := pods.call(self.cluster, pod, STAGE, stack)):
+                return False
+            for said in pods.log_text(self.cluster, pod, STAGE).splitlines():
+                if said.startswith(NO_DOWNLOAD):
+                    reporter.say(f"The model goes through this machine. In the pod, {said.removeprefix(NO_DOWNLOAD)}")
+            parcels = {parcel.target: parcel for parcel in upload.offered(launch.cargo)}
+            try:
+                line.send({target: parcel.size for target, parcel in parcels.items()})
+                wanted = [parcels[target] for target in line.receive(list[str])]
+                sent = upload.make_ready(launch.cargo, wanted, reporter)
+                for parcel in wanted:
+                    with parcel.source.open("rb") as file:
+                        line.send_file(file, sent)
+                return bool(line.receive(bool))
+            except OSError as error:
+                said = pods.log_text(self.cluster, pod, STAGE).rpartition("\n")[2]
+                raise LaunchError(f"the upload broke off: {error}. Try again.\n  The pod's last line: {said}") from None
+
+    @contextmanager
+    def load_pods(self, count: int, workers: int, reporter: Reporter) -> Iterator[tuple[str, list[Line]]]:
+        """The server's URL for pods, and a line to each pod of a new Job. The pods end when their lines do."""
+        cluster, lease = self.cluster, self.lease
+        settings = KubernetesConfig.model_validate_json(self.anchor["metadata"]["annotations"][manifests.SETTINGS])
+        name = f"txi-{lease.token}-load-{secrets.token_hex(3)}"
+        manifest = manifests.load_job(settings, name, manifests.labels_of(lease), count, workers)
+        job = cluster.create(manifests.owned(manifest, self.anchor))
+        lines: dict[str, Line] = {}
+        with ExitStack() as stack:
+            stack.callback(self._delete_if_possible, job)
+            reporter.say(f"Starting {count} load pod{'s' * (count > 1)}")
+            for found, late in pods.watch(cluster, job, LOAD_PODS_TIMEOUT_S, reporter):
+                for pod in found:
+                    if error := pods.own_failure(cluster, pod, LOAD, "sends the load"):
+                        raise error
+                # A pod that has answered expects work soon, so none is called until all of them run.
+                if sum(trouble.state(pod, LOAD, "running") is not None for pod in found) == count:
+                    for pod in found:
+                        if (uid := pod["metadata"]["uid"]) not in lines and (
+                            line := pods.call(cluster, pod, LOAD, stack)
+                        ):
+                            lines[uid] = line
+                if len(lines) == count:
+                    break
+                if late:
+                    raise LaunchError(f"the load pods did not start in time. See `kubectl describe job {name}`.")
+            for service in cluster.find("services", labelSelector=self._selector):
+                yield local_url(service["spec"]["clusterIP"], lease.port), list(lines.values())
+                return
+            raise LaunchError(f"the Service of {lease.name} is gone. Start the endpoint again.")
+
+    def _delete_if_possible(self, job: Object) -> None:
+        with suppress(LaunchError):  # Its pods end with their lines, and the cluster then removes it.
+            self.cluster.delete_job(job)
+
+    def remove(self) -> None:
+        if self._tunnel:
+            self._tunnel.close()
+        self.cluster.delete_job(self.anchor)
+        deadline = time.monotonic() + REMOVAL_TIMEOUT_S
+        for kind in ("jobs", "services", "pods"):  # The GPU is free only when the pod has gone.
+            while self.cluster.find(kind, labelSelector=self._selector):
+                if time.monotonic() > deadline:
+                    raise LaunchError(
+                        f"the cluster is slow to remove it. See `kubectl get {kind} -l {self._selector}`."
+                    )
+                time.sleep(0.2)
+        places.forget(self.lease.token)
+
+
+_STEPS = {
+    "start": "Scheduling the pod",
+    "pull": "Pulling the images",
+    "download": "Fetching the model",
+    "ready": "Waiting for the server",
+}
+
+
+def _step(found: list[Object], replicas: int) -> str | None:
+    """Where the slowest pod is; None when all are ready."""
+    if len(found) < replicas or not all(pod["spec"].get("nodeName") for pod in found):
+        return "start"
+    if any(trouble.state(pod, STAGE, "running") for pod in found):
+        return "download"
+    if not all(trouble.state(pod, SERVER, "running") for pod in found):
+        return "pull"
+    return None if all(trouble.statuses(pod)[SERVER]["ready"] for pod in found) else "ready"

@@ -1,0 +1,1 @@
+"""Runs a launch on a Docker daemon that is another machine's. docs/remote.md describes what differs."""
