@@ -3,7 +3,9 @@
     python benchmarks/client.py --metronome PATH --vllm-rs PATH --tokenizer FOLDER
 
 The server runs on one core and each client on another. Rates come from the server's own counts (`GET /truth`), from
-its first arrival to its last completion, so every client is judged alike. Linux only; use an idle machine.
+its first arrival to its last completion, except where txi probed the server with a request before its
+load. There the window is txi's own, from first send to last finish, which holds the server's and so cannot flatter it.
+Linux only; use an idle machine.
 """
 
 import argparse
@@ -77,6 +79,9 @@ class Bench:
         stage = seen["report"]["stages"][0]
         if stage["requests"]["ok"] != requests:
             sys.exit(f"txi finished {stage['requests']} of {requests} requests: {stage['errors']}")
+        if seen["truth"]["requests"] > requests:
+            rate = requests / stage["duration_s"]
+            seen |= {"requests/s": rate, "tokens/s": rate * TOKENS}
         ttft = stage["ttft_ms"] or {}
         return {**seen, "p50": ttft.get("p50"), "p99": ttft.get("p99"), "stage": stage}
 
