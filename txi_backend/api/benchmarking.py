@@ -99,6 +99,7 @@ def begin(run: RunConfig, folder: Path, variant: Mapping[str, Any] | None = None
         fingerprint=fingerprint(run),
         started_at=datetime.now(UTC).isoformat(timespec="seconds"),
         folder=str(folder) if kept else None,
+        seed_drawn=run.workload.seed is None,
     )
     return Trial(run, folder, report)
 

@@ -152,6 +152,8 @@ class Report(Struct):
     """Of the config as it was given, so that `--resume` knows its own runs."""
     started_at: str | None = None
     folder: str | None = None
+    seed_drawn: bool = False
+    """Whether txi drew the config's `workload.seed`, because none was given."""
 
     @property
     def passed(self) -> bool:
