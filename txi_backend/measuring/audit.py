@@ -156,9 +156,10 @@ def _streams(tally: Tally) -> Iterator[Notice]:
 
 def _samples(stage: Stage, tally: Tally) -> Iterator[Notice]:
     if unsure := [name for name, needed in (("p90", 10), ("p95", 20), ("p99", 100)) if tally.ok < needed]:
+        counted = "1 request is" if tally.ok == 1 else f"{tally.ok} requests are"
         yield Notice(
             "few_samples",
-            f"{tally.ok} requests are too few for {', '.join(unsure)}. Raise --requests or --duration to get 100.",
+            f"{counted} too few for {', '.join(unsure)}. Raise --requests or --duration to get 100.",
         )
     if stage.client.settled is False:
         yield Notice("not_stable", "The mean latency had not settled when the stage ended. Raise --duration.")
