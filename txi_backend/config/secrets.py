@@ -1,5 +1,6 @@
 """Keeps tokens and keys out of everything that txi prints or saves."""
 
+import json
 import os
 import re
 from collections.abc import Iterable
@@ -25,7 +26,11 @@ def is_secret_name(name: str) -> bool:
 
 def remember(*secrets: str | None) -> None:
     """Have `mask` hide these from now on. Very short ones would blank out ordinary text, so they go by name only."""
-    _known.update(secret for secret in secrets if secret and len(secret) >= 6)
+    for secret in secrets:
+        if secret and len(secret) >= 6:
+            # TGI and TEI log their key as a quoted string, and a JSON log quotes that again.
+            quoted = json.dumps(secret)[1:-1]
+            _known.update((secret, quoted, json.dumps(quoted)[1:-1]))
 
 
 def mask(text: str) -> str:
