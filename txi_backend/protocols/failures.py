@@ -32,6 +32,8 @@ def status_error(status: int, body: bytes) -> ReplyError:
         message, kind = "", ""
     message = message or body[:8000].decode(errors="replace")
     fallback = "server_error" if status >= 500 or status == 424 else "invalid_request" if status >= 400 else "malformed"
+    if "is too large to process" in message:  # llama.cpp's encoders answer an over-long input with 500.
+        fallback = "invalid_request"
     cause = "overloaded" if "overloaded" in kind else _BY_STATUS.get(status, fallback)
     return ReplyError(cause, f"HTTP {status}: {message}" if message.strip() else f"HTTP {status}")
 
