@@ -201,10 +201,12 @@ def test_the_first_request_is_one_small_one_and_can_fail(start, job):
         first_request(endpoint.target, 60)
 
 
-def test_a_splade_model_is_asked_again_without_normalizing(start):
-    refusal = [response({"error": "`normalize` is not available for SPLADE models"}, 424)]
-    _, endpoint = start(lambda call: refusal if call.json.get("normalize", True) else None, "tei", "embed")
-    assert len(endpoint.encode("a")) == 8
+@pytest.mark.parametrize(("pooling", "normalize"), [("splade", False), ("mean", None)])
+def test_only_a_splade_model_is_asked_not_to_normalize(pooling, normalize):
+    info = [response({"model_id": "m", "model_type": {"embedding": {"pooling": pooling}}})]
+    with Scripted(api="tei", script_get=lambda call: info) as server:
+        Endpoint(detect(server.url)).encode("a")
+    assert server.calls[0].json.get("normalize") is normalize
 
 
 def test_https_is_verified(tmp_path, monkeypatch):

@@ -111,6 +111,7 @@ def _hugging_face(server: _Server, info: dict[str, Any], model: str | None, job:
         max_total_tokens=_limit(info.get("max_total_tokens")),
         max_client_batch_size=_limit(info.get("max_client_batch_size")),
         max_concurrent_requests=_limit(info.get("max_concurrent_requests")),
+        splade=_object(_object(kind).get("embedding")).get("pooling") == "splade",
     )
 
 
@@ -137,7 +138,7 @@ def _openai(server: _Server, model: str | None, job: Job | None, engine: str | N
         server.require_key("/props")  # its list of models needs no key
         version = about.get("build_info")
         length = _limit(_object(about.get("default_generation_settings")).get("n_ctx"), length)
-    job = job or _try_jobs(server, model) or "generate"
+    job = job or _try_jobs(server, model, engine) or "generate"
     chat_only = job == "generate" and server.statuses.get("/v1/completions") in (404, 405)
     chat_only = chat_only and server.statuses.get("/v1/chat/completions") not in (404, 405)
     return Target(
@@ -155,7 +156,7 @@ def _choose(server: _Server, model: str | None, names: list[str], launched: bool
     raise InputError(f"{server.url} serves several models; name one of {_listing(names)}")
 
 
-def _try_jobs(server: _Server, model: str) -> Job | None:
+def _try_jobs(server: _Server, model: str, engine: str | None = None) -> Job | None:
     """The job of the first route that takes the smallest request."""
     trials: list[tuple[Job, str, dict[str, Any]]] = [
         ("generate", "/v1/completions", {"prompt": "Hello", "max_tokens": 1}),
@@ -163,6 +164,8 @@ def _try_jobs(server: _Server, model: str) -> Job | None:
         ("embed", "/v1/embeddings", {"input": ["Hello"]}),
         ("rerank", "/v1/rerank", {"query": "Hello", "documents": ["Hello"]}),
     ]
+    if engine == "llamacpp":  # Its rerankers also embed, as zeros; in vLLM it is the embedders that also rerank.
+        trials.insert(0, trials.pop())
     for job, route, body in trials:
         try:
             answer = server.ask(route, {"model": model, **body}, min(server.timeout_s, _REFUSAL_S))

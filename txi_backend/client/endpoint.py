@@ -165,14 +165,12 @@ class Endpoint:
     def _batched(self, job: Job, lead: tuple[str, ...], given: str | Iterable[str], options: dict[str, Any]) -> Any:
         self._require(job)
 
-        def send(texts: list[str], options: dict[str, Any] = options) -> list[Any]:
+        def send(texts: list[str]) -> list[Any]:
             try:
                 return self.send(self._build(Prompt((*lead, *texts)), Sampling(extra_body=options))).results
             except ReplyError as error:
                 if str(error).startswith("HTTP 413") and len(texts) > 1:  # no server states its payload limit
                     return send(texts[: len(texts) // 2]) + send(texts[len(texts) // 2 :])
-                if "SPLADE" in str(error) and "normalize" not in options:  # TEI normalizes unless told not to
-                    return send(texts, {**options, "normalize": False})
                 raise
 
         results = [item for part in self._map(send, list(_batches(_texts(given), self._batch))) for item in part]

@@ -67,6 +67,8 @@ class Target:
     """The extra headers that it was reached with."""
     chat_only: bool = False
     """It was seen to have a chat route and no completions route."""
+    splade: bool = False
+    """TEI refuses to normalize such a model's vectors, which it does unless told not to."""
 
 
 @dataclass(frozen=True)
