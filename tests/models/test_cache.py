@@ -1,3 +1,7 @@
+import os
+import tempfile
+from pathlib import Path
+
 import pytest
 
 from tests.support.models import write_json
@@ -40,3 +44,19 @@ def test_a_cache_that_cannot_be_written_names_the_variable(cache):
     cache.touch()
     with pytest.raises(InputError, match="TXI_CACHE"):
         build_once(cache / "merges/x", print, Reporter())
+
+
+def test_what_a_container_wrote_as_root_is_explained_and_the_rest_is_cleared():
+    with tempfile.TemporaryDirectory() as folder:  # Another user cannot reach tmp_path.
+        cache, user = Path(folder), os.geteuid()
+        for name in ("engines/tgi/triton/kernel", "overlays/x/file"):
+            write_json(cache / name, 1)
+        for path in (cache, *cache.rglob("*")):
+            path.chmod(0o555 if path.name == "triton" else 0o777)
+        os.seteuid(user or 65534)
+        try:
+            with pytest.raises(InputError, match=r"engines/tgi: Permission denied.*ran as root.*sudo"):
+                clear(entries(cache))
+        finally:
+            os.seteuid(user)
+        assert [entry.name for entry in entries(cache)] == ["tgi"]

@@ -5,7 +5,7 @@ from txi_backend.errors import InputError
 from txi_backend.serving.engines.base import Draft, Engine, Hardware
 
 VERSION = "b9222"
-_CACHE_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1")
+CACHE_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1")
 _DEFAULT_SLOTS, _MAX_SLOTS = 4, 256
 
 
@@ -17,6 +17,8 @@ def _image(hardware: Hardware) -> str | None:
 
 
 def _describe(draft: Draft) -> None:
+    if set(draft.settings.get("api_key") or "") & set(',"'):
+        raise InputError('llama.cpp reads api_key as a list, and would not know it again. Use one without , and ".')
     draft.put("--model", draft.checkpoint.path(), owner="model")
     # A comma would make several names of it.
     draft.put("--alias", draft.model.name.replace(",", "-"))
@@ -25,7 +27,7 @@ def _describe(draft: Draft) -> None:
     draft.put("--embeddings", draft.model.job == "embed")
     draft.put("--reranking", draft.model.job == "rerank")
     draft.choose("pooling", "--pooling", ("cls", "mean", "last"), **{"last-token": "last"})
-    cache_type = draft.choose("kv_cache_dtype", "--cache-type-k", _CACHE_TYPES, float16="f16", bfloat16="bf16")
+    cache_type = draft.choose("kv_cache_dtype", "--cache-type-k", CACHE_TYPES, float16="f16", bfloat16="bf16")
     draft.put("--cache-type-v", cache_type, owner="kv_cache_dtype")
     draft.map(seed="--seed", max_batch_size="--parallel", max_batch_tokens="--batch-size")
     if draft.prefix_caching("--no-cache-prompt") is False:

@@ -28,6 +28,7 @@ def _image(hardware: Hardware) -> str | None:
 def _describe(draft: Draft) -> None:
     if draft.model.weights == "onnx" and draft.hardware.vendor:
         raise InputError("TEI reads ONNX weights only on the CPU. Set device to cpu, or use safetensors weights.")
+    _require_tokenizer(draft)
     if draft.take("tokenizer"):
         draft.notes.append("The model is served through an overlay: TEI has no flag for a separate tokenizer.")
         draft.put("--model-id", draft.checkpoint.overlaid({}), owner="model")
@@ -51,6 +52,20 @@ def _describe(draft: Draft) -> None:
     draft.make_room("--payload-limit", draft.payload_bytes, 2_000_000)
     if not draft.in_container:
         draft.put("--prometheus-port", 0)
+
+
+def _require_tokenizer(draft: Draft) -> None:
+    source = draft.model.tokenizer or draft.model
+    if "tokenizer.json" in source.files or source.source == "merge":  # A merge's files are only a forecast.
+        return
+    problem = (
+        f"TEI needs a tokenizer.json, and {source.name} has none. Set tokenizer to a model or folder that has one "
+        "for the same vocabulary (transformers' save_pretrained writes it), or use --engine vllm or builtin."
+    )
+    if source.source == "hub" or "tokenizer_config.json" in source.files:
+        raise InputError(problem)
+    # A folder with no tokenizer at all can still be planned, like one with no weights.
+    draft.warnings.append(Notice("missing_tokenizer", problem))
 
 
 ENGINE = Engine(

@@ -10,7 +10,7 @@ from txi_backend.serving.engines.base import Draft, Engine, Hardware
 VERSION = "3.3.7"
 _IMAGE = f"ghcr.io/huggingface/text-generation-inference:{VERSION}"
 _WITH_DTYPE = ("bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4")
-_QUANTIZE = ("awq", "compressed-tensors", "eetq", "exl2", "gptq", "marlin", "fp8", *_WITH_DTYPE)
+QUANTIZE = ("awq", "compressed-tensors", "eetq", "exl2", "gptq", "marlin", "fp8", *_WITH_DTYPE)
 _ROUTER_CONFIG = "router_tokenizer_config.json"
 _SOCKET_PATH_BYTES = 100
 _READS_ENV = (
@@ -79,9 +79,9 @@ def _describe(draft: Draft) -> None:
 
 def _precision(draft: Draft) -> None:
     dtype = draft.choose("dtype", "--dtype", ("float16", "bfloat16"))
-    asked = draft.choose("quantize", "--quantize", _QUANTIZE)
+    asked = draft.choose("quantize", "--quantize", QUANTIZE)
     stored = (draft.architecture.get("quantization_config") or {}).get("quant_method")
-    method = asked or (stored if stored in _QUANTIZE else None)
+    method = asked or (stored if stored in QUANTIZE else None)
     if dtype and method and method not in _WITH_DTYPE:
         origin = f"quantize {method}" if asked else f"the {method} quantization that the model's config.json names"
         raise InputError(f"TGI cannot combine dtype {dtype} with {origin}. Drop dtype.")

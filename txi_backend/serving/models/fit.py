@@ -54,7 +54,7 @@ def _memory(config: ServerConfig, model: ModelInfo, placement: Placement, shards
         kind = settings.get("model_type") or gguf.get("general.architecture") or model.weights
         stored = f" Its weight files hold {show_bytes(size)}." if (size := _stored_bytes(model)) else ""
         return Fit(lines=(f"There is no memory estimate: txi does not know the architecture ({kind}).{stored}",))
-    width = _value_bytes(config, settings, placement)
+    width = 2 if gguf else _value_bytes(config, settings, placement)  # llama.cpp's cache is float16 everywhere.
     weights, weights_line = _weights(config, model, shape, width)
     per_token, kv_line = _kv_cache(config, shape, width, shards) if model.job == "generate" else (None, None)
     fit = Fit(
