@@ -6,7 +6,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Without cached bytecode, every start of txi or PyTorch compiles it all again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint
+.PHONY: install demo conformance test lint
 
 install: .venv/installed
 
@@ -21,6 +21,11 @@ install: .venv/installed
 demo: install
 	$(BIN)/txi bench HuggingFaceTB/SmolLM2-135M-Instruct --engine builtin
 	$(BIN)/txi bench sentence-transformers/all-MiniLM-L6-v2 --engine builtin
+
+conformance: install
+	$(if $(ENGINE),,$(error name an engine: make conformance ENGINE=tgi [IMAGE=...] [RUNTIME=process]))
+	TXI_CONFORMANCE_ENGINE=$(ENGINE) TXI_CONFORMANCE_IMAGE=$(IMAGE) TXI_CONFORMANCE_RUNTIME=$(RUNTIME) \
+		$(BIN)/pytest --verbose tests/conformance $(ARGS)
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
