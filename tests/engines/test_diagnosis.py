@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from tests.engines.cases import EMBEDDER, GGUF, LLM, host, planned
@@ -34,6 +36,19 @@ NOISE = (
 def test_the_cause_is_found_among_harmless_lines(line, expected):
     found = diagnose("tgi", 1, False, f"{NOISE}{line}\nError: ShardCannotStart\n")
     assert expected in f"{found.cause} {found.remedy}"
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+def test_source_code_in_a_traceback_is_not_taken_for_the_error(as_json):
+    log = (
+        '    raise MemoryError("out of memory")\n'
+        '│   117 │   │   │   "Only 1 can be set between `dtype` and `quantize` │\n'
+        '│ ❱ 1797 │   fail("CUDA out of memory")                               │\n'
+        "│ │   trust_remote_code=True                                        │ │\n"
+        "SafetensorError: Error while deserializing header: MetadataIncompleteBuffer rank=0"
+    )
+    log = json.dumps({"message": f"Shard output:\n{log}"}, ensure_ascii=False) if as_json else log
+    assert "cut short" in diagnose("tgi", 1, False, log).cause
 
 
 def test_harmless_lines_alone_name_no_cause():

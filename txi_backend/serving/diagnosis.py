@@ -25,6 +25,8 @@ _HARMLESS = re.compile(
     r"WARN|[Ww]arning|Could not start ORT backend|Could not download `|Traceback \(most recent"
     r"|Error: (DownloadError|ShardCannotStart|ShardFailed|WebserverFailed)|exiting due to"
     r"|\b(Args|Namespace|ServerArgs) ?[{(]"
+    # A traceback quotes source code, with the messages of errors that did not happen; TGI's also lists variables.
+    r"|^raise |^│ (│|[❱ ] +\d+ )"
 )
 
 # A pattern, the cause, the remedy. The first match wins. `{line}` is the line that matched.
@@ -226,7 +228,8 @@ def _from_exit_code(engine: str, exit_code: int | None) -> Diagnosis | None:
 
 def _lines(log: str) -> list[str]:
     """Masked before anything is cut, since half a secret would no longer be recognized."""
-    return [line.strip() for line in mask(_COLOUR.sub("", log)).splitlines() if line.strip()]
+    text = mask(_COLOUR.sub("", log)).replace("\\n", "\n")  # A JSON log holds a whole traceback in one line.
+    return [line.strip() for line in text.splitlines() if line.strip()]
 
 
 def _excerpt(line: str, at: int = 0) -> str:
