@@ -9,7 +9,7 @@ from tests.conformance.subjects import KEY, NAMED, for_each, subjects
 # The endpoint tests have already measured the built-in server's other jobs, and it is slow to start.
 pytestmark = for_each([each for each in subjects() if NAMED or each.engine != "builtin" or each.job == "generate"])
 
-INPUT, OUTPUT, BATCH = 48, 6, 2
+INPUT, OUTPUT, BATCH = 24, 6, 2
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,7 @@
-"""Writes the suite's three small checkpoints as GGUF files, in float16: a Llama, a BERT and a BERT reranker."""
+"""Writes the suite's three small checkpoints as GGUF files: a Llama, a BERT and a BERT reranker.
+
+They are float32, which a build of llama.cpp for any x86 CPU runs much faster than float16.
+"""
 
 import json
 
@@ -40,11 +43,7 @@ def convert(folder, target, job):
         part, _, kind = name.rpartition(".")
         if part in _RERANKER_HEAD and job != "rerank":
             continue
-        # llama.cpp adds biases and position vectors, and scales by norms, only in float32.
-        small = values.ndim == 1 or "position" in part or "token_type" in part
-        writer.add_tensor(
-            f"{_RERANKER_HEAD.get(part) or names.get_name(part)}.{kind}", values if small else values.astype(np.float16)
-        )
+        writer.add_tensor(f"{_RERANKER_HEAD.get(part) or names.get_name(part)}.{kind}", values)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
