@@ -63,6 +63,9 @@ def test_a_relative_path_is_found_beside_the_config(tmp_path):
     ("text", "said"),
     [
         ("server: {model: m, gpu: 1}", "server: unknown key 'gpu'; did you mean 'gpus'"),
+        ("model: m", "did you mean 'server.model'"),
+        ("server: {model: m}\nworkload: {dataset: ~nobody-here/x}", "home folder of an unknown user"),
+        ("server: {model: m, volumes: ['/a:/b', '/a:/c']}", "mounted twice"),
         ("sever: {model: m}", "did you mean 'server'"),
         (
             "server: {model: m, task: automatic-speech-recognition}",

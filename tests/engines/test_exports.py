@@ -63,7 +63,7 @@ def test_no_export_holds_a_secret(export, engine, key):
 
 
 def test_secrets_come_from_the_environment_of_whoever_runs_an_export():
-    assert "API_KEY" in after(words_of(planned(api_key="sesame-5678")), "--env")
+    assert "API_KEY" in after(words_of(planned(api_key="sesame-5678"), API_KEY="mine"), "--env")
     assert service_of(planned(api_key="sesame-5678"))["environment"]["API_KEY"] == "${API_KEY:?}"
     as_argument = planned(engine="sglang", api_key="sesame-5678")
     assert codes(as_argument) == ["key_in_arguments"]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import stat
 import subprocess
@@ -128,3 +129,16 @@ def test_l12_denied_access_is_an_error_and_no_fallback(tmp_path):
         env = {**os.environ, "DOCKER_HOST": f"unix://{tmp_path}/d", "HOME": "/nonexistent"}
         done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True, timeout=60)
     assert "LaunchError: the Docker daemon denied access" in done.stderr
+
+
+@docker
+@pytest.mark.no_podman
+def test_an_exported_command_runs_but_not_without_its_key(in_docker):
+    need(shutil.which("docker"), "the docker command is not installed")
+    script = txi("plan", *in_docker.args("crash"), "--api-key", "open-sesame", "--format", "docker").stdout
+    without, given = (
+        subprocess.run(["sh", "-c", script], env=os.environ | env, capture_output=True, text=True, timeout=60)
+        for env in ({}, {"API_KEY": "mine"})
+    )
+    assert (without.stdout, "API_KEY" in without.stderr) == ("", True)
+    assert 'api_key: Some("mine")' in given.stdout

@@ -13,6 +13,7 @@ from xml.etree import ElementTree
 import pytest
 
 from tests.support import txi, wait_for
+from txi_backend.serving.runtimes.process import free_port
 
 
 def up(stand, *args, **settings):
@@ -57,6 +58,7 @@ def test_up_again_returns_the_same_endpoint_and_another_config_needs_replace(sta
     refused = txi("up", *stand.args(dtype="float16"))
     assert (refused.returncode, "--replace" in refused.stderr) == (2, True)
     assert txi("up", *stand.args(pooling="cls"), "--replace").returncode == 2
+    assert txi("up", stand.model, "--engine", "vllm", "--runtime", "process", "--replace").returncode == 3
     assert generate(first["url"]) == 200, "a config that cannot run must not cost the old endpoint"
     assert up(stand, "--replace", dtype="float16")["url"] != first["url"]
     assert len(stand.servers()) == 1
@@ -119,11 +121,11 @@ def test_publishing_beyond_loopback_brings_a_private_key_that_is_shown_once(stan
 
 
 def test_run_sets_the_url_and_exits_as_the_command_does(stand):
-    script = 'echo "$TXI_URL $OPENAI_BASE_URL $OPENAI_API_KEY" -- "$1"; exit 7'
+    script = 'echo "$TXI_URL $OPENAI_BASE_URL $OPENAI_API_KEY" -- "$1"; sleep 600 >&- 2>&- & exit 7'
     done = txi("run", *stand.args(), "--", "sh", "-c", script, "sh", "--json", env={"OPENAI_API_KEY": "real"})
     url, base, key, _, word = done.stdout.split()
     assert (done.returncode, base, key, word) == (7, f"{url}/v1", "unused", "--json")
-    assert stand.servers() == []
+    assert stand.servers() == stand.processes() == []
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -163,3 +165,31 @@ def test_the_pytest_plugin_gives_one_endpoint_to_a_whole_session(in_process):
     assert "2 passed" in done.stdout, done.stdout
     assert len({line.split()[-1] for line in done.stdout.splitlines() if "URL" in line}) == 1
     assert in_process.servers() == []
+
+
+def test_a_forwarded_secret_is_masked_by_later_commands_and_is_part_of_the_config(in_process):
+    secrets = ["HF_TOKEN=first-secret", "PGPASSWORD=other-secret"]
+    row = up(in_process, "--api-key", "given-key", environment=secrets)
+    assert Path(row["api_key_file"]).read_text() == "given-key" and "api_key" not in row
+    assert "token: ***" in txi("logs", "tiny").stdout
+    assert "-secret" not in txi("plan", *in_process.args(environment=secrets)).stdout
+    respelt = up(in_process, "--api-key", "given-key", "--startup-timeout", 99, environment=secrets, model="./tiny/")
+    assert respelt["url"] == row["url"]
+    changed = in_process.args(environment=["HF_TOKEN=second-secret", secrets[1]])
+    assert txi("up", *changed, "--api-key", "given-key").returncode == 2
+    assert txi("check", "--name", "tiny", "--task", "embed").returncode == 2
+
+
+def test_a_port_is_taken_while_its_server_still_loads(in_process):
+    port = free_port()
+    loading = in_process.spawn("up", *in_process.args("silent"), "--port", port)
+    wait_for(in_process.servers)
+    second = txi("up", *in_process.args(), "--name", "second", "--port", port)
+    assert (second.returncode, f"has port {port}" in second.stderr) == (3, True)
+    loading.terminate()
+    loading.communicate(timeout=30)
+
+
+def test_down_does_not_report_success_when_the_engine_cannot_be_asked(in_process, tmp_path):
+    done = txi("down", "--all", env={"DOCKER_HOST": f"unix://{tmp_path}/absent.sock"})
+    assert (done.returncode, "does not answer" in done.stderr) == (3, True)

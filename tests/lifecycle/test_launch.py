@@ -167,3 +167,11 @@ def test_a_missing_program_is_named_before_any_start(in_process):
     ):
         pass
     assert not [p for p in in_process.processes() if p.create_time() >= began]
+
+
+def test_a_call_to_a_server_that_has_died_gives_its_diagnosis(in_process, tmp_path):
+    with serve(ServerConfig(**in_process.config("mortal", environment=[f"DIE={tmp_path}/die"]))) as server:
+        (tmp_path / "die").touch()
+        wait_for(lambda: not in_process.servers())
+        with pytest.raises(LaunchError, match="exited with code 137 while it was in use"):
+            server.generate("Hello")

@@ -9,6 +9,7 @@ import sys
 import time
 from contextlib import suppress
 
+import psutil
 import pytest
 
 from tests.support import txi, wait_for
@@ -89,3 +90,19 @@ def test_killing_run_ends_the_command_too(stand):
     command.kill()
     command.communicate(timeout=30)
     wait_for(lambda: not stand.servers() and not stand.processes(), timeout=30)
+
+
+def test_killing_the_owners_whole_process_tree_misses_the_watchdog(stand):
+    owner = start_owner(stand, "print('up', flush=True); time.sleep(600)", "workers")
+    assert owner.stdout.readline() == b"up\n"
+    for process in [*psutil.Process(owner.pid).children(recursive=True), owner]:
+        process.kill()
+    wait_for(lambda: not stand.servers() and not stand.processes(), timeout=30)
+
+
+def test_a_crashed_endpoints_workers_are_ended_and_its_log_is_kept(in_process):
+    assert txi("up", *in_process.args("workers")).returncode == 0
+    [server] = [p for p in in_process.processes() if "--port" in p.cmdline()]
+    server.kill()
+    wait_for(lambda: not in_process.servers(), timeout=30)
+    assert "Args" in txi("logs", "tiny").stdout

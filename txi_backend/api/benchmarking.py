@@ -31,8 +31,9 @@ if TYPE_CHECKING:
 
 
 def benchmark(
-    server: Server | ServerConfig | str,
+    server: Server | ServerConfig | str | os.PathLike[str],
     *,
+    api_key: str | None = None,
     out: str | os.PathLike[str] | None = None,
     slo: str | Sequence[str] = (),
     **settings: Any,
@@ -45,7 +46,7 @@ def benchmark(
     connection = server._connection if isinstance(server, Server) else None
     load = {name: settings.pop(name) for name in settings.keys() & LoadConfig.model_fields.keys()}
     _Settings(**settings)
-    config = connection.config if connection else as_config(server)
+    config = connection.config if connection else as_config(server, api_key)
     run = RunConfig(server=config, workload=settings, load=load, slo=slo if isinstance(slo, str) else list(slo))
     check_workload(run.workload)
     with results_folder(out) as folder:

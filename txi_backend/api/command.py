@@ -10,7 +10,7 @@ from contextlib import suppress
 from txi_backend.api.connection import Connection
 from txi_backend.api.signals import handled
 from txi_backend.errors import InputError
-from txi_backend.serving.runtimes.family import COMMAND_MARK
+from txi_backend.serving.runtimes.family import COMMAND_MARK, end_family
 
 
 def check_command(command: Sequence[str]) -> None:
@@ -47,6 +47,8 @@ def run_command(command: Sequence[str], connection: Connection) -> int:
         for number in early:
             child.send_signal(number)
         code = child.wait()
+        if connection.server:  # What it left in the background would only find the endpoint gone.
+            end_family(COMMAND_MARK, connection.server.lease.token)
     return 128 - code if code < 0 else code
 
 

@@ -15,7 +15,7 @@ from txi_backend.client.endpoint import first_request
 from txi_backend.config.secrets import mask, remember
 from txi_backend.config.server import RemoteConfig, ServerConfig
 from txi_backend.config.values import JOBS, Demand, Notice, Reporter, Target
-from txi_backend.errors import LaunchError, TxiError
+from txi_backend.errors import InputError, LaunchError, TxiError
 from txi_backend.measuring.results import ServerFacts, Startup
 
 if TYPE_CHECKING:
@@ -104,6 +104,9 @@ def _by_name(name: str, config: RemoteConfig) -> Connection:
     from txi_backend.serving.state import read_key
 
     server = find_endpoint(name)
+    if config.model not in (None, server.lease.model) or (config.task and JOBS[config.task] != server.lease.job):
+        serves = f"{server.lease.model} to {server.lease.job}"
+        raise InputError(f"the endpoint {name} serves {serves}; drop the model and --task, or name another endpoint")
     if (state := state_of(server)) != "running":
         raise LaunchError(f"the endpoint {name} is not ready: its state is {state}. See `txi logs {name}`.")
     key = config.api_key or read_key(server.lease.token)

@@ -2,9 +2,11 @@
 
 import fcntl
 import hashlib
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from txi_backend.api.connection import Connection, connected
 from txi_backend.config.saving import fingerprint
@@ -12,11 +14,11 @@ from txi_backend.config.server import RemoteConfig, ServerConfig
 from txi_backend.config.values import Reporter
 from txi_backend.errors import InputError, LaunchError
 from txi_backend.serving.endpoints import list_endpoints, state_of
-from txi_backend.serving.lease import Terms, check_name, current_user, default_name, has_ended
-from txi_backend.serving.lifecycle import planned, remove
+from txi_backend.serving.lease import Lease, Terms, check_name, current_user, default_name, has_ended
+from txi_backend.serving.lifecycle import rehearse, remove
 from txi_backend.serving.probe import activity
 from txi_backend.serving.readiness import wait_until_healthy
-from txi_backend.serving.state import read_key, state_dir, write_private
+from txi_backend.serving.state import read_key, read_secrets, state_dir, write_private
 
 
 def up(
@@ -29,18 +31,16 @@ def up(
     replace: bool,
 ) -> tuple[Connection, bool]:
     """The endpoint, and whether this call started it."""
-    terms = Terms(check_name(name or default_name(config.model_name)), ttl_s, idle_timeout_s, fingerprint(config))
+    terms = Terms(check_name(name or default_name(config.model_name)), ttl_s, idle_timeout_s, _identity(config))
     with _one_at_a_time(terms.name, config.connection_timeout, reporter):
         for server in list_endpoints():
             lease = server.lease
             if lease.name != terms.name:
                 continue
             if replace:
-                with suppress(LaunchError):  # The old endpoint may hold the very GPU; but a bad config must not end it.
-                    planned(config)
-            elif state_of(server) in ("starting", "running") and (server.started or not has_ended(lease.owner)):
-                same_key = not config.api_key or config.api_key == read_key(lease.token)
-                if not (lease.terms and lease.terms.fingerprint == terms.fingerprint and same_key):
+                rehearse(config, server, reporter)
+            elif state_of(server) not in ("exited", "expired") and (server.started or not has_ended(lease.owner)):
+                if not (lease.terms and lease.terms.fingerprint == terms.fingerprint and _same_secrets(config, lease)):
                     raise InputError(
                         f"the endpoint {terms.name} runs {lease.model} with another config. "
                         "Pass --replace to replace it, or choose another --name"
@@ -51,13 +51,32 @@ def up(
                 with connected(RemoteConfig(name=terms.name), reporter) as connection:
                     return connection, False
             remove(server)
+            reporter.say(f"Removed the old {terms.name}")
         with connected(config, reporter, terms=terms) as connection:
             if idle_timeout_s and not activity(connection.target.url, connection.target.api_key)[0]:
                 raise InputError(
                     "--idle-timeout needs request counters at /metrics, and this server has none; use --ttl"
                 )
+            if connection.server and state_of(connection.server) == "expired":
+                raise InputError("--ttl ran out before the server was ready; it counts from the start, so raise it")
             connection.keep()
             return connection, True
+
+
+def _identity(config: ServerConfig) -> str:
+    """Of what the server is: not of how long it may take to start, or of how its folder is spelt."""
+    same = {key: ServerConfig.model_fields[key].default for key in ("connection_timeout", "first_request_timeout")}
+    if isinstance(config.model, str) and os.path.exists(config.model):  # noqa: PTH110 (never raises)
+        same["model"] = str(Path(config.model).resolve())
+    return fingerprint(config.model_copy(update=same))
+
+
+def _same_secrets(config: ServerConfig, lease: Lease) -> bool:
+    """Labels are public, so the fingerprint holds no secret."""
+    given = dict(os.environ) | dict(entry.split("=", 1) for entry in config.environment if "=" in entry)
+    names = {entry.partition("=")[0] for entry in config.environment}
+    same_key = not config.api_key or config.api_key == read_key(lease.token)
+    return same_key and all(given.get(name) == old for name, old in read_secrets(lease.token).items() if name in names)
 
 
 @contextmanager

@@ -1,14 +1,17 @@
 """`serve`: an endpoint for the length of a `with` block."""
 
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from txi_backend.api.connection import Connection, connected
 from txi_backend.client.endpoint import Endpoint
+from txi_backend.client.transport import Response
 from txi_backend.config.server import RemoteConfig, ServerConfig
 from txi_backend.config.values import Reporter
-from txi_backend.errors import InputError
+from txi_backend.errors import InputError, TxiError
+from txi_backend.protocols.bodies import Request
 
 _log = logging.getLogger("txi_backend")
 LOGGING = Reporter(say=_log.info, warn=lambda notice: _log.warning("%s", notice.message))
@@ -29,20 +32,33 @@ class Server(Endpoint):
         """The server's output so far, without secrets. Empty for a server that txi did not launch."""
         return "\n".join(self._connection.log())
 
+    @contextmanager
+    def _post(self, request: Request) -> Iterator[Response]:
+        try:
+            with super()._post(request) as response:
+                yield response
+        except TxiError:
+            self._connection.check_alive("while it was in use")
+            raise
 
-def as_config(server: object) -> ServerConfig | RemoteConfig:
-    if isinstance(server, str):
-        return RemoteConfig(url=server) if "://" in server else ServerConfig(model=server)
+
+def as_config(server: object, api_key: str | None = None) -> ServerConfig | RemoteConfig:
+    if isinstance(server, str) and "://" in server:
+        return RemoteConfig(url=server, api_key=api_key)
+    if api_key:
+        raise InputError("the api_key argument goes with a URL; for a launch, set it in the ServerConfig")
+    if isinstance(server, str | os.PathLike):
+        return ServerConfig(model=server)
     if not isinstance(server, ServerConfig | RemoteConfig):
         raise InputError(f"expected a ServerConfig, a model's name or a URL, not a {type(server).__name__}")
     return server
 
 
 @contextmanager
-def serve(config: ServerConfig | RemoteConfig | str) -> Iterator[Server]:
+def serve(config: ServerConfig | str | os.PathLike[str], *, api_key: str | None = None) -> Iterator[Server]:
     """Launch a server and wait until it has answered a request. It is removed when the block or this process ends.
 
     A string is a model's name, or the URL of a server that already runs and is left running.
     """
-    with connected(as_config(config), LOGGING) as connection:
+    with connected(as_config(config, api_key), LOGGING) as connection:
         yield Server(connection)

@@ -59,12 +59,16 @@ def main() -> None:
     args, command = sys.argv[1:], []
     if args[:1] == ["run"] and "--" in args:  # MODEL is optional, so only the dashes tell where COMMAND starts.
         args, command = args[: args.index("--")], args[args.index("--") + 1 :]
+    elif args[:1] == ["run"] and not {"-h", "--help"} & set(args):
+        args = ["run"]  # It then says where COMMAND goes.
     try:
         with handled(_interrupt):
             app(args, prog_name="txi", obj=command)
     except _Interrupted as interrupt:
         show_error("interrupted")
         sys.exit(128 + interrupt.args[0])
+    except SystemExit as leaving:  # Typer gives 1 for a closed pipe, and 1 means a bad result.
+        sys.exit(141 if isinstance(leaving.__context__, BrokenPipeError) else leaving.code)
     except TxiError as error:
         show_error(str(error))
         sys.exit(error.exit_code)

@@ -33,6 +33,8 @@ def bench(given: Given, out: Out = None, as_json: Json = False, resume: Resume =
             show_json(trial.report)
         if trial.report.stages or trial.report.variant:
             print_report(trial.report, console(stderr=as_json))
+        if trial.report.stages and not trial.report.variant:
+            say(f"Saved in {trial.folder}; open its report.html")
 
     variants = variants_of(given)
     naming = {key: value for key, value in command_line(given).items() if key in _NAMING}
@@ -43,9 +45,7 @@ def bench(given: Given, out: Out = None, as_json: Json = False, resume: Resume =
         say(f"All variants on one page: {trials[0].folder.parent / 'report.html'}")
     else:
         error, folder = trials[0].error, trials[0].folder
-        if trials[0].report.stages:
-            say(f"Saved in {folder}; open its report.html")
-        elif error:  # With stages, the report above has said it.
+        if error and not trials[0].report.stages:  # With stages, the report above has said it.
             show_error(str(error))
         if error and (folder / "server.log").exists():
             say(f"The whole log is in {folder / 'server.log'}")
@@ -66,6 +66,7 @@ def plan(
     from txi_backend.experiments.planning import plan_steps
     from txi_backend.measuring.workloads.workload import check_workload
     from txi_backend.serving import exports
+    from txi_backend.serving.workspace import make_workspace
 
     form = "json" if as_json else form
     variants = variants_of(given)
@@ -93,6 +94,8 @@ def plan(
             if any(form != "kubernetes" or not cargo.repo for cargo in step.launch.cargo):
                 say("warning: txi itself brings this model to the other machine, which an export cannot do.")
     launches = [step.launch for step in steps if step.launch]
+    for launch in launches if form in ("docker", "compose") else ():
+        make_workspace(launch)  # The export mounts these folders.
     if launches and form == "docker":
         print("\n\n".join(map(exports.docker_command, launches)))
     elif launches and form == "compose":

@@ -19,6 +19,7 @@ from txi_backend.errors import InputError, LaunchError
 
 if TYPE_CHECKING:
     from txi_backend.api.connection import Connection
+    from txi_backend.serving.lease import Lease
     from txi_backend.serving.runtimes.base import Server
 
 
@@ -42,7 +43,7 @@ def up(
 
     config = single_run(given).server
     if not isinstance(config, ServerConfig):
-        raise InputError("the config names a server that already runs, so there is nothing to start; name a model")
+        raise InputError("`url` or `name` in a config means a server that already runs; name a new one with --name")
     ttl_s, idle_s = _time_limit("--ttl", ttl), _time_limit("--idle-timeout", idle_timeout)
     with reporting() as reporter, keeping_log(out) as keep_log:
         connection, new = endpoints.up(config, reporter, name=name, ttl_s=ttl_s, idle_timeout_s=idle_s, replace=replace)
@@ -57,7 +58,7 @@ def up(
         row = _row(connection.server, "running") | {"api_key_file": key_path}
         show_json(row | ({"api_key": generated} if generated else {}), masked=not generated)
         return
-    ends = f"ends in {_time_left(lease.expires_at)}" if lease.expires_at else "has no time limit"
+    ends = f"ends {_end(lease)}" if _end(lease) else "has no time limit"
     say(f"{lease.name} is {'ready' if new else 'already running'} and {ends}. Remove it with: txi down {lease.name}")
     if isinstance(server, Afar) and not server.direct:
         if server.address:
@@ -110,14 +111,19 @@ def _row(server: "Server", state: str) -> dict[str, Any]:
         datetime.fromtimestamp(lease.expires_at, UTC).isoformat(timespec="seconds") if lease.expires_at else None
     )
     row = {"name": lease.name, "url": url, "model": lease.model, "engine": lease.engine, "state": state}
-    return row | {"expires_at": expires_at, "runtime": server.runtime, "user": lease.user}
+    idle_s = lease.terms.idle_timeout_s if lease.terms else None
+    return row | {"expires_at": expires_at, "idle_timeout_s": idle_s, "runtime": server.runtime, "user": lease.user}
 
 
-def _time_left(expires_at: float | None) -> str | None:
-    if expires_at is None:
-        return None
-    seconds = max(0, round(expires_at - time.time()))
-    return f"{seconds // 3600}h{seconds // 60 % 60:02}m" if seconds >= 3600 else f"{seconds // 60}m{seconds % 60:02}s"
+def _end(lease: "Lease") -> str | None:
+    def spelt(time_s: float) -> str:
+        minutes, seconds = divmod(max(0, round(time_s)), 60)
+        return f"{minutes // 60}h{minutes % 60:02}m" if minutes >= 60 else f"{minutes}m{seconds:02}s"
+
+    limits = [f"in {spelt(lease.expires_at - time.time())}"] if lease.expires_at else []
+    if lease.terms and lease.terms.idle_timeout_s:
+        limits.append(f"when idle for {spelt(lease.terms.idle_timeout_s)}")
+    return ", or ".join(limits) or None
 
 
 def ps(
@@ -125,10 +131,13 @@ def ps(
     as_json: Json = False,
 ) -> None:
     """List your endpoints."""
+    from concurrent.futures import ThreadPoolExecutor
+
     from txi_backend.serving.endpoints import list_endpoints, state_of
 
     servers = list_endpoints(all_users=all_users, unreachable=lambda error: say(f"warning: {error}"))
-    rows = [_row(server, state_of(server)) for server in servers]
+    with ThreadPoolExecutor(16) as pool:
+        rows = list(pool.map(lambda server: _row(server, state_of(server, 5)), servers))
     if as_json:
         for row in rows:
             show_json(row)
@@ -136,9 +145,9 @@ def ps(
         say("No endpoints. Start one with: txi up MODEL")
     else:
         keys = ["name", "state", "url", "model", "engine", "runtime", *(["user"] if all_users else [])]
-        left = [_time_left(server.lease.expires_at) for server in servers]
+        left = [_end(server.lease) for server in servers]
         cells = [[*(row[key] for key in keys), ends] for row, ends in zip(rows, left, strict=True)]
-        show_table([*map(str.upper, keys), "ENDS IN"], cells)
+        show_table([*map(str.upper, keys), "ENDS"], cells)
 
 
 def logs(
@@ -175,14 +184,16 @@ def down(
         show_error(str(unreachable))
     if not (stuck := bool(errors)) and not servers:
         say("No endpoints to remove.")
+    removed = []
     for server in servers:
         try:
             remove(server)
+            removed.append(server)
         except LaunchError as error:
             show_error(str(error))
             stuck = True
-        else:
-            show_json(_row(server, "removed")) if as_json else say(f"Removed {server.lease.name}")
+    for server in removed:  # Only now, so that a closed pipe cannot stop the removal.
+        show_json(_row(server, "removed")) if as_json else say(f"Removed {server.lease.name}")
     raise typer.Exit(LaunchError.exit_code if stuck else 0)
 
 

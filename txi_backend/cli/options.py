@@ -36,6 +36,7 @@ SERVER = (
     Flag("--no-check-fit", "server.check_fit", None, "Launch even if the weights seem too large.", sets=False),
     Flag("--startup-timeout", "server.connection_timeout", "TIME", "How long loading may take. Default 20m."),
     Flag("--host", "server.host", "ADDRESS", "Publish here and not on 127.0.0.1. Brings an API key."),
+    Flag("--port", "server.ports", "N", "Publish on this port. By default a free one."),
     Flag("--api-key", "server.api_key", "KEY", "The server's key. TXI_API_KEY does the same for --url."),
     Flag("--no-api-key", "server.api_key", None, "Publish beyond loopback without a key.", sets=False),
     Flag("--host-root", "server.host_root", "DIR", "Where /sys and /dev are read."),

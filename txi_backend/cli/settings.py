@@ -20,7 +20,7 @@ def variants_of(given: Given) -> list[Variant]:
         tree["server"] = {key: server[key] for key in server.keys() & {"api_key", "task"}}
         if server.keys() - RemoteConfig.model_fields.keys():
             say(f"The launch settings in {given.config} are not used, since the server already runs.")
-    axes = dict(_axis(text) for text in settings.pop("matrix", ()))
+    axes = dict(_axis(text) for text in (settings.pop("matrix") if "matrix" in given.flags else ()))
     tree = overlaid(tree, settings)
     if isinstance(matrix := tree.get("matrix") or {}, dict):
         # A value on the command line pins a setting that the file varies.

@@ -2,6 +2,8 @@
 
 import difflib
 import re
+from datetime import timedelta
+from numbers import Real
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -15,7 +17,7 @@ _DURATION_PART = r"(\d+(?:\.\d*)?|\.\d+)\s*(ms|min|s|m|h|d)\s*"
 
 def parse_duration(value: object) -> float:
     """Seconds from `90`, `500ms`, `30s` or `1h30m`."""
-    text = str(value).strip().lower()
+    text = str(value.total_seconds() if isinstance(value, timedelta) else value).strip().lower()
     if re.fullmatch(f"(?:{_DURATION_PART})+", text):
         return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_DURATION_PART, text))
     if re.fullmatch(r"-?(\d+\.?\d*|\.\d+)(e-?\d{1,2})?", text):
@@ -39,7 +41,7 @@ def as_list(value: object) -> object:
     """Lets `8`, `"1,8"` and `[1, 8]` all stand for a list."""
     if isinstance(value, str):
         return [part.strip() for part in value.split(",")]
-    return [value] if isinstance(value, int | float) else value
+    return [value] if isinstance(value, Real) else value
 
 
 def _no_switch(value: object) -> object:

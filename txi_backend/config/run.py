@@ -1,6 +1,5 @@
 """The `workload` and `load` sections, and the whole of one run's config."""
 
-from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
@@ -8,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag,
 from txi_backend.config.base import Count, Seconds, Section, Share, as_list
 from txi_backend.config.lengths import parse_lengths
 from txi_backend.config.secrets import MASK, is_secret_name, remember
-from txi_backend.config.server import RemoteConfig, ServerConfig, Text
+from txi_backend.config.server import File, Place, RemoteConfig, ServerConfig
 from txi_backend.config.slo import Objective, parse_objective
 
 
@@ -31,12 +30,12 @@ class WorkloadConfig(Section):
 
     near_names: ClassVar[dict[str, str]] = {"stream": "no_stream", "max_new_tokens": "output_tokens"}
 
-    dataset: Path | None = None
+    dataset: File | None = None
     input_tokens: TokenLengths | None = None
     output_tokens: TokenLengths | None = None
     shared_prefix_tokens: Annotated[int, Field(ge=0)] = 0
     batch_size: Count | None = None
-    tokenizer: Text | None = None
+    tokenizer: Place | None = None
     api: Literal["native", "completions", "chat"] | None = None
     no_stream: bool = False
     seed: int | None = None
@@ -120,6 +119,12 @@ def _server_kind(value: object) -> str:
 
 class RunConfig(Section):
     """Everything that one benchmark needs."""
+
+    near_names: ClassVar[dict[str, str]] = {
+        key: f"{name}.{key}"
+        for name, section in (("load", LoadConfig), ("workload", WorkloadConfig), ("server", ServerConfig))
+        for key in section.model_fields
+    } | {"url": "server.url"}
 
     server: Annotated[
         Annotated[ServerConfig, Tag("launched")] | Annotated[RemoteConfig, Tag("running")], Discriminator(_server_kind)

@@ -16,7 +16,7 @@ from txi_backend.config.secrets import is_secret_name, mask_tree
 def _absolute(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _absolute(path) for name, path in value.items()}
-    return str(Path(value).expanduser().absolute()) if Path(value).expanduser().exists() else value
+    return str(Path(value).absolute()) if Path(value).exists() else value
 
 
 def stored(run: RunConfig, *, defaults: bool) -> dict[str, Any]:

@@ -9,7 +9,8 @@ from typing import Any
 MASK = "***"
 
 _SECRET_NAME = re.compile(
-    r"(^|[-_])(api[-_]?key|key|token|secret|password|passwd|credentials?|auth|authorization|cookie)($|[-_](?!id|len))",
+    r"(^|[-_])(api[-_]?key|key|token|secret|password|passwd|credentials?|auth|authorization|cookie)($|[-_](?!id|len|file))"
+    r"|(token|secret|password|passwd)$",
     re.IGNORECASE,
 )
 _SECRET_TEXT = re.compile(

@@ -46,6 +46,12 @@ def _text(value: object) -> object:
     return str(value) if isinstance(value, os.PathLike) or type(value) is int else value
 
 
+def _at_home(path: str) -> str:
+    if (expanded := os.path.expanduser(path)).startswith("~"):  # noqa: PTH111 (Path's own raises RuntimeError.)
+        raise ValueError(f"{path} names the home folder of an unknown user; write the whole path")
+    return expanded
+
+
 def _size(value: str) -> str:
     if not re.fullmatch(r"\d+(\.\d+)?([kmg]b?|b)?", value.lower()):
         raise ValueError(f"{value!r} is not a size; write it like 512m or 16g")
@@ -66,13 +72,16 @@ def _key_or_none(value: object) -> object:
 
 Task = Annotated[str, AfterValidator(_task)]
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
+Place = Annotated[Text, AfterValidator(_at_home)]
+"""A path, or a name on the Hub."""
+File = Annotated[Path, AfterValidator(lambda path: Path(_at_home(str(path))))]
 Size = Annotated[str, BeforeValidator(_text), AfterValidator(_size)]
 
 
 class Merge(Section):
     """A model made by mergekit from a recipe."""
 
-    merge: Path
+    merge: File
 
 
 class KubernetesConfig(Section):
@@ -99,10 +108,10 @@ class ServerConfig(Section):
         "tensor_parallel_size": "num_shard",
     }
 
-    model: Text | Merge
+    model: Place | Merge
     task: Task | None = None
     revision: Text | None = None
-    tokenizer: Text | None = None
+    tokenizer: Place | None = None
     no_weights: bool = False
     model_kwargs: dict[str, Any] = {}
     seed: int | None = None
@@ -170,6 +179,11 @@ class ServerConfig(Section):
             raise ValueError('expected "all", a count such as 2, or a string of ids such as "0,1"')
         return value if isinstance(value, int) else _joined(value)
 
+    @field_validator("ports", mode="before")
+    @classmethod
+    def _read_ports(cls, value: object) -> object:
+        return {"80/tcp": value} if isinstance(value, int | str) else value
+
     @field_validator("environment", mode="before")
     @classmethod
     def _read_environment(cls, value: object) -> object:
@@ -183,13 +197,15 @@ class ServerConfig(Section):
         """Takes the SDK's mapping or the CLI's `SOURCE:TARGET[:MODE]`, and gives the mapping."""
         if isinstance(value, str | list):
             parts = [str(entry).split(":") for entry in ([value] if isinstance(value, str) else value)]
+            if len({source for source, *_ in parts}) < len(parts):
+                raise ValueError("a source is mounted twice; keep one of its targets")
             value = {source: dict(zip(("bind", "mode"), rest, strict=False)) for source, *rest in parts}
         if not isinstance(value, dict):
             return value
         for source, mount in value.items():
             if not isinstance(mount, dict) or not str(mount.get("bind")).startswith("/"):
                 raise ValueError(f"{source} needs an absolute path in the container: {{bind: /data, mode: rw}}")
-        return {str(source): mount for source, mount in value.items()}
+        return {_at_home(str(source)): mount for source, mount in value.items()}
 
     @model_validator(mode="after")
     def _refuse_contradictions(self) -> Self:

@@ -12,9 +12,20 @@ from contextlib import ExitStack, contextmanager
 from txi_backend.serving.launch import Launch
 
 
+def claim(name: str, stack: ExitStack) -> socket.socket | None:
+    """None when someone else holds the name. On other systems than Linux, nobody does."""
+    holder = stack.enter_context(socket.socket(socket.AF_UNIX))
+    try:
+        if sys.platform == "linux":
+            holder.bind(f"\0txi {name}"[:100])
+    except OSError:
+        return None
+    return holder
+
+
 @contextmanager
 def claiming(
-    plan: Callable[[frozenset[str]], Launch], in_use: Callable[[], frozenset[str]], machine: str = ""
+    plan: Callable[[frozenset[str]], Launch], in_use: Callable[[], frozenset[str]]
 ) -> Iterator[tuple[Launch, list[int]]]:
     """Plans again until the chosen GPUs are ours, or were asked for by name. Gives the claims' descriptors too."""
     with ExitStack() as stack:
@@ -23,14 +34,10 @@ def claiming(
         while True:
             launch = plan(taken)
             wanted = {gpu.key for gpu in launch.placement.gpus} - taken
-            lost = set()
-            for key in sorted(wanted - held.keys()) if sys.platform == "linux" else ():
-                claim = stack.enter_context(socket.socket(socket.AF_UNIX))
-                try:
-                    claim.bind(f"\0txi-gpu {key} {machine}"[:100])
-                    held[key] = claim
-                except OSError:
-                    lost.add(key)
+            for key in sorted(wanted - held.keys()):
+                if won := claim(f"gpu {key}", stack):
+                    held[key] = won
+            lost = wanted - held.keys()
             # Only now: a launch that has just let go of its claim has a container by this time.
             lost |= wanted & in_use() if wanted else set()
             if not lost:
@@ -38,4 +45,4 @@ def claiming(
             taken |= lost
         for key in held.keys() - {gpu.key for gpu in launch.placement.gpus}:
             held.pop(key).close()
-        yield launch, [claim.fileno() for claim in held.values()]
+        yield launch, [won.fileno() for won in held.values()]

@@ -6,23 +6,25 @@ from typing import Literal
 
 from txi_backend.errors import InputError, LaunchError
 from txi_backend.serving.lease import current_user
-from txi_backend.serving.readiness import health
+from txi_backend.serving.readiness import TIMED_OUT, health
 from txi_backend.serving.runtimes.base import Server
 from txi_backend.serving.runtimes.kubernetes import places
 from txi_backend.serving.runtimes.registry import open_runtime
 
-State = Literal["starting", "running", "exited", "expired"]
+State = Literal["starting", "running", "unresponsive", "exited", "expired"]
 
 
 def list_endpoints(
     *, all_users: bool = False, unreachable: Callable[[LaunchError], None] = lambda error: None
 ) -> list[Server]:
-    """`unreachable` hears of each other machine that may hold some, but could not be asked."""
-    from txi_backend.serving.runtimes.daemon import UnreachableError
+    """`unreachable` hears of each engine or cluster that may hold some, but could not be asked."""
+    from txi_backend.serving.runtimes.daemon import UnreachableError, silent_daemon
 
     runtimes = [open_runtime("process")]
     try:
         runtimes.append(open_runtime("docker"))
+        if not runtimes[-1] and (address := silent_daemon()):
+            raise UnreachableError(f"the container engine at {address} does not answer; start it to see its endpoints")
     except LaunchError as error:  # Whoever is denied the daemon has no containers there.
         if isinstance(error, UnreachableError):
             unreachable(error)
@@ -50,9 +52,10 @@ def find_endpoint(name: str) -> Server:
     raise InputError(f"no endpoint is named {name!r}; {hint}")
 
 
-def state_of(server: Server) -> State:
+def state_of(server: Server, timeout_s: float = 30) -> State:
     if server.lease.expires_at is not None and server.lease.expires_at < time.time():
         return "expired"
     if server.started and server.exit():
         return "exited"
-    return "starting" if health(server, 30) else "running"
+    answer = health(server, timeout_s)
+    return "running" if answer is None else "unresponsive" if answer == TIMED_OUT else "starting"

@@ -88,7 +88,9 @@ def docker_command(launch: Launch) -> str:
     options += [("--shm-size", launch.shm_size)] if launch.shm_size else []
     options += [("--memory", launch.memory_limit)] if launch.memory_limit else []
     options += [("--entrypoint", word) for word in launch.program[:1]]
-    lines = ["docker run --rm --init", *map(shlex.join, options), shlex.quote(image)]
+    # Secrets go by name, so that no process list shows them; the check keeps the server from starting without its key.
+    required = "".join(f': "${{{name}:?}}" && ' for name in launch.secret_env if name.isidentifier())
+    lines = [f"{required}docker run --rm --init", *map(shlex.join, options), shlex.quote(image)]
     for words in _by_flag([*launch.program[1:], *args]):
         lines.append(f'--api-key "${{{_KEY_VARIABLE}:?}}"' if words[0] == "--api-key" else shlex.join(words))
     return " \\\n  ".join(lines)

@@ -4,7 +4,7 @@ import ipaddress
 import os
 import secrets
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 
@@ -25,7 +25,7 @@ from txi_backend.serving.models.sources import fetch_model, inspect_model
 from txi_backend.serving.plan import plan, published
 from txi_backend.serving.readiness import wait_until_healthy
 from txi_backend.serving.runtimes.base import Runtime, Server
-from txi_backend.serving.state import forget, key_file, write_private
+from txi_backend.serving.state import forget, key_file, save_secrets, write_private
 from txi_backend.serving.workspace import make_workspace
 
 
@@ -45,6 +45,32 @@ def planned(config: ServerConfig, demand: Demand | None = None, model: ModelInfo
     host, runtimes = observe(config)
     claimed = _gpus_in_use(runtimes.values()) if host.inventory.gpus else frozenset()
     return plan(_with_key(config), replace(host, claimed=claimed), model or inspect_model(config, cache_dir()), demand)
+
+
+def rehearse(config: ServerConfig, replacing: Server, reporter: Reporter) -> None:
+    """Every step of a launch short of the start, as if `replacing` were gone, so that a failure does not cost it."""
+    host, runtimes = observe(config)
+    freed = replacing.lease.gpus
+    gpus = tuple(replace(gpu, used_bytes=0, holders=()) if gpu.key in freed else gpu for gpu in host.inventory.gpus)
+    claimed = _gpus_in_use(runtimes.values()) - set(freed)
+    host = replace(host, inventory=replace(host.inventory, gpus=gpus), claimed=claimed)
+    _provide(config, plan(_with_key(config), host, inspect_model(config, host.cache)), runtimes, reporter, {})
+
+
+def _provide(
+    config: ServerConfig, launch: Launch, runtimes: Mapping[str, Runtime], reporter: Reporter, seconds: dict[str, float]
+) -> Runtime:
+    """Get all that the launch needs; what fails soonest comes first."""
+    if launch.runtime not in runtimes:
+        from txi_backend.serving.runtimes.daemon import no_daemon
+
+        raise no_daemon()
+    with _timed(seconds, "pull"):
+        runtimes[launch.runtime].prepare(launch, reporter)
+    with _timed(seconds, "download"):
+        fetch_model(config, launch.model, reporter, afar=bool(launch.cargo))
+    make_workspace(launch)
+    return runtimes[launch.runtime]
 
 
 @contextmanager
@@ -80,16 +106,7 @@ def launched(
             reporter.say(line)
         for notice in launch.warnings:
             reporter.warn(notice)
-        if launch.runtime not in runtimes:
-            from txi_backend.serving.runtimes.daemon import no_daemon
-
-            raise no_daemon()
-        runtime = runtimes[launch.runtime]
-        with _timed(seconds, "pull"):
-            runtime.prepare(launch, reporter)
-        with _timed(seconds, "download"):
-            fetch_model(config, launch.model, reporter, afar=bool(launch.cargo))
-        make_workspace(launch)
+        runtime = _provide(config, launch, runtimes, reporter, seconds)
 
         lease, kept, owner = new_lease(launch, terms), False, os.getpid()
         tell = stack.enter_context(watchdog.watching(runtime.name, lease))
@@ -112,6 +129,7 @@ def launched(
 
         if launch.api_key:
             write_private(key_file(lease.token), launch.api_key.encode())
+        save_secrets(lease.token, launch.secret_env)
         reporter.say(f"Starting {launch.engine} ({launch.image or 'as a process'}) with {launch.model.name}")
         with _timed(seconds, "start"):
             server = runtime.start(launch, lease, descriptors)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from txi_backend.config.secrets import mask, remember
 from txi_backend.serving.runtimes.base import Server
-from txi_backend.serving.state import read_key
+from txi_backend.serving.state import read_key, read_secrets
 
 _CONTROLS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LONGEST_LINE = 1 << 20
@@ -13,7 +13,7 @@ _LONGEST_LINE = 1 << 20
 
 def log_lines(server: Server, *, tail: int | None = None, follow: bool = False) -> Iterator[str]:
     """Masks whole lines, so that a secret cut between two chunks is still found."""
-    remember(read_key(server.lease.token))
+    remember(read_key(server.lease.token), *read_secrets(server.lease.token).values())
     rest = b""
     for chunk in server.logs(tail=tail, follow=follow):
         *lines, rest = (rest + chunk).split(b"\n")

@@ -10,6 +10,7 @@ from txi_backend.serving.probe import get
 from txi_backend.serving.runtimes.base import Exit, Server
 from txi_backend.serving.state import read_key
 
+TIMED_OUT = "no answer in time"
 _EXIT_CHECK_S = 0.2
 _TAIL_LINES = 15
 
@@ -20,8 +21,8 @@ def health(server: Server, timeout_s: float) -> str | None:
         return "no published port"
     try:
         status, _ = get(server.url, server.lease.health_path, timeout_s, read_key(server.lease.token))
-    except OSError:
-        return "no answer"
+    except OSError as error:
+        return TIMED_OUT if isinstance(error, TimeoutError) else "no answer"
     return None if status == 200 else f"HTTP {status}"
 
 

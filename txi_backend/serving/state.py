@@ -1,6 +1,8 @@
 """The user's private folder: endpoints' API keys, and the records of servers that run as processes."""
 
+import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from txi_backend.errors import LaunchError
@@ -33,8 +35,18 @@ def forward_file(token: str) -> Path:
     return state_dir() / "forwards" / token
 
 
+def save_secrets(token: str, secrets: Mapping[str, str]) -> None:
+    """A server's secret variables, so that any later command can mask them in its log."""
+    if secrets:
+        write_private(key_file(f"{token}.env"), json.dumps(dict(secrets)).encode())
+
+
+def read_secrets(token: str) -> dict[str, str]:
+    return dict(json.loads(read_key(f"{token}.env") or "{}"))
+
+
 def forget(token: str) -> None:
-    for file in (key_file(token), forward_file(token)):
+    for file in (key_file(token), key_file(f"{token}.env"), forward_file(token)):
         file.unlink(missing_ok=True)
 
 

@@ -33,65 +33,84 @@ _DAEMON_AWAY_S = 300.0
 _REMOTE_CHECK_S, _CLUSTER_CHECK_S = 5.0, 300.0
 # CI runners end a job's stray processes by such marks, and so does txi. A watchdog must outlive both.
 _MARKS = ("RUNNER_TRACKING_ID", "JENKINS_NODE_COOKIE", "BUILD_ID", "TXI_SERVER_TOKEN", "TXI_COMMAND_TOKEN")
-_kept: list[subprocess.Popen[bytes]] = []
 
 
 @contextmanager
 def watching(runtime: str, lease: "Lease") -> Iterator[Callable[[str], None]]:
     """Gives a function that tells the watchdog of a step. Without KEEP or REMOVED, leaving has it remove the server."""
+    (steps, pipe), (farewell, held) = os.pipe(), os.pipe()
+    pidfds = []
+    with suppress(AttributeError, OSError):  # Linux 5.3 and later.
+        pidfds.append(os.pidfd_open(os.getpid()))
     orders = {
         "runtime": runtime,
         "token": lease.token,
         "owner": os.getpid(),
+        "steps": steps,
+        "pidfds": pidfds,
         "expires_at": lease.expires_at,
         "idle_timeout_s": lease.terms.idle_timeout_s if lease.terms else None,
     }
     env = {name: value for name, value in os.environ.items() if name not in _MARKS}
     env |= {"TXI_STATE": str(state_dir()), "PYTHONPATH": os.pathsep.join(filter(os.path.isabs, sys.path))}
-    watchdog = subprocess.Popen(
-        [sys.executable, "-P", "-m", __name__, json.dumps(orders)],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        env=env,
-        bufsize=0,
-        start_new_session=True,
-    )
-    pipe, told = watchdog.stdin, set()
-    assert pipe is not None
+    told = set()
 
     def tell(step: str) -> None:
         told.add(step)
         try:
-            pipe.write(f"{step}\n".encode())
+            os.write(pipe, f"{step}\n".encode())
         except BrokenPipeError:
             if step == KEEP:
                 raise LaunchError("the watchdog that ends this endpoint on time has died. Try again.") from None
 
     try:
+        try:
+            # The shell leaves at once, so whatever kills the owner's whole process tree misses the watchdog.
+            subprocess.run(
+                ["/bin/sh", "-c", '"$@" &', "sh", sys.executable, "-P", "-m", __name__, json.dumps(orders)],
+                stdin=subprocess.DEVNULL,
+                stdout=held,
+                stderr=subprocess.DEVNULL,
+                env=env,
+                pass_fds=(steps, *pidfds),
+                start_new_session=True,
+                timeout=60,
+            )
+        finally:
+            for descriptor in (steps, held, *pidfds):
+                os.close(descriptor)
         yield tell
     finally:
-        pipe.close()
-        if REMOVED in told:
-            watchdog.kill()
-            watchdog.wait()
-        else:
-            _kept.append(watchdog)
+        os.close(pipe)
+        if REMOVED in told:  # See it go, so that nothing of this launch is left when the block ends.
+            poll = select.poll()
+            poll.register(farewell)
+            poll.poll(5000)
+        os.close(farewell)
 
 
-def _listen(owner: int, heard: set[str], timeout_s: float) -> bool:
+def _listen(orders: dict[str, Any], heard: set[str], timeout_s: float) -> bool:
     """Collects the owner's steps. False when it has nothing more to say."""
-    deadline = time.monotonic() + timeout_s
+    deadline, poll = time.monotonic() + timeout_s, select.poll()
+    # The pipe alone is not enough: a forked child of the owner would keep it open.
+    for descriptor in (orders["steps"], *orders["pidfds"]):
+        poll.register(descriptor)
     while time.monotonic() < deadline:
-        # The pipe alone is not enough: a forked child of the owner would keep it open.
-        orphaned = os.getppid() != owner
-        if select.select([0], [], [], 0 if orphaned else 0.1)[0]:
-            steps = os.read(0, 4096).decode().split()
+        ready = dict(poll.poll(250))
+        if orders["steps"] in ready:
+            steps = os.read(orders["steps"], 4096).decode().split()
             heard.update(steps)
+            if REMOVED in heard:
+                os._exit(0)
             if not steps or KEEP in heard:
                 return False
-        elif orphaned:
+        elif ready:
             return False
+        elif not orders["pidfds"]:
+            try:
+                os.kill(orders["owner"], 0)
+            except OSError:
+                return False
     return True
 
 
@@ -100,8 +119,9 @@ def _outlast(runtime: "Runtime", token: str, expires_at: float | None, idle_time
     from txi_backend.serving.afar.forwards import hold
     from txi_backend.serving.afar.server import Afar
     from txi_backend.serving.probe import idleness
+    from txi_backend.serving.runtimes.process import Process
 
-    idle_for, server = idleness(read_key(token)), None
+    idle_for, server, crashed = idleness(read_key(token)), None, False
     while expires_at is None or time.time() < expires_at:
         with suppress(LaunchError):  # The daemon may be restarting.
             if not (found := runtime.servers(token)):
@@ -110,6 +130,8 @@ def _outlast(runtime: "Runtime", token: str, expires_at: float | None, idle_time
             if server.runtime == "kubernetes":  # The cluster keeps both limits.
                 hold(server, _CLUSTER_CHECK_S)
                 continue
+            if isinstance(server, Process) and not crashed and (crashed := bool(server.exit())):
+                server.stop()  # Its workers would hold the GPU. Its log stays, as a crashed container's does.
             if idle_timeout_s and idle_for(server.url) >= idle_timeout_s:
                 return
             if isinstance(server, Afar):
@@ -120,7 +142,7 @@ def _outlast(runtime: "Runtime", token: str, expires_at: float | None, idle_time
 def _main(orders: dict[str, Any]) -> None:
     heard: set[str] = set()
     name, token = orders["runtime"], orders["token"]
-    listening = _listen(orders["owner"], heard, 1.0)
+    listening = _listen(orders, heard, 1.0)
 
     # Load and connect while all is well: by the end, the environment may be deleted or the context switched.
     from txi_backend.serving.runtimes.family import COMMAND_MARK, end_family
@@ -131,7 +153,7 @@ def _main(orders: dict[str, Any]) -> None:
         runtime = open_runtime(name)
     os.chdir("/")
     while listening:
-        listening = _listen(orders["owner"], heard, 60.0)
+        listening = _listen(orders, heard, 60.0)
     if KEEP in heard:
         while runtime is None and time.time() < (orders["expires_at"] or 0):
             time.sleep(1)

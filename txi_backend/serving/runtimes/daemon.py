@@ -98,6 +98,12 @@ def connect() -> Engine | None:
     return client
 
 
+def silent_daemon() -> str | None:
+    """When `connect` found none: the engine that the user named, or that hangs. It may still run containers."""
+    usual = Path("/var/run/docker.sock")
+    return os.environ.get("DOCKER_HOST") or (str(usual) if _listens(usual) else None)
+
+
 def no_daemon() -> LaunchError:
     where = f"at DOCKER_HOST={address}" if (address := os.environ.get("DOCKER_HOST")) else "on this machine"
     return LaunchError(

@@ -9,7 +9,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -17,6 +17,7 @@ import psutil
 
 from txi_backend.config.values import Reporter
 from txi_backend.errors import LaunchError
+from txi_backend.serving.claims import claim
 from txi_backend.serving.launch import Launch
 from txi_backend.serving.lease import Lease, ProcessId, has_ended, identify, this_machine
 from txi_backend.serving.runtimes.base import Exit, Usage, local_url
@@ -84,6 +85,10 @@ class Process:
         yield read
 
     def remove(self) -> None:
+        self.stop()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def stop(self) -> None:
         # A session's id is its first process's pid, which is not reused while anything of the session lives.
         first = self._process
         ours = first and first.machine == this_machine() and identify(first.pid).born in (first.born, "")
@@ -91,7 +96,6 @@ class Process:
             raise LaunchError(f"the server's processes {left} survived SIGKILL; they may be stuck in a driver.")
         if self._child:
             self._child.poll()
-        shutil.rmtree(self._folder, ignore_errors=True)
 
 
 class ProcessRuntime:
@@ -106,10 +110,18 @@ class ProcessRuntime:
                 )
         elif not shutil.which(launch.program[0]):
             raise LaunchError(f"{launch.program[0]} is not on PATH. Install {launch.engine}, or use --runtime docker")
-        _check_port(launch)
+        if all(server.lease.port != launch.port for server in self.servers()):  # That one may be getting replaced.
+            _check_port(launch)
 
     def start(self, launch: Launch, lease: Lease, inherit: Sequence[int]) -> Process:
         _check_port(launch)
+        with ExitStack() as stack:
+            # A server binds only once it has loaded, so until then its port looks free.
+            if (held := claim(f"port {launch.port}", stack)) is None:
+                raise LaunchError(f"another server of txi's has port {launch.port}. Pick another, or leave it unset.")
+            return self._spawn(launch, lease, [*inherit, held.fileno()])
+
+    def _spawn(self, launch: Launch, lease: Lease, inherit: Sequence[int]) -> Process:
         folder = _home() / lease.token
         entry = _Entry(lease, local_url(launch.publish_host, launch.port))
         write_private(folder / "entry.json", msgspec.json.encode(entry))
