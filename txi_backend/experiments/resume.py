@@ -16,12 +16,12 @@ class _Staged(msgspec.Struct):
 
 
 def latest_folder(fingerprints: Collection[str], *, matrix: bool) -> Path:
-    """The newest default folder that holds one of these runs."""
+    """The newest default folder that holds some of these runs and no other."""
     for folder in sorted(Path("txi-runs").glob("*"), reverse=True):
-        for report in folder.glob(f"*/{files.REPORT}" if matrix else files.REPORT):
-            with suppress(InputError):
-                if files.load_report(report).fingerprint in fingerprints:
-                    return folder
+        reports = list(folder.glob(f"*/{files.REPORT}" if matrix else files.REPORT))
+        with suppress(InputError):
+            if reports and all(files.load_report(report).fingerprint in fingerprints for report in reports):
+                return folder
     raise InputError("txi-runs holds no run of this config to resume; give its folder with --out, or drop --resume")
 
 

@@ -11,6 +11,7 @@ from txi_backend.config.run import RunConfig
 from txi_backend.config.secrets import mask_tree
 from txi_backend.config.values import Notice
 from txi_backend.errors import InputError
+from txi_backend.measuring.reports.wording import flatten, setting
 
 MOST_VARIANTS = 1000
 
@@ -25,7 +26,7 @@ class Variant:
 
     @property
     def label(self) -> str:
-        return " ".join(f"{name}={'null' if value is None else value}" for name, value in self.settings.items())
+        return " ".join(f"{name}={setting(value)}" for name, value in self.settings.items())
 
 
 def _axes(matrix: object, prefix: str = "") -> Iterator[tuple[str, list[Any]]]:
@@ -49,13 +50,15 @@ def expand(tree: Tree, notices: tuple[Notice, ...] = ()) -> list[Variant]:
         raise InputError(f"the matrix has {count:,} variants, and the limit is {MOST_VARIANTS:,}; split it")
     if not all(isinstance(case, dict) for case in axes.get("cases", ())):
         raise InputError("matrix.cases lists settings that vary together, like `[{load.rate: 1, load.requests: 9}]`")
-    unset = dict.fromkeys(str(name) for case in axes.get("cases", ()) for name in case)
+    # A case that leaves out what another case sets runs with the base's value, and is named by it.
+    flat = dict(flatten(base))
+    unset = {str(name): flat.get(str(name)) for case in axes.get("cases", ()) for name in case}
     variants: list[Variant] = []
     for values in itertools.product(*axes.values()):
         settings = dict(zip(axes, values, strict=True))
         settings = {str(name): value for name, value in settings.pop("cases", {}).items()} | settings
-        shown = mask_tree({name: {name.rpartition(".")[2]: value} for name, value in settings.items()})
-        shown = unset | {name: next(iter(masked.values())) for name, masked in shown.items()}
+        shown = mask_tree({name: {name.rpartition(".")[2]: value} for name, value in (unset | settings).items()})
+        shown = {name: next(iter(masked.values())) for name, masked in shown.items()}
         try:
             run = RunConfig(**_lifted(overlaid(base, settings)))
         except InputError as error:
