@@ -8,8 +8,10 @@ from tests.reports.runs import slowness, write_run
 from txi_backend.errors import InputError
 from txi_backend.measuring.compare import Difference, compare
 from txi_backend.measuring.compare.intervals import memory, of_throughput, t_quantile
+from txi_backend.measuring.compare.summary import gate_verdict
 from txi_backend.measuring.reports.exports import export
-from txi_backend.measuring.reports.folder import REPORT
+from txi_backend.measuring.reports.folder import REPORT, load_report, save_report
+from txi_backend.measuring.results import Stats, WorkloadFacts
 
 
 def noisy(folder, seed, slowdown=1.0, requests=300, repeats=1, drift=0.0, **settings):
@@ -82,9 +84,57 @@ def test_too_few_requests_give_no_interval(tmp_path):
     assert {(change.low, change.verdict) for change in comparison.changes} == {(None, "inconclusive")}
 
 
-def test_a_steady_server_is_not_blamed_for_one_percent(tmp_path):
-    runs = [write_run(tmp_path / str(factor), [(1, [factor] * 50)]) for factor in (1, 1.01, 1.03)]
+@pytest.mark.parametrize("repeats", [1, 3])
+def test_a_steady_server_is_not_blamed_for_one_percent(tmp_path, repeats):
+    runs = [write_run(tmp_path / str(factor), [(1, [factor] * 50)] * repeats) for factor in (1, 1.01, 1.03)]
     assert [compare(runs[0], run).verdict for run in runs] == ["inconclusive", "inconclusive", "worse"]
+
+
+def test_the_server_is_not_blamed_for_the_lag_of_the_client(tmp_path):
+    def verdict(lag_ms):
+        report = load_report(b := write_run(tmp_path / str(lag_ms), [(1, [1.06] * 50)]))
+        report.stages[0].client.loop_lag_ms = Stats(*[lag_ms] * 6)
+        save_report(b, report)
+        return compare(a, b).verdict
+
+    a = write_run(tmp_path / "a", [(1, [1] * 50)])
+    assert [verdict(0.1), verdict(10)] == ["worse", "inconclusive"]
+
+
+def test_the_gate_says_what_it_could_not_rule_out(tmp_path):
+    def gate(name, stages):
+        return gate_verdict(compare(*(write_run(tmp_path / f"{name}{side}", stages) for side in "ab")), 0.05)
+
+    assert gate("steady", [(1, [1] * 50)]).tone == "good"
+    assert gate("short", [(1, [1] * 3)]).tone == "bad"
+    partly, wide = gate("partly", [(1, [1] * 50), (2, [1] * 3)]), gate("wide", [(1, [1, 3, 2] * 4)])
+    assert (partly.tone, "Nothing was judged at concurrency 2" in partly.detail) == ("warn", True)
+    assert (wide.tone, "too wide" in wide.detail) == ("warn", True)
+
+
+def test_drawn_seeds_are_no_difference_unless_they_drew_other_lengths(tmp_path):
+    def run(seed, drawn, length=32):
+        config = {"workload": {"seed": seed}}
+        return write_run(tmp_path / str(seed), config=config, seed_drawn=drawn, workload=WorkloadFacts(100, length))
+
+    alike = compare(a := run(1, True), run(2, True))
+    assert (alike.differences, [note for note in alike.notes if "--seed" in note]) == ([], [])
+    assert compare(run(3, False), run(4, False)).differences == [Difference("workload.seed", 3, 4)]
+    assert "32 input tokens in A and 40 in B" in compare(a, run(5, True, 40)).notes[-1]
+
+
+def test_the_latencies_of_vllms_rust_client_give_intervals(tmp_path):
+    seconds = 0.27 * slowness(np.random.default_rng(2), 300)
+    result = {"completed": 300, "failed": 0, "max_concurrency": 4, "request_rate": "inf", "request_throughput": 15}
+    result |= {"input_sequence_throughput": 60, "mean_e2el_ms": 1000 * seconds.mean(), "latencies": list(seconds)}
+    (tmp_path / "b.json").write_text(json.dumps(result | {"queue_times": list(seconds.cumsum() / 4)}))
+    changes = by_metric(compare(noisy(tmp_path / "a", 1, job="embed"), tmp_path / "b.json"))
+    assert (changes["latency_ms.mean"].verdict, changes["throughput.inputs_per_s"].b) == ("worse", 60)
+
+
+def test_a_run_is_not_taken_for_an_export_that_lies_in_it(tmp_path):
+    (noisy(tmp_path, 1) / "benchmark_report.json").write_text(export("optimum", [tmp_path]))
+    assert "tpot_ms.mean" in by_metric(compare(tmp_path, tmp_path))
 
 
 def test_throughput_at_a_rate_is_no_surer_than_the_count_of_its_arrivals():

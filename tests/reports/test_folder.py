@@ -8,6 +8,7 @@ from tests.reports.runs import HOSTILE, write_matrix, write_run
 from txi_backend.config.values import Notice
 from txi_backend.errors import InputError
 from txi_backend.measuring.reports import folder as files
+from txi_backend.measuring.reports.rebuilding import rebuild
 from txi_backend.measuring.results import Report, Throughput
 
 
@@ -98,7 +99,7 @@ def test_rebuild_restores_figures_and_keeps_what_records_cannot_give(tmp_path):
     for stage in damaged.stages:
         stage.ttft_ms, stage.throughput, stage.resources.energy_j = None, Throughput(), None
     files.save_report(tmp_path, damaged)
-    assert files.rebuild(tmp_path) == saved
+    assert rebuild(tmp_path) == saved
 
 
 def test_rebuild_ignores_a_stage_that_a_crash_cut_short(tmp_path):
@@ -106,14 +107,18 @@ def test_rebuild_ignores_a_stage_that_a_crash_cut_short(tmp_path):
     line = json.loads((tmp_path / files.RECORDS).read_text().splitlines()[0])
     with (tmp_path / files.RECORDS).open("a") as file:
         file.write(json.dumps(line | {"stage": 2}) + '\n{"stage": 2, "i')
-    assert files.rebuild(tmp_path) == saved
+    assert rebuild(tmp_path) == saved
 
 
 def test_rebuild_refuses_records_that_are_not_all_there(tmp_path):
     records = write_run(tmp_path / "a") / files.RECORDS
     records.write_text("".join(records.read_text().splitlines(keepends=True)[:30]))
     with pytest.raises(InputError, match="holds 10 of stage 1's 80 requests"):
-        files.rebuild(tmp_path / "a")
-    shutil.copy(tmp_path / "a" / files.REPORT, tmp_path)
-    with pytest.raises(InputError, match="holds 0 of stage 0's 20 requests"):
-        files.rebuild(tmp_path)
+        rebuild(tmp_path / "a")
+
+
+def test_a_report_kept_without_its_records_opens_as_saved_and_says_so(tmp_path):
+    shutil.copy(write_run(tmp_path / "a") / files.REPORT, tmp_path)
+    report = rebuild(tmp_path)
+    assert report.stages == files.load_report(tmp_path).stages
+    assert [notice.code for notice in report.warnings] == ["no_records"]

@@ -12,7 +12,8 @@ from txi_backend.measuring.records import Record, StageLoad
 from txi_backend.measuring.reports.folder import load_report
 from txi_backend.measuring.reports.ranking import rank
 from txi_backend.measuring.reports.terminal import plain, print_comparison, print_ranking, print_report
-from txi_backend.measuring.results import ClientFacts, Report
+from txi_backend.measuring.reports.wording import number
+from txi_backend.measuring.results import ClientFacts, Report, Startup, WorkloadFacts
 
 
 def shown(show, value, width=80):
@@ -136,3 +137,42 @@ def test_jobs_are_ranked_apart_and_unlike_workloads_are_pointed_out(tmp_path):
     assert [(group.unit, len(group.entries)) for group in ranking.groups] == [("inputs/s", 2), ("output tokens/s", 2)]
     assert "different jobs" in ranking.notes[0]
     assert "output_tokens" in ranking.notes[1]
+
+
+@pytest.mark.parametrize(
+    ("stages", "words"),
+    [
+        ([[(1, [1])], [(1, [4.775])]], "may be noise"),
+        ([[(1, [1] * 50)], [(1, [1.01] * 50)]], "may be noise"),
+        ([[(1, [1, 3] * 5)], [(1, [1.2, 3.6] * 5)]], "may be noise"),
+        ([[(1, [0.7] * 50), (1, [1.3] * 50)], [(1, [1.1] * 50)]], "may be noise"),
+        ([[(1, [1, 3] * 500)], [(1, [1.2, 3.6] * 500)]], "20% ahead of the next"),
+    ],
+    ids=["one request", "one percent", "scattered", "repeats disagree", "clear"],
+)
+def test_a_lead_is_claimed_only_beyond_noise(tmp_path, stages, words):
+    reports = [load_report(write_run(tmp_path / str(index), own)) for index, own in enumerate(stages)]
+    text = shown(print_ranking, reports, width=200)
+    assert words in text
+    assert ("ahead" in text) == ("ahead" in words)
+
+
+def test_unlike_gpus_are_pointed_out(tmp_path):
+    reports = [load_report(write_run(tmp_path / name)) for name in "ab"]
+    reports[0].server.devices, reports[1].server.devices = [{"name": "H100"}], [{"name": "H100"}] * 2
+    assert "different GPUs" in rank(reports).notes[0]
+
+
+def test_small_figures_and_counts_read_naturally(tmp_path):
+    fields = {"startup_s": Startup(0.000416, None, 0.0127, 12.0), "workload": WorkloadFacts(1, 16.0, 16, 7.5, 9)}
+    text = shown(print_report, load_report(write_run(tmp_path, [(1, [1])], variant={"server.dtype": "x"}, **fields)))
+    assert text.split()[0] == "dtype=x"
+    assert "Start-up: start 0.01 s, ready 12.00 s" in text
+    assert "input 16, output 7.50 on average (max 9)" in text
+    assert "1 requests" not in text
+    assert number(6.67e-05) == "0.0000667"
+
+
+def test_a_miss_names_only_the_limit_that_broke(tmp_path):
+    text = shown(print_report, load_report(write_run(tmp_path, slo=["error_rate<1%", "ttft.p99<150ms"])), width=200)
+    assert text.splitlines()[-1] == "SLO missed at some loads. ttft.p99<150ms does not hold at concurrency 8."

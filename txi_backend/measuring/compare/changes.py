@@ -8,17 +8,15 @@ from msgspec import Struct
 
 from txi_backend.config.secrets import mask_tree
 from txi_backend.errors import InputError
-from txi_backend.measuring.compare.intervals import Estimate, change_interval, pooled
+from txi_backend.measuring.compare.intervals import DRIFT, Estimate, change_interval, pooled
 from txi_backend.measuring.compare.peers import DEFINITIONS, OPTIMUM, read_peer
 from txi_backend.measuring.compare.sides import LATENCIES, SUCCESS, THROUGHPUTS, Measured, Side, read_run
 from txi_backend.measuring.records import StageLoad
 from txi_backend.measuring.reports.folder import REPORT
-from txi_backend.measuring.reports.wording import load_phrase
+from txi_backend.measuring.reports.wording import amount, load_phrase
 
 RISK = 0.02
 """The chance that any interval of a comparison misses; it is shared out equally among them."""
-DRIFT = 0.02
-"""Runs drift apart in ways that none can see from inside, so without repeats no interval reaches less far than this."""
 ENOUGH_REPEATS = 3
 
 Verdict = Literal["better", "worse", "inconclusive"]
@@ -45,6 +43,13 @@ class Change(Struct):
     high: float | None = None
     verdict: Verdict = "inconclusive"
 
+    @property
+    def worst(self) -> float | None:
+        """The greatest change for the worse that the interval allows."""
+        if self.low is None or self.high is None:
+            return None
+        return self.high if self.metric in LATENCIES else -self.low
+
 
 class Comparison(Struct):
     a: str
@@ -70,6 +75,7 @@ def compare(a: Path, b: Path) -> Comparison:
     if first.tool != second.tool:
         notes += DEFINITIONS.get(first.tool, []) + DEFINITIONS.get(second.tool, [])
     changes = _changes(first, second, notes)
+    notes += _unlike_work(first, second)
     if first.capacity or second.capacity:
         found = [load_phrase(side.capacity) if side.capacity else "none" for side in (first, second)]
         notes.append(f"Capacity: {found[0]} in A, {found[1]} in B. It has no interval, and is not judged.")
@@ -78,8 +84,21 @@ def compare(a: Path, b: Path) -> Comparison:
     return Comparison(str(a), str(b), _differences(first, second), changes, list(dict.fromkeys(notes)), verdict)
 
 
+def _unlike_work(first: Side, second: Side) -> list[str]:
+    """Equal settings do not make equal requests: two seeds draw other lengths, and two tools count in other ways."""
+    notes = []
+    for name in ("input", "output"):
+        a, b = first.lengths.get(name), second.lengths.get(name)
+        if a and b and abs(b / a - 1) > DRIFT:
+            advice = (
+                "; for the same prompts, give both runs one --seed" if first.seed_drawn or second.seed_drawn else ""
+            )
+            notes.append(f"A request averaged {amount(a)} {name} tokens in A and {amount(b)} in B{advice}.")
+    return notes
+
+
 def _read(path: Path) -> Side:
-    if (optimum := path / "benchmark_report.json").is_file():
+    if (optimum := path / "benchmark_report.json").is_file() and not (path / REPORT).exists():
         return read_peer(optimum)
     if not path.is_file():
         return read_run(path)
@@ -92,7 +111,9 @@ def _read(path: Path) -> Side:
 def _differences(first: Side, second: Side) -> list[Difference]:
     a, b = (mask_tree({"tool": side.tool, **side.setup}) for side in (first, second))
     # A setting that one tool does not record is unknown there, not different.
-    names = [name for name in a | b if first.tool == second.tool or (name in a and name in b)]
+    names = [name for name in a | b if first.tool == second.tool or None not in (a.get(name), b.get(name))]
+    if first.seed_drawn and second.seed_drawn:
+        names = [name for name in names if name != "workload.seed"]
     return [Difference(name, a.get(name), b.get(name)) for name in names if a.get(name) != b.get(name)]
 
 
@@ -145,8 +166,7 @@ def _changes(first: Side, second: Side, notes: list[str]) -> list[Change]:
     if not changes:
         raise InputError("the two results have no figure in common; compare runs of the same job")
     for change, before, after in judged:
-        repeated = min(before.repeats, after.repeats) >= ENOUGH_REPEATS
-        if interval := change_interval(before, after, RISK / len(judged), 0 if repeated else DRIFT):
+        if interval := change_interval(before, after, RISK / len(judged)):
             change.low, change.high = interval
             if change.low > 0 or change.high < 0:
                 change.verdict = "worse" if (change.low > 0) == (change.metric in LATENCIES) else "better"

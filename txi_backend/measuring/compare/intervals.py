@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 Values = NDArray[np.float64]
 
 MIN_REQUESTS = 8
+DRIFT = 0.02
+"""Runs drift apart in ways that none can see from inside, so no interval reaches less far than this."""
 _SECTIONS = (12, 30)
 _MEMORIES_A_SECTION = 4
 _TAIL_REQUESTS = 5
@@ -27,6 +29,8 @@ class Estimate:
     """Of the value's logarithm; None when the data cannot tell."""
     freedom: float = inf
     repeats: int = 1
+    lag: float = 0.0
+    """The share of the value that the client's own lag may account for."""
 
 
 def t_quantile(probability: float, freedom: float) -> float:
@@ -102,11 +106,12 @@ def pooled(repeats: Sequence[Estimate]) -> Estimate:
         return Estimate(value, repeats=count)
     between = variance([repeat.value / value for repeat in repeats])
     known = [repeat.variance for repeat in repeats if repeat.variance is not None]
+    lag = fmean(repeat.lag for repeat in repeats)
     if len(known) < count:
-        return Estimate(value, between / count, count - 1, count)
+        return Estimate(value, between / count, count - 1, count, lag)
     within = fmean(known)
     parts = [(within, sum(repeat.freedom for repeat in repeats)), (max(0.0, between - within), count - 1)]
-    return Estimate(value, max(between, within) / count, _freedom(parts), count)
+    return Estimate(value, max(between, within) / count, _freedom(parts), count, lag)
 
 
 def _freedom(parts: Sequence[tuple[float, float]]) -> float:
@@ -115,11 +120,12 @@ def _freedom(parts: Sequence[tuple[float, float]]) -> float:
     return sum(part for part, _ in parts) ** 2 / doubt if doubt else inf
 
 
-def change_interval(a: Estimate, b: Estimate, risk: float, at_least: float = 0.0) -> tuple[float, float] | None:
-    """Bounds on `b / a - 1` that miss it with probability `risk`, and reach `at_least` either way."""
+def change_interval(a: Estimate, b: Estimate, risk: float) -> tuple[float, float] | None:
+    """Bounds on `b / a - 1` that miss it with probability `risk`. A client that lagged more on one side widens them."""
     if a.variance is None or b.variance is None or min(a.value, b.value) <= 0:
         return None
     freedom = _freedom([(a.variance, a.freedom), (b.variance, b.freedom)])
-    reach = max(t_quantile(1 - risk / 2, freedom) * sqrt(a.variance + b.variance), log(1 + at_least))
+    reach = max(t_quantile(1 - risk / 2, freedom) * sqrt(a.variance + b.variance), log(1 + DRIFT))
+    reach += abs(a.lag - b.lag)
     ratio = b.value / a.value
     return (ratio * exp(-reach) - 1, ratio * exp(reach) - 1) if reach < log(1000) else None

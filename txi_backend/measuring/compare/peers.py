@@ -19,7 +19,7 @@ OPTIMUM = "optimum-benchmark"
 
 DEFINITIONS = {
     VLLM: [
-        "vLLM's TTFT ends at the first chunk with choices, even one with only a role; txi's ends at the first token.",
+        "vLLM's Python client ends TTFT at the first chunk, even one with only a role; txi ends it at the first token.",
         "vLLM's latency (e2el) ends at the last chunk and txi's at the end of the reply. TPOT is the same in both.",
     ],
     OPTIMUM: [
@@ -80,6 +80,7 @@ def _vllm(path: Path, results: list[dict[str, Any]]) -> Side:
         sent = ok + int(result["failed"]) if "failed" in result else int(result.get("num_prompts") or ok)
         values = {
             "throughput.output_tokens_per_s": _number(result.get("output_throughput")),
+            "throughput.inputs_per_s": _number(result.get("input_sequence_throughput")),
             "throughput.requests_per_s": _number(result["request_throughput"]),
             SUCCESS: ok / sent if sent else None,
         }
@@ -95,14 +96,22 @@ def _vllm(path: Path, results: list[dict[str, Any]]) -> Side:
         stages.append(Measured(load, figures, valid=ok > 0))
     first = results[0]
     setup = {"server.model": first.get("model_id"), "load.requests": first.get("num_prompts")}
-    advice = f"{path} has no times per request, which intervals need: add --save-detailed, or append repeats."
-    notes = [] if first.get("ttfts") or len({stage.load for stage in stages}) < len(stages) else [advice]
-    return Side(VLLM, "output_throughput" in first, setup, stages, notes=notes)
+    advice = f"{path} lacks times per request, which intervals need: add --save-detailed, or append repeats."
+    generates, repeated = "output_throughput" in first, len({stage.load for stage in stages}) < len(stages)
+    notes = [] if repeated or first.get("ttfts" if generates else "latencies") else [advice]
+    totals = {name: _number(first.get(f"total_{name}_tokens")) for name in ("input", "output")}
+    lengths = {name: total and total / max(1, int(first["completed"])) for name, total in totals.items()}
+    return Side(VLLM, generates, setup, stages, notes=notes, lengths=lengths)
 
 
 def _vllm_requests(result: dict[str, Any]) -> Series | None:
     if not all(result.get(key) for key in ("ttfts", "itls", "output_lens")):
-        return None
+        # The Rust client keeps these two in every file. Under a cap alone, a request's wait is its start.
+        if result.get("failed") or not result.get("latencies"):
+            return None
+        waits = None if _number(result.get("request_rate")) else result.get("queue_times")
+        timed = zip(waits or range(len(result["latencies"])), result["latencies"], strict=True)
+        return series(Record(0, 0, sent, sent, None, None, sent + s, None, None, None, None) for sent, s in timed)
     count = len(result["ttfts"])
     starts, errors = result.get("start_times") or range(count), result.get("errors") or [""] * count
     records = []
@@ -137,5 +146,5 @@ def _optimum(path: Path, result: dict[str, Any]) -> Side:
     if pace := _number(part(call, "throughput").get("value")):
         figures[f"throughput.{name}"] = Estimate(pace)
     batch = _number(settings.get("scenario.input_shapes.batch_size"))
-    setup = {key.replace("backend.", "server.", 1): value for key, value in settings.items()}
+    setup = {key.replace("backend.", "server.", 1): value for key, value in settings.items() if key != "backend.name"}
     return Side(OPTIMUM, generates, setup, [Measured(StageLoad(int(batch)) if batch else None, figures)])

@@ -39,6 +39,9 @@ class Side:
     complete: bool = True
     capacity: StageLoad | None = None
     notes: list[str] = field(default_factory=list)
+    lengths: dict[str, float | None] = field(default_factory=dict)
+    """The mean `input` and `output` tokens of a request."""
+    seed_drawn: bool = False
 
 
 def with_uncertainty(values: dict[str, float | None], requests: Series | None, load: StageLoad) -> dict[str, Estimate]:
@@ -78,11 +81,27 @@ def read_run(path: Path) -> Side:
         notes.append(f"{path} stopped before its end.")
     spoiled = not report.valid and all(stage.valid for stage in report.stages)
     stages = [
-        Measured(stage.load, figures.get(index) or _bare(stage), stage.valid and not spoiled)
+        Measured(stage.load, _with_lag(figures.get(index) or _bare(stage), stage), stage.valid and not spoiled)
         for index, stage in enumerate(report.stages)
     ]
     generates = wording.job(report) == "generate"
-    return Side("txi", generates, _setup(report), stages, report.complete, report.capacity, notes)
+    lengths = {"input": report.workload.avg_isl, "output": report.workload.avg_osl}
+    setup = _setup(report)
+    return Side("txi", generates, setup, stages, report.complete, report.capacity, notes, lengths, report.seed_drawn)
+
+
+def _with_lag(figures: dict[str, Estimate], stage: Stage) -> dict[str, Estimate]:
+    """A client that waits for a CPU reads its clock late, by about the lag of its loop."""
+    if not (lag := stage.client.loop_lag_ms) or not stage.latency_ms:
+        return figures
+    whole = stage.latency_ms.mean
+    spans = {"throughput": whole, "tpot_ms": whole - (stage.ttft_ms.mean if stage.ttft_ms else 0)}
+
+    def share(name: str) -> float:
+        span = spans.get(name.partition(".")[0], figures[name].value)
+        return min(1, (lag.p99 if name.endswith("p99") else lag.mean) / span) if name != SUCCESS and span > 0 else 0
+
+    return {name: replace(estimate, lag=share(name)) for name, estimate in figures.items()}
 
 
 def _bare(stage: Stage) -> dict[str, Estimate]:

@@ -15,7 +15,7 @@ def metric_label(metric: str) -> str:
 
 
 def _percent(share: float | None) -> str:
-    return DASH if share is None else f"{share:+.1%}"
+    return DASH if share is None else f"{share:+z.1%}"
 
 
 def _row(change: Change) -> list[str]:
@@ -44,3 +44,24 @@ def comparison_verdict(comparison: Comparison) -> Verdict:
     if all(change.low is None for change in comparison.changes):
         detail = "No figure has an interval: that takes valid stages with more requests, or repeats."
     return Verdict("warn", "Inconclusive", detail)
+
+
+def gate_verdict(comparison: Comparison, threshold: float) -> Verdict:
+    """`bad` fails the gate. What could not have shown a regression must not pass for having found none."""
+    limit = f"{threshold * 100:g}%"
+    if worse := comparison.regressions(threshold):
+        return Verdict("bad", "Regression", f"B is worse by more than {limit} in {len(worse)} of the figures.")
+    judged = [change for change in comparison.changes if change.worst is not None]
+    advice = "Run more requests, or add --repeats 3."
+    if not judged:
+        return Verdict("bad", "Nothing was judged", f"No figure has an interval, so the gate fails. {advice}")
+    loads = [change.load for change in judged]
+    doubts = [f"Nothing was judged at {load_phrase(c.load)}." for c in comparison.changes if c.load not in loads]
+    if wide := sum((change.worst or 0) > threshold for change in judged):
+        doubts.append(f"The interval of {wide} of the figures is too wide to rule one out.")
+    headline = f"No regression over {limit} was shown"
+    if doubts:
+        return Verdict("warn", headline, " ".join([*dict.fromkeys(doubts), advice]))
+    return Verdict(
+        "good", headline, f"Each interval rules one out; {len(judged)} of {len(comparison.changes)} figures have one."
+    )

@@ -12,9 +12,10 @@ import msgspec
 from txi_backend.config.secrets import mask_tree
 from txi_backend.errors import InputError
 from txi_backend.measuring.reports import tables, wording
-from txi_backend.measuring.reports.folder import load_report, repeat_command
-from txi_backend.measuring.reports.layouts import optimum_results, vllm_results
+from txi_backend.measuring.reports.folder import folder_name, repeat_command
+from txi_backend.measuring.reports.layouts import optimum_config, optimum_results, vllm_results
 from txi_backend.measuring.reports.ranking import conclusion, rank
+from txi_backend.measuring.reports.rebuilding import rebuild
 from txi_backend.measuring.results import Report, Requests, Resources, Stats, Throughput, Tokens
 
 Runs = Sequence[tuple[Path, Report]]
@@ -23,6 +24,10 @@ Runs = Sequence[tuple[Path, Report]]
 _SYNTAX = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|^[-+=](?=.)|#|:(?=\S)|(?<=www)\.")
 _LIST_NUMBER = re.compile(r"^\d+(?=[.)]( |$))")
 _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;", "@": "@&#8203;"}
+
+_NAMES = {"markdown": "report.md", "csv": "report.csv", "json": "reports.jsonl"}
+_LAYOUTS = {"optimum": optimum_results, "vllm": vllm_results}
+_NOTHING = "no stage was measured, so there is nothing to export; `txi report` shows why"
 
 _GROUPS: dict[str, type[msgspec.Struct]] = {
     "requests": Requests,
@@ -34,16 +39,45 @@ _GROUPS: dict[str, type[msgspec.Struct]] = {
 
 
 def export(format: str, folders: Sequence[Path]) -> str:
-    """The saved runs in one of `FORMATS`. The three JSON formats hold one object a line."""
+    """The runs, rebuilt from their records, in one of `FORMATS`. The three JSON formats hold one object a line."""
     if format not in FORMATS:
         raise InputError(f"{format!r} is not an export format; choose from {', '.join(FORMATS)}")
-    return FORMATS[format]([(folder, load_report(folder)) for folder in folders])
+    return FORMATS[format]([(folder, rebuild(folder)) for folder in folders])
+
+
+def export_files(format: str, folders: Sequence[Path]) -> dict[str, str]:
+    """An export as files, by their relative paths. The other tools' readers take one stage a file."""
+    if format in _NAMES:
+        return {_NAMES[format]: export(format, folders)}
+    runs = [(folder, rebuild(folder)) for folder in folders]
+    stages: list[tuple[str, dict[str, Any]]] = []
+    names = [folder.resolve().name for folder in folders]
+    if len(set(names)) < len(names):
+        names = [f"{name}-{number}" for number, name in enumerate(names, 1)]
+    for run, (folder, report) in zip(names, runs, strict=True):
+        for number, (stage, result) in enumerate(zip(report.stages, _LAYOUTS[format](folder, report), strict=True), 1):
+            load = {name: value for name, value in msgspec.structs.asdict(stage.load).items() if value}
+            name = (f"{run}-" if len(runs) > 1 else "") + folder_name(f"{number:02}", load)
+            if format == "vllm":
+                stages.append((name, {".json": result}))
+            else:
+                config = optimum_config(report, stage)
+                parts = {"_report": result, "_config": config, "": {"config": config, "report": result}}
+                stages.append((name, {f"/benchmark{suffix}.json": part for suffix, part in parts.items()}))
+    if not stages:
+        raise InputError(_NOTHING)
+    alone = format == "optimum" and len(stages) == 1
+    return {
+        (path[1:] if alone else name + path): _json_lines([part])
+        for name, parts in stages
+        for path, part in parts.items()
+    }
 
 
 def _json_lines(objects: Iterable[dict[str, Any]]) -> str:
     lines = [msgspec.json.encode(value).decode() + "\n" for value in objects]
     if not lines:
-        raise InputError("no stage was measured, so there is nothing to export; `txi report` shows why")
+        raise InputError(_NOTHING)
     return "".join(lines)
 
 

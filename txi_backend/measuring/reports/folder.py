@@ -11,7 +11,6 @@ from typing import Any
 
 import msgspec
 
-from txi_backend.config.run import RunConfig
 from txi_backend.config.secrets import mask, mask_tree
 from txi_backend.errors import InputError
 from txi_backend.measuring.metrics import read_records
@@ -25,6 +24,8 @@ SAMPLES = "samples.jsonl"
 OUTPUTS = "outputs.jsonl"
 LOG = "server.log"
 CONFIG = "config.yaml"
+STORED = (REPORT, RECORDS, SAMPLES, OUTPUTS, LOG, CONFIG)
+"""What a run leaves that cannot be made again."""
 
 
 def folder_name(model: str, settings: Mapping[str, Any]) -> str:
@@ -92,9 +93,9 @@ class _Versioned(msgspec.Struct):
     format: int
 
 
-def load_report(path: Path) -> Report:
+def load_report(path: str | os.PathLike[str]) -> Report:
     """From a run folder, or from its report.json."""
-    file = path / REPORT if path.is_dir() else path
+    file = Path(path, REPORT) if Path(path).is_dir() else Path(path)
     try:
         data = file.read_bytes()
         if (version := msgspec.json.decode(data, type=_Versioned).format) > FORMAT:
@@ -153,16 +154,3 @@ def read_samples(folder: Path, stage: int | None = None) -> list[Sample]:
 
 def repeat_command(folder: Path) -> str:
     return f"txi bench -c {shlex.quote(str(folder / CONFIG))}"
-
-
-def run_config(report: Report) -> RunConfig:
-    """What a saved run's figures depend on. Its server section may name files that are not on this machine."""
-    sections = {name: report.config[name] for name in ("workload", "load", "slo") if name in report.config}
-    return RunConfig(server={"model": "saved"}, **sections)
-
-
-def rebuild(folder: Path) -> Report:
-    """The saved report with every figure computed again from the records. Nothing is written."""
-    from txi_backend.measuring.reports.rebuilding import from_records
-
-    return from_records(folder)

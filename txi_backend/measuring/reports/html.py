@@ -28,10 +28,11 @@ _SLICES_A_RUN = 400
 _LOG_BYTES = 16_000
 
 
-def write_page(folders: Sequence[Path], out: Path) -> None:
+def write_page(folders: Sequence[Path], out: Path, reports: Sequence[Report] = ()) -> None:
+    """`reports`, one a folder, stand in for the saved ones."""
     if not folders:
         raise InputError("there is no run to show; give a folder that `txi bench` wrote")
-    reports = [load_report(folder) for folder in folders]
+    reports = list(reports or map(load_report, folders))
     labels = [wording.printable(label) for label in wording.run_labels(reports)]
     ranking, single = rank(reports), len(reports) == 1
     data = _chart_data(folders, reports, labels, ranking)

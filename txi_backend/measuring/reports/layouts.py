@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from txi_backend.config.secrets import mask_tree
+from txi_backend.config.values import JOBS
 from txi_backend.errors import InputError
 from txi_backend.measuring.records import Record
 from txi_backend.measuring.reports import wording
@@ -18,11 +19,12 @@ from txi_backend.measuring.results import Report, Stage
 
 
 def _stages(folder: Path, report: Report) -> Iterator[tuple[Stage, Series, float | None]]:
-    """Each stage that has records, with its columns and the standard deviation of its gaps in milliseconds."""
+    """Each stage with its columns and the standard deviation of its gaps in milliseconds."""
     if report.stages and not (folder / RECORDS).is_file():
         raise InputError(f"{folder} has no {RECORDS}, which this layout needs; export markdown, csv or json instead")
-    for index, records in stage_records(folder, len(report.stages)):
-        yield report.stages[index], *_with_gap_deviation(records)
+    found = {index: _with_gap_deviation(records) for index, records in stage_records(folder, len(report.stages))}
+    for index, stage in enumerate(report.stages):
+        yield stage, *found.get(index, (series([]), None))
 
 
 def _with_gap_deviation(records: Iterator[Record]) -> tuple[Series, float | None]:
@@ -49,8 +51,8 @@ def vllm_results(folder: Path, report: Report) -> Iterator[dict[str, Any]]:
         token_rates = [rate for rate in (pace.input_tokens_per_s, pace.output_tokens_per_s) if rate is not None]
         result = {
             "date": report.started_at and datetime.fromisoformat(report.started_at).strftime("%Y%m%d-%H%M%S"),
-            "backend": report.server.engine,
-            "endpoint_type": report.server.engine,
+            "backend": report.server.engine or "openai",
+            "endpoint_type": report.server.engine or "openai",
             "label": wording.run_labels([report])[0] if report.variant else None,
             "model_id": wording.model_name(report),
             "tokenizer_id": (report.config.get("workload") or {}).get("tokenizer") or wording.model_name(report),
@@ -103,6 +105,34 @@ def optimum_results(folder: Path, report: Report) -> Iterator[dict[str, Any]]:
             "prefill": _call(prefill, stage, batch / prefill.mean() if prefill.any() else None),
             "decode": _call(decode, stage, batch * decoded / decode.sum() if decode.any() else None, "tokens/s"),
         }
+
+
+def optimum_config(report: Report, stage: Stage) -> dict[str, Any]:
+    """benchmark_config.json, by which a dashboard tells results apart. The batch is the concurrency."""
+    server, workload, job = report.config.get("server") or {}, report.workload, wording.job(report)
+    backend = {"name": "py-txi", "model": wording.model_name(report), "no_weights": bool(server.get("no_weights"))}
+    backend["task"] = server.get("task") or next(task for task, known in JOBS.items() if known == job)
+    backend["device"] = "cuda" if report.server.devices else "cpu" if report.server.runtime else None
+    backend |= {name: server.get(name) for name in ("device_ids", "dtype", "quantize", "num_shard")}
+    batch = None if stage.load.rate else stage.load.concurrency
+    shapes = {"batch_size": batch, "sequence_length": workload.avg_isl and round(workload.avg_isl)}
+    tokens = round(workload.avg_osl) if workload.avg_osl and job == "generate" else None
+    lengths = {"max_new_tokens": tokens, "min_new_tokens": tokens} if tokens else {}
+    own = {"engine": report.server.engine, "load": wording.load_label(stage.load), "valid": stage.valid}
+    config = {
+        "name": f"{wording.run_labels([report])[0]} {wording.load_label(stage.load)}",
+        "backend": backend | {"image": report.server.image},
+        "scenario": {"name": "inference", "input_shapes": shapes, "generate_kwargs": lengths},
+        "launcher": {"name": "process"},
+        "environment": {
+            **{name: report.host.get(name) for name in ("cpu", "machine")},
+            "cpu_count": report.host.get("cores"),
+            "gpu": [gpu.get("name") for gpu in report.server.devices],
+            "gpu_count": len(report.server.devices),
+            **{f"txi_{name}": value for name, value in own.items()},
+        },
+    }
+    return dict(mask_tree(config))
 
 
 def _call(seconds: Values, stage: Stage | None = None, pace: float | None = None, unit: str = "samples/s") -> Any:

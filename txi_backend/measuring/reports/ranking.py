@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from math import hypot, inf, log, sqrt
+from statistics import fmean, stdev
 
 from txi_backend.measuring.records import StageLoad
 from txi_backend.measuring.reports import wording
@@ -90,9 +91,15 @@ def _notes(groups: list[Group]) -> list[str]:
         shape = ("dataset", "input_tokens", "output_tokens", "batch_size", "shared_prefix_tokens")
         if varied := [key for key in shape if any(w.get(key) != workloads[0].get(key) for w in workloads)]:
             notes.append(f"The workloads differ ({', '.join(varied)}), so the order is not the servers' doing alone.")
+        if len({_gpus(entry.report) for entry in group.entries}) > 1:
+            notes.append("The runs used different GPUs, in number or in kind; the throughput is not per GPU.")
         if any((config.get("slo") or []) != (configs[0].get("slo") or []) for config in configs):
             notes.append("The runs have different SLOs; each is held to its own.")
     return list(dict.fromkeys(notes))
+
+
+def _gpus(report: Report) -> tuple[str, ...]:
+    return tuple(sorted(str(gpu.get("name")) for gpu in report.server.devices))
 
 
 def conclusion(group: Group) -> wording.Verdict:
@@ -101,5 +108,26 @@ def conclusion(group: Group) -> wording.Verdict:
     headline = f"Best{' within the SLO' if best.stages[0].slo else ''}: {best.label}"
     detail = f"{wording.number(best.pace)} {group.unit} at {wording.load_phrase(best.stages[0].load)}"
     if rival := next((entry for entry in group.entries[1:] if entry.within_slo and entry.pace), None):
-        detail += f", {best.pace / rival.pace - 1:.1%} ahead of the next"
+        if log(best.pace / rival.pace) <= max(log(1.02), 3 * hypot(_noise(best), _noise(rival))):
+            advice = "Run longer or add --repeats 3, and ask `txi compare`."
+            detail += f". The next reached {wording.number(rival.pace)}, and the gap may be noise. {advice}"
+            return wording.Verdict("warn", headline, detail)
+        detail += f", {best.pace / rival.pace - 1:.0%} ahead of the next"
     return wording.Verdict("good", headline, detail + ".")
+
+
+def _noise(entry: Entry) -> float:
+    """A rough relative error of the pace. It needs no records, which runs kept in memory do not have.
+
+    Requests that were open together count as one.
+    """
+    load, count = entry.stages[0].load, sum(stage.requests.ok for stage in entry.stages)
+    rounds = count if load.rate else count / (load.concurrency or count)
+    latencies = [stage.latency_ms for stage in entry.stages if stage.latency_ms and stage.latency_ms.mean]
+    if count < 8 or rounds < 3 or not latencies:
+        return inf
+    # At a rate, the chance lies in how many requests arrive. A normal p99 is 2.33 deviations above the median.
+    spread = 1 if load.rate else max((latency.p99 - latency.p50) / 2.33 / latency.mean for latency in latencies)
+    paces = [stage.throughput.requests_per_s or 0 for stage in entry.stages]
+    between = stdev(paces) / fmean(paces) / sqrt(len(paces)) if len(paces) > 1 else 0
+    return max(spread / sqrt(rounds), between)

@@ -4,19 +4,27 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from txi_backend.config.run import RunConfig
+from txi_backend.config.values import Notice
 from txi_backend.errors import InputError
 from txi_backend.measuring.metrics import read_records, summarize, workload_facts
-from txi_backend.measuring.reports.folder import RECORDS, load_report, read_samples, run_config, stage_records
+from txi_backend.measuring.reports.folder import RECORDS, load_report, read_samples, stage_records
 from txi_backend.measuring.reports.wording import searched
 from txi_backend.measuring.results import Report, Requests
 from txi_backend.measuring.sampling import resources
 
 
-def from_records(folder: Path) -> Report:
+def rebuild(folder: Path) -> Report:
+    """The saved report with every figure computed again. Nothing is written."""
     saved = load_report(folder)
     if not saved.stages:
         return saved
-    config, samples = run_config(saved), read_samples(folder)
+    if not (folder / RECORDS).exists():
+        saved.warnings.append(Notice("no_records", f"{RECORDS} is missing, so these are the figures as saved."))
+        return saved
+    # The server section is left out: it may name files that are not on this machine.
+    sections = {name: saved.config[name] for name in ("workload", "load", "slo") if name in saved.config}
+    config, samples = RunConfig(server={"model": "saved"}, **sections), read_samples(folder)
     rebuilt = {
         index: summarize(saved.stages[index].load, records, saved.stages[index].client, config)
         for index, records in stage_records(folder, len(saved.stages))

@@ -142,16 +142,22 @@ def footnotes(report: Report) -> list[str]:
     """The workload, the errors and the start-up, a line each."""
     lines, workload = [], report.workload
     lengths = [("input", workload.avg_isl, workload.max_isl), ("output", workload.avg_osl, workload.max_osl)]
-    if known := [f"{name} {number(mean)} (max {number(most)})" for name, mean, most in lengths if mean is not None]:
+    known = [
+        f"{name} {wording.amount(mean)}" + ("" if mean == most else f" on average (max {number(most)})")
+        for name, mean, most in lengths
+        if mean is not None
+    ]
+    if known:
         lines.append(f"Tokens a request: {', '.join(known)}")
     for label, stage in zip(wording.stage_labels(report), report.stages, strict=True):
         if stage.errors:
             lines.append(f"Errors at {label}: {', '.join(f'{n:,} {cause}' for cause, n in stage.errors.items())}")
     if steps := startup_steps(report):
-        lines.append(f"Start-up: {', '.join(f'{name} {number(seconds)} s' for name, seconds in steps.items())}")
+        lines.append(f"Start-up: {', '.join(f'{name} {seconds:,.2f} s' for name, seconds in steps.items())}")
     return lines
 
 
 def startup_steps(report: Report) -> dict[str, float]:
+    """A step under 5 ms had nothing to do, like the download of a model that is here."""
     steps = {name.replace("_", " "): getattr(report.startup_s, name) for name in report.startup_s.__struct_fields__}
-    return {name: seconds for name, seconds in steps.items() if seconds is not None}
+    return {name: seconds for name, seconds in steps.items() if seconds is not None and seconds >= 0.005}

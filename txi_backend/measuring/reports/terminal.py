@@ -25,6 +25,8 @@ def plain(text: str) -> str:
 
 
 def print_report(report: Report, console: Console) -> None:
+    if report.variant:
+        console.print(Text("\n" + plain(wording.run_labels([report])[0]), "bold"))
     console.print(Text(plain(wording.title(report)), "bold"))
     for table in tables.report_tables(report):
         _print_table(table, console)
@@ -32,7 +34,7 @@ def print_report(report: Report, console: Console) -> None:
     for line in tables.footnotes(report):
         console.print(Text(plain(line), "dim"))
     _print_labelled("warning", wording.warnings(report), "yellow", console)
-    _print_verdict(wording.verdict(report), console)
+    print_verdict(wording.verdict(report), console)
 
 
 def print_ranking(reports: Sequence[Report], console: Console) -> None:
@@ -43,7 +45,7 @@ def print_ranking(reports: Sequence[Report], console: Console) -> None:
     _print_labelled("not ranked", [f"{label}: {why}" for label, why in ranking.unranked], "red", console)
     _print_labelled("note", ranking.notes, "yellow", console)
     for group in ranking.groups:
-        _print_verdict(conclusion(group), console)
+        print_verdict(conclusion(group), console)
 
 
 def print_comparison(comparison: "Comparison", console: Console) -> None:
@@ -56,10 +58,10 @@ def print_comparison(comparison: "Comparison", console: Console) -> None:
         _print_table(table, console)
     console.print()
     _print_labelled("note", comparison.notes, "yellow", console)
-    _print_verdict(comparison_verdict(comparison), console)
+    print_verdict(comparison_verdict(comparison), console)
 
 
-def _print_verdict(verdict: wording.Verdict, console: Console) -> None:
+def print_verdict(verdict: wording.Verdict, console: Console) -> None:
     headline = Text(plain(verdict.headline) + ".", f"bold {_TONES[verdict.tone]}")
     console.print(Text.assemble(headline, " ", plain(verdict.detail)))
 

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import PurePath
 from typing import Any, Literal
 
@@ -28,7 +29,12 @@ def number(value: float | None) -> str:
         return DASH
     if isinstance(value, int) or abs(value) >= 99.95 or value == 0:
         return f"{value:,.0f}"
-    return f"{value:#.3g}"
+    return f"{Decimal(f'{value:#.3g}'):f}"
+
+
+def amount(value: float) -> str:
+    """A mean of whole things: `16` and `15.2`."""
+    return number(int(value) if value == int(value) else value)
 
 
 def size(size_bytes: float | None) -> str:
@@ -58,7 +64,8 @@ def load_label(load: StageLoad) -> str:
 
 def load_phrase(load: StageLoad) -> str:
     if load.rate:
-        return f"{load.rate:g} requests/s" + (f" (at most {load.concurrency} open)" if load.concurrency else "")
+        pace = "1 request/s" if load.rate == 1 else f"{load.rate:g} requests/s"
+        return pace + (f" (at most {load.concurrency} open)" if load.concurrency else "")
     return f"concurrency {load.concurrency}" if load.concurrency else "unlimited concurrency"
 
 
@@ -129,7 +136,7 @@ def verdict(report: Report) -> Verdict:
     def where(status: str) -> str:
         return ", ".join(dict.fromkeys(load_phrase(s.load) for s in report.stages if stage_status(s) == status))
 
-    slo = ", ".join(report.config.get("slo") or [])
+    slo = " and ".join(report.config.get("slo") or [])
     if report.error:
         return Verdict("bad", "Failed", report.error)
     if not report.complete:
@@ -138,15 +145,26 @@ def verdict(report: Report) -> Verdict:
         place = f" at {where('invalid')}" if where("invalid") else ""
         return Verdict("bad", "Invalid", f"The figures{place} cannot be trusted; the warnings say why.")
     if report.slo_met is False:
-        detail = f"No load tried met {slo}." if searched(report) else f"{slo} does not hold at {where('missed')}."
+        detail = f"No load tried met {slo}." if searched(report) else _misses(report)
         partly = where("met") and not searched(report)
         return Verdict("bad", "SLO missed at some loads" if partly else "SLO missed", detail)
     if report.capacity:
         return Verdict("good", f"Capacity: {load_phrase(report.capacity)}", f"The highest load that met {slo}.")
     if report.slo_met:
-        return Verdict("good", "SLO met", f"{slo} holds at every load.")
+        return Verdict("good", "SLO met", f"Every load met {slo}.")
     ok, failed = sum(s.requests.ok for s in report.stages), sum(s.requests.failed for s in report.stages)
-    return Verdict("good", "Valid", f"{ok:,} of {ok + failed:,} requests succeeded.")
+    succeeded = "The only request" if (ok, failed) == (1, 0) else f"{ok:,} of {ok + failed:,} requests"
+    return Verdict("good", "Valid", f"{succeeded} succeeded.")
+
+
+def _misses(report: Report) -> str:
+    """Only the limits that were broken, each with its loads."""
+    loads: dict[str, dict[str, None]] = {}
+    for stage in report.stages:
+        for check in stage.slo:
+            if not check.met:
+                loads.setdefault(check.objective, {})[load_phrase(stage.load)] = None
+    return " ".join(f"{objective} does not hold at {', '.join(where)}." for objective, where in loads.items())
 
 
 def warnings(report: Report) -> list[str]:

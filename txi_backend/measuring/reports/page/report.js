@@ -163,8 +163,8 @@
     const rows = data.labels.map((_, index) => index);
     const traces = Object.entries(data.startup).map(([name, seconds], index) => ({
       type: "bar", orientation: "h", name, x: seconds, y: rows, marker: { color: colour(index) },
-      texttemplate: "%{x:.3~r} s", textposition: "inside", insidetextanchor: "middle", textangle: 0, textfont: { color: "#fff" },
-      hovertemplate: `${name}: %{x:.3~r} s<extra></extra>`,
+      texttemplate: "%{x:,.2f} s", textposition: "inside", insidetextanchor: "middle", textangle: 0, textfont: { color: "#fff" },
+      hovertemplate: `${name}: %{x:,.2f} s<extra></extra>`,
     }));
     const ticktext = data.labels.map((label) => inert(clipped(label)));
     return plot(element, traces, {
