@@ -1,5 +1,13 @@
 """The `txi` command: parse, print, exit codes. Each command imports what it needs when it runs."""
 
-from txi_backend.cli.app import main
+import atexit
+import gc
 
-__all__ = ["main"]
+
+def main() -> None:
+    # Imports make many objects and little garbage. Scanning them, and again at exit, took a fifth of a short run.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
+    from txi_backend.cli import app
+
+    app.main()
