@@ -44,9 +44,9 @@ _SERIES = {
 }
 _TEI_BATCHES = ("te_batch_next_size_sum", "te_batch_next_size_count")
 _NAMES = (*(name for names in _SERIES.values() for name in names), *_TEI_BATCHES)
-# A page is mostly histogram buckets, and the parser would hold the interpreter for milliseconds over them.
+# A page is mostly histogram buckets, and a full parser would hold the interpreter for milliseconds over them.
 # A literal newline, unlike ^, lets the search skip from line to line.
-_WANTED_LINE = re.compile(rf"\n((?:{'|'.join(_NAMES)})[{{ ][^\n]*)".encode())
+_WANTED_LINE = re.compile(rf"\n({'|'.join(_NAMES)})(?:\{{[^\n]*\}})?[ \t]+(\S+)".encode())
 _MAX_PAGE_BYTES = 8 * 2**20
 
 
@@ -54,8 +54,6 @@ def engine_probe(
     target: Target, headers: Mapping[str, str] | None = None, timeout_s: float = 2.0
 ) -> Callable[[], Reading]:
     """Reads `Sample.engine` from the server's Prometheus page, directly: a proxy would time another path."""
-    from prometheus_client.parser import text_string_to_metric_families
-
     url = urlsplit(target.url)
     path = url.path + ("/prometheus/metrics" if target.engine == "trtllm" else "/metrics")
     sent = ({"Authorization": f"Bearer {target.api_key}"} if target.api_key else {}) | dict(headers or {})
@@ -71,11 +69,10 @@ def engine_probe(
         if status in (401, 403, 404, 405, 501):
             offered = False  # Asking again would only add to the server's load and log.
         series: dict[str, list[float]] = {}
-        for line in _WANTED_LINE.findall(b"\n" + page) if status == 200 else ():
-            with suppress(ValueError, IndexError):
-                sample = next(iter(text_string_to_metric_families(line.decode()))).samples[0]
-                if math.isfinite(sample.value):
-                    series.setdefault(sample.name, []).append(float(sample.value))
+        for name, number in _WANTED_LINE.findall(b"\n" + page) if status == 200 else ():
+            with suppress(ValueError):
+                if math.isfinite(float(number)):
+                    series.setdefault(name.decode(), []).append(float(number))
 
         reading: Reading = {}
         for key, names in _SERIES.items():
