@@ -1,6 +1,9 @@
 import pytest
 
+from txi_backend.config.run import WorkloadConfig
 from txi_backend.errors import InputError
+from txi_backend.measuring.workloads.rows import read_rows
+from txi_backend.measuring.workloads.workload import check_workload
 
 AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 BURST = "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
@@ -70,3 +73,18 @@ def test_a_count_may_be_spelled_as_spreadsheets_do(opened, saved, cell):
 def test_a_value_that_is_ambiguous_or_wrong_is_named_not_guessed(opened, saved, row):
     with pytest.raises(InputError, match=r"data\.txt, line 3: \w+ is '"):
         opened(dataset=saved(f"{AZURE}0,8,8\n{row}\n"))
+
+
+def test_a_trace_row_is_the_same_on_the_short_way_and_the_long_one(saved):
+    rows = [mooncake(0, 300), mooncake(1.5, "1,024", [1, 2]), mooncake(2, 0), {**mooncake(3, 9), "output_length": None}]
+    short = list(read_rows(saved(rows)))
+    assert short == list(read_rows(saved([{"body": row} for row in rows])))
+    assert [row.input_tokens for row in short] == [300, 1024, 0, 9]
+
+
+def test_a_long_trace_is_read_in_full_only_once_before_the_load(opened, saved, monkeypatch):
+    monkeypatch.setattr("txi_backend.measuring.workloads.workload._CHECKED_ROWS", 2)
+    path = saved([mooncake(0, 0), mooncake(1, 0), mooncake(2, 9), mooncake(3, -1)])
+    check_workload(WorkloadConfig(dataset=path))
+    with pytest.raises(InputError, match="line 4"):
+        opened(dataset=path)

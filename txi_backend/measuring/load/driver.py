@@ -115,6 +115,8 @@ class Driver:
         supply = self._supply
         if load.replay:
             supply = Supply(self._prepare(prompt, index > 0) for prompt in self._workload.trace())
+        else:
+            self._workload.take(span.at_most)  # Draws nothing, but does now what tokenizing those prompts may need.
         plans = split(plan, load.workers)
         # Connections opened much earlier would be closed as idle.
         while start_at and not self._stopped and start_at - time.time() > 4:

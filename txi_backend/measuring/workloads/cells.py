@@ -24,8 +24,12 @@ def read_count(name: str, value: object) -> int:
 
 def read_seconds(name: str, value: object, unit_s: float) -> float:
     """From a number of `unit_s`, or from an ISO date and time, which is UTC unless it names a zone."""
+    if type(value) is int and abs(value) < 2**53:
+        return value * unit_s
     if isinstance(value, str) and ":" in value:
-        text = re.sub(r"^(\d{4})/(\d\d)/", r"\1-\2-", value.strip()).upper().replace(" UTC", "Z")
+        text = value.strip().upper().replace(" UTC", "Z")
+        if "/" in text:
+            text = re.sub(r"^(\d{4})/(\d\d)/", r"\1-\2-", text)
         try:
             moment = datetime.fromisoformat(text)
         except ValueError:

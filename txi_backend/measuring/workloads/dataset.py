@@ -42,8 +42,7 @@ class Dataset:
         self._prompts = self._endless()
 
     def take(self, count: int) -> Iterator[Prompt]:
-        if self._found.written:
-            self._writer.prepare(self._serial + count * self._texts_per_request)
+        self._prepare(count * self._texts_per_request)
         return islice(self._prompts, count)
 
     def trace(self) -> Iterator[Prompt]:
@@ -51,8 +50,7 @@ class Dataset:
         if found.untimed_line:
             problem = "replay needs a timestamp on every row, and this one has none that txi can read"
             raise bad_row(self._path, found.untimed_line, f"{problem}; use --rate, or a trace")
-        if found.written:
-            self._writer.prepare(self._serial + found.summary.requests)
+        self._prepare(found.summary.requests)
         # Only a trace that is out of order has to be held in memory.
         rows = self._rows() if found.in_order else sorted(self._rows(), key=lambda sent: sent[0].time_s or 0)
         blocks: dict[int, int] = {}
@@ -69,6 +67,10 @@ class Dataset:
         span = "" if found.untimed_line else f" over {found.end_s - found.start_s:g} s"
         unit = "tokens" if self._tokenizer or found.written else "words"
         return f"Dataset {self._path.name}: {facts.requests:,} rows{span}; {unit}, average / longest: {listed}"
+
+    def _prepare(self, rows: int) -> None:
+        if self._found.written:  # Each block of a row takes a serial number.
+            self._writer.prepare(self._serial + rows * ((self._found.summary.max_isl or 0) // BLOCK_TOKENS + 2))
 
     def _rows(self) -> Iterator[_Sent]:
         lengths, seen = iter(self._found.lengths), 0

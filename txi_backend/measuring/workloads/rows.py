@@ -56,6 +56,10 @@ def read_rows(path: Path) -> Iterator[Row]:
     """Raises `InputError`, with the file and the line, at a row that means nothing."""
     time_s = None
     for line, entry in entries(path, _is_column):
+        if row := _trace_row(line, entry):
+            time_s = row.time_s
+            yield row
+            continue
         try:
             for item in _unwrapped(entry):
                 row = _row(line, item, path.parent, time_s)
@@ -74,6 +78,7 @@ def has_media(messages: list[dict[str, Any]]) -> bool:
     return any(p["type"] != "text" for m in messages if isinstance(m.get("content"), list) for p in m["content"])
 
 
+@lru_cache(maxsize=256)
 def _plain(name: str) -> str:
     return re.sub(r"[\s_\-\ufeff]", "", name).lower()
 
@@ -97,6 +102,37 @@ def _unwrapped(entry: Any) -> list[Any]:
         if len(lists) == 1:
             return lists[0]
     return [entry]
+
+
+@lru_cache(maxsize=256)
+def _trace_keys(names: tuple[str, ...], in_table: bool) -> tuple[str, str, str, str | None, float] | None:
+    """The keys of the two lengths, the time and the blocks, and the time's unit, where a row holds nothing else."""
+    keys = _keys(names)
+    if keys.keys() - {"blocks"} != {"input_tokens", "output_tokens", "time"} or "body" in names:
+        return None
+    blocks = keys["blocks"][0] if "blocks" in keys else None
+    return keys["input_tokens"][0], keys["output_tokens"][0], keys["time"][0], blocks, _unit_s(keys, in_table)
+
+
+def _trace_row(line: int, entry: Any) -> Row | None:
+    """Traces have millions of rows, so a flawless one takes this short way to what `_row` would give."""
+    if not (isinstance(entry, dict) and (keys := _trace_keys(tuple(entry), type(entry) is Cells))):
+        return None
+    given, generated, time, blocks, unit_s = keys
+    try:
+        row = Row(line, input_tokens=read_count(given, entry[given]))
+        row.output_tokens = read_count(generated, entry[generated])
+        row.time_s = read_seconds(time, entry[time], unit_s)
+        row.blocks = _integers(blocks, entry[blocks]) or None if blocks else None
+    except ValueError:
+        return None
+    return row if 0 < (row.input_tokens or 0) <= LONGEST_TOKENS else None
+
+
+def _unit_s(keys: dict[str, list[str]], in_table: bool) -> float:
+    """BurstGPT counts seconds, as tables usually do; Mooncake and AIPerf count milliseconds."""
+    length = _plain(keys.get("input_tokens", [""])[0])
+    return 1 if length == "requesttokens" or (in_table and length != "inputlength") else 0.001
 
 
 def _row(line: int, entry: Any, folder: Path, previous_s: float | None) -> Row:
@@ -145,10 +181,7 @@ def _row(line: int, entry: Any, folder: Path, previous_s: float | None) -> Row:
         row.repaired = "had an empty output length, and got the default"
     try:
         if "time" in found:
-            # BurstGPT counts seconds, as tables usually do; Mooncake and AIPerf count milliseconds.
-            length = _plain(keys.get("input_tokens", [""])[0])
-            in_seconds = length == "requesttokens" or (isinstance(entry, Cells) and length != "inputlength")
-            row.time_s = read_seconds(*found["time"], 1 if in_seconds else 0.001)
+            row.time_s = read_seconds(*found["time"], _unit_s(keys, isinstance(entry, Cells)))
         elif "delay" in found:
             row.time_s = (previous_s or 0) + read_seconds(*found["delay"], 0.001)
     except ValueError:

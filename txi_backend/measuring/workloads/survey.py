@@ -92,7 +92,7 @@ def survey(
             skipped[row.skipped] += 1
             found.outputs.append(-1)
             continue
-        if problem := _unsendable(row, target, found.chat):
+        if not row.input_tokens and (problem := _unsendable(row, target, found.chat)):
             raise bad_row(path, row.line, problem)
         if row.input_tokens and row.input_tokens <= added:
             row.repaired = "had no room for text beside the special tokens, and got one token of it"
@@ -111,11 +111,11 @@ def survey(
         found.written = found.written or bool(row.input_tokens)
         _note_time(found, row)
         count, total, inputs, outputs = count + 1, total + len(read), inputs + sum(read), outputs + output
-        max_input, max_output = max(max_input, longest), max(max_output, output)
-        max_sequence, max_characters = (
-            max(max_sequence, longest + output),
-            max(max_characters, sum(map(len, row.texts))),
-        )
+        if longest > max_input or output > max_output or longest + output > max_sequence:
+            max_input, max_output = max(max_input, longest), max(max_output, output)
+            max_sequence = max(max_sequence, longest + output)
+        if row.texts:
+            max_characters = max(max_characters, sum(map(len, row.texts)))
 
     if not count:
         raise no_rows(path, skipped)
@@ -152,9 +152,13 @@ def _listed(counts: Counter[str]) -> str:
 def _note_time(found: Survey, row: Row) -> None:
     if row.time_s is None:
         found.untimed_line = found.untimed_line or row.line
+        return
+    if row.time_s >= found.end_s:
+        found.end_s = row.time_s
     else:
-        found.in_order = found.in_order and row.time_s >= found.end_s
-        found.start_s, found.end_s = min(found.start_s, row.time_s), max(found.end_s, row.time_s)
+        found.in_order = False
+    if row.time_s < found.start_s:
+        found.start_s = row.time_s
 
 
 def _unsendable(row: Row, target: Target, chat: bool) -> str | None:
@@ -175,17 +179,22 @@ def _counted(
     """Each row with the lengths of its texts and of its recorded answer."""
     size, done = tokenizer.get_vocab_size() if tokenizer else 0, 0
     for rows in _batches(read_rows(path)):
-        for row in rows:
+        worded = [row for row in rows if not row.input_tokens]
+        for row in worded:
             if row.ids and not tokenizer:
                 raise bad_row(path, row.line, "token ids need their tokenizer to become text; give --tokenizer")
             if row.ids and max(row.ids) >= size:
                 problem = f"the token id {max(row.ids)} is outside this tokenizer's {size}"
                 raise bad_row(path, row.line, f"{problem}; give the --tokenizer that made the file")
-        parts = [(texts_of(row, tokenizer), row.answer) for row in rows]
+        parts = [(texts_of(row, tokenizer), row.answer) for row in worded]
         texts = [text for own, answer in parts for text in (*own, *([answer] if answer else []))]
-        counts = iter(_count(tokenizer, texts))
-        for row, (own, answer) in zip(rows, parts, strict=True):
-            lengths = [max(1, row.input_tokens - added)] if row.input_tokens else [next(counts) for _ in own]
+        counts, remaining = iter(_count(tokenizer, texts)), iter(parts)
+        for row in rows:
+            if row.input_tokens:
+                yield row, [max(1, row.input_tokens - added)], 0
+                continue
+            own, answer = next(remaining)
+            lengths = [next(counts) for _ in own]
             if row.messages and has_media(row.messages):
                 lengths = [max(1, lengths[0])]
             yield row, lengths, next(counts) if answer else 0
@@ -208,8 +217,10 @@ def _batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
     size = 0
     for row in rows:
         batch.append(row)
-        size += 500 + sum(map(len, row.texts)) + 5 * len(row.ids or ())
-        size += len(row.answer or "") + (len(str(row.messages)) if row.messages else 0)
+        size += 500
+        if not row.input_tokens:
+            size += sum(map(len, row.texts)) + 5 * len(row.ids or ())
+            size += len(row.answer or "") + (len(str(row.messages)) if row.messages else 0)
         if size > 500_000:
             yield batch
             batch, size = [], 0

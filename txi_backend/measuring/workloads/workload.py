@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 from typing import Protocol
 
 from txi_backend.config.lengths import parse_lengths
@@ -22,6 +23,8 @@ from txi_backend.protocols.prompt import Prompt
 
 __all__ = ["Workload", "batch_size", "check_workload", "longest_request", "open_workload"]
 
+_CHECKED_ROWS = 100_000  # Before a launch. The survey reads them all before the load.
+
 
 class Workload(Protocol):
     """A supply of prompts. One serves a whole run, so that no stage repeats the warm-up or another stage."""
@@ -39,7 +42,7 @@ class Workload(Protocol):
     """How many of the prompts taken so far were repeats."""
 
     def take(self, count: int) -> Iterator[Prompt]:
-        """The next prompts. A dataset goes on where it stopped, and wraps."""
+        """The next prompts, drawn only as they are iterated, and then with no tokenizing. A dataset wraps."""
 
     def trace(self) -> Iterator[Prompt]:
         """Every row once, in order of time, with `due_s`."""
@@ -69,12 +72,12 @@ def open_workload(config: WorkloadConfig, target: Target, tokenizer: str | None,
 
 
 def check_workload(config: WorkloadConfig) -> None:
-    """Refuses what is wrong whatever the server: it reads every row of a dataset, but counts no tokens."""
+    """Refuses what is wrong whatever the server: it reads a dataset's first rows, but counts no tokens."""
     _check_settings(config)
     if config.dataset:
         path = config.dataset.expanduser()
-        reasons = Counter(row.skipped or "" for row in read_rows(path))
-        if not reasons[""]:
+        reasons = Counter(row.skipped or "" for row in islice(read_rows(path), _CHECKED_ROWS))
+        if not reasons[""] and reasons.total() < _CHECKED_ROWS:
             raise no_rows(path, reasons)
 
 

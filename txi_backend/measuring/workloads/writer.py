@@ -87,17 +87,16 @@ class Writer:
 
     def _rest(self, serial: int, number: int, tokens: int) -> str:
         """Three words that spell `number`, which makes the text unique, and then the body."""
-        words, text = self._words, ""
-        for place in range(min(3, tokens)):
-            number, digit = divmod(number, len(words))
-            text += self._gap + words[(digit + place * 101) % len(words)]
-        return text + self._body(serial * 2531 % _POOL, tokens - 3) if tokens > 3 else text
+        words, gap, base = self._words, self._gap, len(self._words)
+        a, b, c = words[number % base], words[(number // base + 101) % base], words[(number // base**2 + 202) % base]
+        if tokens < 3:
+            return "".join(gap + word for word in (a, b)[: max(tokens, 0)])
+        return f"{gap}{a}{gap}{b}{gap}{c}{self._body(serial * 2531 % _POOL, tokens - 3)}"
 
     def _body(self, start: int, tokens: int) -> str:
-        laps, rest = divmod(tokens, _POOL)
         pool, starts = self._pool, self._starts
-        whole = pool[starts[start] : starts[start + _POOL]] * laps if laps else ""
-        return whole + pool[starts[start] : starts[start + rest]]
+        rest = pool[starts[start] : starts[start + tokens % _POOL]]
+        return rest if tokens < _POOL else pool[starts[start] : starts[start + _POOL]] * (tokens // _POOL) + rest
 
 
 def _proven_words(tokenizer: Tokenizer, rng: random.Random) -> tuple[str, list[str]]:
