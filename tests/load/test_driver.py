@@ -219,3 +219,14 @@ def test_https_checks_the_certificate(bench, tmp_path, monkeypatch):
     assert "CERTIFICATE_VERIFY_FAILED" in bench(server={"certificate": pem}).first.message
     monkeypatch.setenv("SSL_CERT_FILE", str(pem))
     assert bench(server={"certificate": pem}, requests=6, concurrency=2).stage.requests.ok == 6
+
+
+def test_the_first_wave_is_spread_out_and_still_reaches_its_concurrency(bench):
+    all_open = threading.Barrier(100, timeout=60)
+
+    def script(call):
+        all_open.wait()
+
+    run = bench(script, concurrency=100, requests=200)
+    assert run.stage.client.peak_in_flight == 100
+    assert run.records[99].sent_s >= 99 * 50e-6

@@ -13,7 +13,7 @@ from txi_backend.protocols.replies import Choice, Completion, Generation, Reply,
 
 _DONE = b"data: [DONE]\n\n"
 _IGNORED_LINES = (b":", b"event:", b"id:", b"retry:")
-_is_plain = re.compile(rb"[ !#-\[\]-~]+").fullmatch  # Stands for itself in a JSON string.
+is_plain = re.compile(rb"[ !#-\[\]-~]+").fullmatch  # Stands for itself in a JSON string.
 _MOST_LESSONS = 8
 _BULK_BYTES = 2048
 
@@ -61,6 +61,10 @@ class Stream:
             raise ReplyError("cut_stream", f"the stream stopped after {self.chunks} chunks, with no sign of an end")
         self.reply.text = self.reply.text or "".join(self.texts or ())
         return self.reply
+
+    def pattern(self) -> tuple[bytes, bytes] | None:
+        """A head and a tail such that, fed next around any plain text, they would only add one to `chunks`."""
+        return None
 
     def _feed_lines(self, piece: bytes) -> None:
         whole, newline, rest = piece.rpartition(b"\n")
@@ -143,13 +147,16 @@ class _OpenAiStream(Stream):
         elif not (self._line or self._data or self.ended):
             head, tail = self._head, self._tail
             if head and piece.startswith(head) and piece.endswith(tail):
-                if _is_plain(piece, len(head), len(piece) - len(tail)):
+                if is_plain(piece, len(head), len(piece) - len(tail)):
                     self.chunks += 1
                     return
             elif self._lessons and self.chunks and not self.reply.finish_reason and self._learn(piece):
                 self.chunks += 1
                 return
         Stream.feed(self, piece)
+
+    def pattern(self) -> tuple[bytes, bytes] | None:
+        return (self._head, self._tail) if self._head and not (self._line or self._data or self.ended) else None
 
     def _without_repeats(self, piece: bytes) -> bytes:
         """Counts a run of plain token events, and gives the rest."""
@@ -165,7 +172,7 @@ class _OpenAiStream(Stream):
         joint = tail + head
         if (
             min(start, len(texts) - 3) < 0
-            or not (all(texts) and _is_plain(b"".join(texts)))
+            or not (all(texts) and is_plain(b"".join(texts)))
             or not piece.startswith(joint.join(texts) + tail, start + len(head))
             or b"[DONE]" in self._line + piece[:start]
         ):

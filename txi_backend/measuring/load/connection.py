@@ -15,12 +15,13 @@ from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 from txi_backend.measuring.load.supply import Prepared
 from txi_backend.protocols.failures import ReplyError, status_error
 from txi_backend.protocols.replies import Reply, decode_reply
-from txi_backend.protocols.streams import Stream, open_stream
+from txi_backend.protocols.streams import Stream, is_plain, open_stream
 from txi_backend.protocols.vectors import Outline
 
 # A reply may be this large: far above any honest one, yet a bound on what an endless one costs.
 _BASE_BYTES, _TOKEN_BYTES, _VECTOR_BYTES = 8_000_000, 4096, 256_000
 _UNSTATED_TOKENS = 32_768
+_MOST_FRAMES = 24
 _HEADERS = {b"content-type", b"content-length", b"transfer-encoding", b"x-compute-tokens", b"x-prompt-tokens"}
 
 
@@ -50,6 +51,8 @@ class Connection(asyncio.Protocol):
         self._parser: Any = None
         self._stream: Stream | None = None
         self._outline: Outline | None = None
+        self._frames: dict[int, tuple[bytes, bytes, int, int]] = {}
+        """By length, the bytes around the text of a read that is one token in one HTTP chunk, and the text's span."""
         self._headers: dict[str, str] = {}
         self._status = self._room = 0
         self._complete = self._answered = self._was_open = False
@@ -95,10 +98,18 @@ class Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         now = monotonic_ns() // 1000
+        size = len(data)
+        self._room = room = self._room - size
+        if frame := self._frames.get(size):
+            head, tail, start, end = frame
+            if data.startswith(head) and data.endswith(tail) and is_plain(data, start, end) and room >= 0:
+                self._stream.chunks += 1  # type: ignore[union-attr]
+                self.gaps.append(now - self.last)
+                self.last = now
+                return
         if not self.busy:
             self.close()
             return
-        self._room = room = self._room - len(data)
         try:
             try:
                 self._parser.feed_data(data)
@@ -108,22 +119,9 @@ class Connection(asyncio.Protocol):
                 self.reusable = False
             if room < 0:
                 raise ReplyError("oversized", "the reply went on far beyond what was asked for")
-            parts, stream = self._parts, self._stream
-            if stream is not None:
-                if parts:
-                    before = stream.chunks
-                    stream.feed(parts[0] if len(parts) == 1 else b"".join(parts))
-                    parts.clear()
-                    if chunks := stream.chunks - before:
-                        if before:
-                            self.gaps.append(now - self.last)
-                        else:
-                            self.first = now
-                        if chunks > 1:
-                            self.gaps += [0] * (chunks - 1)
-                        self.last = now
-                    if stream.ended:
-                        self._finish(now, stream.close())
+            parts = self._parts
+            if self._stream is not None:
+                self._read_events(self._stream, data, now)
             elif self._outline is not None:
                 for part in parts:
                     self._outline.feed(part)
@@ -185,6 +183,29 @@ class Connection(asyncio.Protocol):
             self._complete = True
             self.reusable = self._parser.should_keep_alive()
 
+    def _read_events(self, stream: Stream, data: bytes, now: int) -> None:
+        before, piece = stream.chunks, b"".join(self._parts)
+        self._parts.clear()
+        if piece:
+            stream.feed(piece)
+        if chunks := stream.chunks - before:
+            if before:
+                self.gaps.append(now - self.last)
+            else:
+                self.first = now
+            if chunks > 1:
+                self.gaps += [0] * (chunks - 1)
+            self.last = now
+        if stream.ended:
+            self._finish(now, stream.close())
+        # After exactly one whole chunk the parser is between chunks, and may be spared the next ones like it.
+        elif self.first and (pattern := stream.pattern()) and _is_one_chunk(data, piece):
+            if len(data) not in self._frames and len(self._frames) < _MOST_FRAMES:
+                head, tail = data[: -len(piece) - 2] + pattern[0], pattern[1] + b"\r\n"
+                self._frames[len(data)] = head, tail, len(head), len(data) - len(tail)
+        else:
+            self._frames.clear()
+
     def _send(self) -> None:
         if self.transport.is_closing():  # `connection_lost` is on its way.
             return
@@ -202,6 +223,7 @@ class Connection(asyncio.Protocol):
     def _finish(self, now: int, outcome: Reply | ReplyError) -> None:
         self.awaited = False
         self._stream = self._outline = None
+        self._frames.clear()
         if isinstance(outcome, ReplyError):
             outcome.__traceback__ = outcome.__context__ = None  # Their frames hold the reply's bytes.
         self.owner.finished(self, now, outcome)
@@ -220,3 +242,13 @@ class Connection(asyncio.Protocol):
             return any(fcntl.ioctl(self.transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, b"\0\0\0\0"))
         except OSError:
             return False
+
+
+def _is_one_chunk(data: bytes, body: bytes) -> bool:
+    line = b"%x\r\n" % len(body)
+    return (
+        len(data) == len(line) + len(body) + 2
+        and body.startswith(b"data:")
+        and data.startswith((line, line.upper()))
+        and data.startswith(body, len(line))
+    )

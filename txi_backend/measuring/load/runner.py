@@ -26,6 +26,8 @@ from txi_backend.protocols.replies import Reply
 _TICK_US = 7_300  # Out of step with any round token interval.
 _FLUSH_TICKS, _FLUSH_BYTES = 64, 65_536
 _SENDS_A_TURN = 8  # Replies must be read, and so timed, between the sends of a burst.
+# Streams that start together stay together, and each of their tokens would then queue behind all the others'.
+_RAMP_US = 50
 _SPARE_CONNECTIONS = 8
 _CLOSING_US = 250_000
 _BACKLOG_US = 1_000_000
@@ -54,6 +56,7 @@ class Runner:
         self._closing_us = _CLOSING_US
         self._sent = self._peak = self._reused = self._refusals = self._due = self._tick_at = self._ticks = 0
         self._deadline = ENDLESS
+        self._slots = plan.slots if plan.paced or plan.at_most <= plan.slots else 0
         self._sending, self._stopped, self._resuming = True, False, False
         self._lags = array("q")
 
@@ -148,7 +151,9 @@ class Runner:
             now = now_us()
             due = self._due if self._paced else freed or now
             extra = self._sent >= plan.at_least
-            full = len(self._open) + len(self._closing) >= plan.slots
+            if self._slots < plan.slots:
+                self._ramp(now)
+            full = len(self._open) + len(self._closing) >= self._slots
             if self._sent >= plan.at_most or (extra and due >= self._deadline):
                 self._sending = False
             elif extra and self._paced and now >= self._deadline + (0 if full else _BACKLOG_US):
@@ -179,6 +184,10 @@ class Runner:
                         pool.open()
         if not (self._sending or self._open or self._over.done()):
             self._over.set_result(None)
+
+    def _ramp(self, now: int) -> None:
+        self._slots = min(max(now - self.started, 0) // _RAMP_US + 1, self._plan.slots)
+        self._pacer.set(self.started + self._slots * _RAMP_US)
 
     def _next_id(self) -> int:
         self._sent += 1
