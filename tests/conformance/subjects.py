@@ -102,6 +102,7 @@ def subjects(*, first_job=False):
         Subject(engine, job)
         for engine in ([NAMED] if NAMED else ["builtin", "llamacpp"])
         for job in list(ENGINES[engine].jobs)[: 1 if first_job else None]
+        if NAMED or job != "classify"  # It is slow to load, and takes the reranker's path through the built-in server.
     ]
 
 
