@@ -55,7 +55,7 @@ class Connection(asyncio.Protocol):
         """By length, the bytes around the text of a read that is one token in one HTTP chunk, and the text's span."""
         self._headers: dict[str, str] = {}
         self._status = self._room = 0
-        self._complete = self._answered = self._was_open = False
+        self._complete = self._answered = self._was_open = self._between = False
 
     def begin(self, item: Prepared, id: int, due: int, now: int) -> None:
         """Send the request, now or as soon as the connection opens."""
@@ -100,7 +100,7 @@ class Connection(asyncio.Protocol):
         now = monotonic_ns() // 1000
         size = len(data)
         self._room = room = self._room - size
-        if frame := self._frames.get(size):
+        if self._between and (frame := self._frames.get(size)):
             head, tail, start, end = frame
             if data.startswith(head) and data.endswith(tail) and is_plain(data, start, end) and room >= 0:
                 self._stream.chunks += 1  # type: ignore[union-attr]
@@ -198,13 +198,15 @@ class Connection(asyncio.Protocol):
             self.last = now
         if stream.ended:
             self._finish(now, stream.close())
-        # After exactly one whole chunk the parser is between chunks, and may be spared the next ones like it.
-        elif self.first and (pattern := stream.pattern()) and _is_one_chunk(data, piece):
-            if len(data) not in self._frames and len(self._frames) < _MOST_FRAMES:
-                head, tail = data[: -len(piece) - 2] + pattern[0], pattern[1] + b"\r\n"
+            return
+        # Where an event and its chunk have just ended together, the parser may be spared the chunks that follow.
+        pattern = self.first and piece[-2:] == b"\n\n" and data[-4:] == b"\n\n\r\n" and stream.pattern()
+        self._between = bool(pattern)
+        if pattern and len(self._frames) < _MOST_FRAMES and piece.count(10) == 2:
+            line = data[: -len(piece) - 2]
+            if line.lower() == b"%x\r\n" % len(piece):
+                head, tail = line + pattern[0], pattern[1] + b"\r\n"
                 self._frames[len(data)] = head, tail, len(head), len(data) - len(tail)
-        else:
-            self._frames.clear()
 
     def _send(self) -> None:
         if self.transport.is_closing():  # `connection_lost` is on its way.
@@ -242,13 +244,3 @@ class Connection(asyncio.Protocol):
             return any(fcntl.ioctl(self.transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, b"\0\0\0\0"))
         except OSError:
             return False
-
-
-def _is_one_chunk(data: bytes, body: bytes) -> bool:
-    line = b"%x\r\n" % len(body)
-    return (
-        len(data) == len(line) + len(body) + 2
-        and body.startswith(b"data:")
-        and data.startswith((line, line.upper()))
-        and data.startswith(body, len(line))
-    )
