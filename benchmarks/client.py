@@ -126,6 +126,8 @@ def paced(bench, streams):
             )
         figures[f"{name} % of ideal"] = 100 * seen["requests/s"] * PACED_REQUEST_S / streams
         figures[f"{name} streams held"] = seen["truth"]["peak_streams"]
+        if stage := seen.get("stage"):
+            figures |= {"txi % of a core": 100 * stage["client"]["cpu_share"], "txi valid": int(stage["valid"])}
     return figures
 
 
@@ -142,6 +144,11 @@ def streams_1024(bench):
 def embeddings(bench):
     """Embeddings of 32 x 768 at concurrency 16. Target: a ratio of 1.25."""
     return rates(bench.both("--dim 768", bench.count(5000), 16, embed=True), "requests/s")
+
+
+def embeddings_long(bench):
+    """The same, for so long that two thirds of the requests are built while the clock runs."""
+    return {"txi requests/s": bench.txi("--dim 768", bench.count(24_000), 16, embed=True)["requests/s"]}
 
 
 def poisson(bench):
@@ -162,7 +169,9 @@ def scaling(bench):
     return {f"{count:,} requests, {unit}": seen[unit] for count, seen in runs.items() for unit in ("wall s", "peak MB")}
 
 
-SCENARIOS = {f.__name__: f for f in (unpaced, streams_256, streams_1024, embeddings, poisson, startup, scaling)}
+SCENARIOS = {
+    f.__name__: f for f in (unpaced, streams_256, streams_1024, embeddings, embeddings_long, poisson, startup, scaling)
+}
 
 
 def main():

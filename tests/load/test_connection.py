@@ -1,13 +1,19 @@
 """A whole HTTP response, cut into reads in any way, on the path that skips the parser and off it."""
 
+import socket
+import sys
+import time
+from contextlib import closing
 from itertools import accumulate, pairwise
 from unittest.mock import Mock
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.load.bench import HEAD, STOP, TAIL, text, usage
 from txi_backend.measuring.load.connection import Connection
+from txi_backend.measuring.load.lookout import Lookout
 from txi_backend.measuring.load.supply import Prepared
 from txi_backend.protocols.failures import ReplyError
 
@@ -18,11 +24,16 @@ WHOLE = b"".join(WRITES)
 ENDS = list(accumulate(map(len, WRITES)))
 
 
-def outcome(reads):
-    owner = Mock()
+def begun(owner, sock=None):
     connection = Connection(owner)
-    connection.connection_made(Mock(is_closing=lambda: False))
+    connection.connection_made(Mock(is_closing=lambda: False, get_extra_info={"socket": sock or Mock(fileno=int)}.get))
     connection.begin(Prepared(b"", "chat", True, 1, 4, 18, None, False, None), 0, 0, 0)
+    return connection
+
+
+def outcome(reads):
+    owner = Mock(lookout=Lookout(1))
+    connection = begun(owner)
     for data in reads:
         if connection.closed:
             break
@@ -52,3 +63,18 @@ def test_a_corrupt_byte_anywhere_has_one_outcome_however_the_reads_fall():
 
 def test_endless_tokens_that_all_look_alike_are_still_bounded():
     assert outcome([HEAD, *[text(" " + "a" * 1000)] * 10_000]) == "oversized"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it takes epoll")
+def test_a_first_token_is_read_ahead_of_its_turn_and_later_ones_are_not():
+    (near, far), (other, other_far) = socket.socketpair(), socket.socketpair()
+    with near, far, other, other_far, closing(Lookout(1024)) as lookout:
+        owner = Mock(lookout=lookout)
+        waiting, streaming = begun(owner, near), begun(owner, other)
+        far.sendall(HEAD + text())
+        streaming.data_received(HEAD + text())
+        assert waiting.first >= streaming.first > 0
+        far.sendall(text())
+        time.sleep(0.002)
+        streaming.data_received(text())
+        assert (waiting.gaps, near.recv(1000)) == ([], text())

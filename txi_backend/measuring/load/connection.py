@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
+from txi_backend.measuring.load.lookout import Lookout
 from txi_backend.measuring.load.supply import Prepared
 from txi_backend.protocols.failures import ReplyError, status_error
 from txi_backend.protocols.replies import Reply, decode_reply
@@ -26,6 +27,8 @@ _HEADERS = {b"content-type", b"content-length", b"transfer-encoding", b"x-comput
 
 
 class Owner(Protocol):
+    lookout: Lookout
+
     def finished(self, connection: "Connection", now: int, outcome: Reply | ReplyError) -> None: ...
     def released(self, connection: "Connection", now: int) -> None: ...
     def lost(self, connection: "Connection", unsent: bool) -> None: ...
@@ -38,6 +41,7 @@ class Connection(asyncio.Protocol):
 
     def __init__(self, owner: Owner) -> None:
         self.owner = owner
+        self._lookout, self._fd = owner.lookout, -1
         self.transport: Any = None
         self.busy = False
         """Holds one of the stage's slots."""
@@ -82,6 +86,8 @@ class Connection(asyncio.Protocol):
 
     def close(self) -> None:
         self.closed, self.reusable = True, False
+        self._lookout.forget(self._fd)
+        self._fd = -1
         self._parser = None  # It refers back to this object, and the collector rarely runs.
         if self.transport is not None:
             self.transport.abort()
@@ -92,6 +98,8 @@ class Connection(asyncio.Protocol):
             transport.abort()
             return
         transport.set_write_buffer_limits(0)  # Or uvloop would hold each write back until the loop's turn ends.
+        if not transport.get_extra_info("ssl_object"):
+            self._fd = transport.get_extra_info("socket").fileno()
         self._parser = HttpResponseParser(self)  # type: ignore[arg-type,unused-ignore]
         if self.awaited:
             self._send()
@@ -106,6 +114,8 @@ class Connection(asyncio.Protocol):
                 self._stream.chunks += 1  # type: ignore[union-attr]
                 self.gaps.append(now - self.last)
                 self.last = now
+                if now >= self._lookout.at:
+                    self._lookout.look()
                 return
         if not self.busy:
             self.close()
@@ -136,6 +146,8 @@ class Connection(asyncio.Protocol):
                 self._release(now)
             else:
                 self.fail(error)
+        if now >= self._lookout.at:
+            self._lookout.look()
 
     def eof_received(self) -> None:
         if self.awaited and self._was_open and not self._answered and self._unacknowledged():
@@ -193,6 +205,7 @@ class Connection(asyncio.Protocol):
                 self.gaps.append(now - self.last)
             else:
                 self.first = now
+                self._lookout.forget(self._fd)
             if chunks > 1:
                 self.gaps += [0] * (chunks - 1)
             self.last = now
@@ -211,6 +224,8 @@ class Connection(asyncio.Protocol):
     def _send(self) -> None:
         if self.transport.is_closing():  # `connection_lost` is on its way.
             return
+        if self.item.stream and self._fd >= 0:
+            self._lookout.watch(self._fd, self.data_received)
         self.sent = monotonic_ns() // 1000
         self.transport.write(self.item.wire)
 
@@ -226,6 +241,7 @@ class Connection(asyncio.Protocol):
         self.awaited = False
         self._stream = self._outline = None
         self._frames.clear()
+        self._lookout.forget(self._fd)
         if isinstance(outcome, ReplyError):
             outcome.__traceback__ = outcome.__context__ = None  # Their frames hold the reply's bytes.
         self.owner.finished(self, now, outcome)

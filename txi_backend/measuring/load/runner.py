@@ -17,6 +17,7 @@ from msgspec import Struct
 from txi_backend.measuring.load.alarm import Alarm, now_us
 from txi_backend.measuring.load.connection import Connection
 from txi_backend.measuring.load.ledger import Ledger
+from txi_backend.measuring.load.lookout import Lookout
 from txi_backend.measuring.load.plan import ENDLESS, Plan, arrivals
 from txi_backend.measuring.load.pool import Pool
 from txi_backend.measuring.load.supply import AHEAD_BYTES, Supply
@@ -85,6 +86,7 @@ class Runner:
 
     async def _run(self, start: Callable[[], float | None]) -> Outcome:
         plan = self._plan
+        self.lookout = Lookout(plan.slots)
         self._ticker, self._pacer = Alarm(self._loop, self._tick), Alarm(self._loop, self._resume)
         try:
             await self._pool.open_ahead(plan.connections, plan.timeout_s, lambda: self._stopped)
@@ -110,6 +112,7 @@ class Runner:
             self._ticker.close()
             self._pacer.close()
             await self._pool.close()
+            self.lookout.close()
             gc.unfreeze()
             self._ledger.flush()
         return Outcome(min(share, 1.0), self._lags.tolist(), self._peak, self._reused, self._ledger.last_error)
