@@ -175,7 +175,9 @@ def test_nobody_listening_ends_a_long_stage(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells whether sent bytes were acknowledged")
-def test_a_request_that_never_reached_a_closed_connection_is_not_the_servers_failure(bench):
+def test_a_request_that_never_reached_a_closed_connection_is_not_the_servers_failure(bench, monkeypatch):
+    monkeypatch.setattr("txi_backend.measuring.load.runner.AHEAD_BYTES", 1)  # Only the first request is built ahead.
+
     class Slow(Words):
         def take(self, count):
             time.sleep(0.25)  # The server closes meanwhile, and the blocked client cannot notice.

@@ -164,6 +164,13 @@ def test_endless_data_is_a_counted_failure(bench, start, more):
     assert bench(lambda call: chain([start], repeat(more, 2000))).stage.errors == {"oversized": 1}
 
 
+@pytest.mark.parametrize(("status", "size"), [(200, 3_000_000), (500, 600_000)])
+def test_a_reply_has_room_in_proportion_to_its_request(bench, status, size):
+    steps = [response({"choices": [{"text": "a" * size}]}, status)]
+    small, large = (bench(steps, words=Words("completions", length=n)).first.error for n in (4, 100_000))
+    assert (small, large) == ("oversized", None if status == 200 else "server_error")
+
+
 @pytest.mark.parametrize(
     ("steps", "cause"),
     [

@@ -19,8 +19,9 @@ from txi_backend.protocols.replies import Reply, decode_reply
 from txi_backend.protocols.streams import Stream, is_plain, open_stream
 from txi_backend.protocols.vectors import Outline
 
-# A reply may be this large: far above any honest one, yet a bound on what an endless one costs.
-_BASE_BYTES, _TOKEN_BYTES, _VECTOR_BYTES = 8_000_000, 4096, 256_000
+# A reply may be this large: far above any honest one, yet a bound on what a thousand endless ones cost.
+_REFUSAL_BYTES, _BASE_BYTES, _TOKEN_BYTES, _VECTOR_BYTES = 500_000, 1_500_000, 4096, 1_200_000
+_ECHO_TIMES = 32  # A reply may repeat its request, even token by token with probabilities.
 _UNSTATED_TOKENS = 32_768
 _MOST_FRAMES = 24
 _HEADERS = {b"content-type", b"content-length", b"transfer-encoding", b"x-compute-tokens", b"x-prompt-tokens"}
@@ -68,10 +69,7 @@ class Connection(asyncio.Protocol):
         self.sent = self.first = self.last = self._status = 0
         self._complete = self._answered = self.reusable = False
         self.gaps = []
-        if item.shape == "embed":
-            self._room = _BASE_BYTES + _VECTOR_BYTES * item.inputs
-        else:
-            self._room = _BASE_BYTES + _TOKEN_BYTES * (item.output_tokens or _UNSTATED_TOKENS)
+        self._room = _REFUSAL_BYTES + len(item.wire)
         self._was_open = self.transport is not None
         if self._was_open:
             self._send()
@@ -127,7 +125,7 @@ class Connection(asyncio.Protocol):
                 if not self._complete:
                     raise ReplyError("malformed", f"the reply is not HTTP ({error})") from None
                 self.reusable = False
-            if room < 0:
+            if self._room < 0:
                 raise ReplyError("oversized", "the reply went on far beyond what was asked for")
             parts = self._parts
             if self._stream is not None:
@@ -185,6 +183,11 @@ class Connection(asyncio.Protocol):
         item = self.item
         if self._status != 200:
             return
+        self._room += _BASE_BYTES + _ECHO_TIMES * len(item.wire)
+        if item.shape == "embed":
+            self._room += _VECTOR_BYTES * item.inputs
+        else:
+            self._room += _TOKEN_BYTES * (item.output_tokens or _UNSTATED_TOKENS)
         if item.stream and not self._headers.get("content-type", "").startswith("application/json"):
             self._stream = open_stream(item.shape, keep_text=item.prompt is not None)
         elif item.shape == "embed" and item.prompt is None:
