@@ -90,15 +90,26 @@ def test_a_steady_server_is_not_blamed_for_one_percent(tmp_path, repeats):
     assert [compare(runs[0], run).verdict for run in runs] == ["inconclusive", "inconclusive", "worse"]
 
 
+def test_one_stall_is_no_evidence_of_a_worse_tail(tmp_path):
+    def p99(name, stalled):
+        factors = slowness(np.random.default_rng(1), 500, correlation=0, spread=0.01)
+        factors[stalled] += np.linspace(0.5, 0.6, len(stalled))
+        return by_metric(compare(a, write_run(tmp_path / name, [(4, factors)])))["latency_ms.p99"].verdict
+
+    a = write_run(tmp_path / "a", [(4, slowness(np.random.default_rng(0), 500, correlation=0, spread=0.01))])
+    assert [p99("once", range(200, 212)), p99("often", range(0, 500, 20))] == ["inconclusive", "worse"]
+
+
 def test_the_server_is_not_blamed_for_the_lag_of_the_client(tmp_path):
-    def verdict(lag_ms):
-        report = load_report(b := write_run(tmp_path / str(lag_ms), [(1, [1.06] * 50)]))
-        report.stages[0].client.loop_lag_ms = Stats(*[lag_ms] * 6)
+    def verdict(lag_ms, median_ms):
+        report = load_report(b := write_run(tmp_path / f"{lag_ms}-{median_ms}", [(1, [1.06] * 50)]))
+        report.stages[0].client.loop_lag_ms = Stats(lag_ms, median_ms, *[lag_ms] * 4)
         save_report(b, report)
         return compare(a, b).verdict
 
     a = write_run(tmp_path / "a", [(1, [1] * 50)])
-    assert [verdict(0.1), verdict(10)] == ["worse", "inconclusive"]
+    assert [verdict(0.1, 0.1), verdict(10, 10)] == ["worse", "inconclusive"]
+    assert verdict(10, 0.1) == "worse"  # Rare long lags cannot have moved a median.
 
 
 def test_the_gate_says_what_it_could_not_rule_out(tmp_path):

@@ -20,6 +20,7 @@ DRIFT = 0.02
 _SECTIONS = (12, 30)
 _MEMORIES_A_SECTION = 4
 _TAIL_REQUESTS = 5
+_TAIL_SECTIONS = 3
 
 
 @dataclass(frozen=True)
@@ -73,8 +74,12 @@ def of_series(values: Values, percentile: float | None = None) -> Estimate:
         return Estimate(value)
     count, widening = _sections(values)
     averaged = values / value if percentile is None else values > value
-    doubt = _variance_of_mean([float(part.mean()) for part in np.array_split(averaged, count)], widening)
+    parts = [float(part.mean()) for part in np.array_split(averaged, count)]
+    doubt = _variance_of_mean(parts, widening)
     if percentile is not None:
+        # One stall delays every open request. A tail that is one or two such events says nothing of the next run's.
+        if 0 < np.count_nonzero(parts) < _TAIL_SECTIONS:
+            return Estimate(value)
         # Woodruff's method: the doubt about the share of requests above the value, carried over to the value.
         share = percentile / 100
         reach = 2 * sqrt(max(doubt, share * (1 - share) / len(values)))

@@ -98,8 +98,9 @@ def _with_lag(figures: dict[str, Estimate], stage: Stage) -> dict[str, Estimate]
     spans = {"throughput": whole, "tpot_ms": whole - (stage.ttft_ms.mean if stage.ttft_ms else 0)}
 
     def share(name: str) -> float:
-        span = spans.get(name.partition(".")[0], figures[name].value)
-        return min(1, (lag.p99 if name.endswith("p99") else lag.mean) / span) if name != SUCCESS and span > 0 else 0
+        group, _, statistic = name.partition(".")
+        span, late_ms = spans.get(group, figures[name].value), float(getattr(lag, statistic, lag.mean))
+        return min(1, late_ms / span) if name != SUCCESS and span > 0 else 0
 
     return {name: replace(estimate, lag=share(name)) for name, estimate in figures.items()}
 
