@@ -72,7 +72,8 @@ def test_a_killed_matrix_resumes_without_repeating_finished_stages(in_process):
     assert (changed.returncode, "another config" in changed.stderr, reports(folder)) == (2, True, after)
 
 
-def test_from_python_a_matrix_stays_in_memory(tmp_path, monkeypatch):
+def test_from_python_a_matrix_stays_in_memory(tmp_path, monkeypatch, caplog):
+    caplog.set_level("INFO", "txi_backend")
     monkeypatch.chdir(tmp_path)
     with Scripted() as server:
         config = {"server": {"url": server.url}, "load": {"requests": 2, "concurrency": 1, "repeats": 2}}
@@ -82,10 +83,11 @@ def test_from_python_a_matrix_stays_in_memory(tmp_path, monkeypatch):
         [(0, 10), (1, 10)],
     ]
     assert list(tmp_path.iterdir()) == []
+    assert "2 variants on 1 server" in caplog.messages
 
 
 def test_a_search_reports_the_capacity_although_it_overloads_the_server():
-    with Scripted(max_concurrent_requests=6, ttft_ms=150) as server:
+    with Scripted(max_concurrent_requests=6, ttft_ms=500) as server:
         report = benchmark(server.url, search=True, slo="error_rate<1%", duration=0.1, output_tokens=1, warmup=0)
     assert (report.capacity.concurrency, report.passed) == (6, True)
     assert not all(stage.valid for stage in report.stages)

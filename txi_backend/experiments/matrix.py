@@ -86,7 +86,8 @@ def execute(
                 finished(trial)
         return trials
 
-    reporter.say(f"{len(variants)} variants on {len(steps)} servers" + (f", into {root}" if kept else ""))
+    counts = [f"{n} {noun}{'s' * (n != 1)}" for n, noun in ((len(variants), "variant"), (len(steps), "server"))]
+    reporter.say(" on ".join(counts) + (f", into {root}" if kept else ""))
     for step in steps:
         if step.error:
             reporter.say(f"Cannot run {step.variants[0].label}: {step.error}")
