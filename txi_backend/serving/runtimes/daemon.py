@@ -36,11 +36,16 @@ class Engine(docker.DockerClient):
             from txi_backend.serving.runtimes.remote import ssh
 
             self.ssh = ssh.Ssh(self.address)
-            base_url, options = None, {"version": "1.41"}  # With a version, the SDK asks the daemon nothing yet.
+            base_url, options = None, {}
+        if self.remote:
+            options["version"] = "1.41"  # With a version, the SDK asks the daemon nothing yet.
         try:
             super().__init__(base_url, timeout=CONNECT_TIMEOUT_S, **options)
             if self.ssh:
                 self.api.mount("http+docker://", self.ssh.adapter())
+            if isinstance(self.api.verify, str):
+                self.api.trust_env = False  # REQUESTS_CA_BUNDLE would replace the daemon's own CA.
+            if self.remote:
                 vars(self.api)["_version"] = self.api.version(api_version=False)["ApiVersion"]
         except (DockerException, OSError, ValueError) as error:
             if not self.remote:

@@ -124,7 +124,7 @@ def server_job(launch: Launch, labels: Mapping[str, str]) -> Object:
 
 
 def load_job(settings: KubernetesConfig, name: str, labels: Mapping[str, str], pods: int, workers: int) -> Object:
-    container = _client(settings, LOAD, ["load"], f"{500 * workers}m", "256Mi")
+    container = _client(settings, LOAD, ["load"], f"{250 * workers}m", "256Mi")
     job = _job(name, labels, LOAD, _pod(settings, [container]), pods)
     job["spec"]["ttlSecondsAfterFinished"] = 60  # Its anchor may be an endpoint that lives for days.
     return job
