@@ -87,7 +87,9 @@ def test_from_python_a_matrix_stays_in_memory(tmp_path, monkeypatch, caplog):
 
 
 def test_a_search_reports_the_capacity_although_it_overloads_the_server():
-    with Scripted(max_concurrent_requests=6, ttft_ms=500) as server:
-        report = benchmark(server.url, search=True, slo="error_rate<1%", duration=0.1, output_tokens=1, warmup=0)
+    with Scripted(max_concurrent_requests=6, ttft_ms=300) as server:
+        # The scripted server writes a stream's head before it counts the request, and so can admit one too many.
+        load = {"no_stream": True, "duration": 0.1, "output_tokens": 1, "warmup": 0}
+        report = benchmark(server.url, search=True, slo="error_rate<1%", **load)
     assert (report.capacity.concurrency, report.passed) == (6, True)
     assert not all(stage.valid for stage in report.stages)
