@@ -39,7 +39,7 @@ class ClusterStand(Stand):
         return [f"{each['kind']}/{each['metadata']['name']}" for each in self.get("jobs,pods,services,secrets")]
 
     def emptied(self):
-        return wait_for(lambda: not self.servers(), timeout=90)
+        return wait_for(lambda: not self.servers() or time.sleep(0.5), timeout=90)  # Each look starts a kubectl.
 
     def give_node(self, resource, count):
         [node] = self.get("nodes")

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import sysconfig
 import time
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 
 from tests.support import txi, wait_for
 from tests.support.afar import TOKEN, gated_hub, generate, succeeded, weights_here
+from txi_backend.serving.images import image_tag
 
 pytestmark = pytest.mark.kubernetes
 
@@ -40,7 +42,7 @@ def test_an_endpoint_is_used_and_removed_from_shells_that_name_no_cluster(cluste
     forward.communicate(timeout=60)
     cluster.emptied()
     wait_for(lambda: not cluster.processes())
-    assert not [path for path in Path("state").glob("[ckf]*/*")]
+    assert not [file for folder in ("clusters", "keys", "forwards") for file in Path("state", folder).glob("*")]
 
 
 def test_the_cluster_enforces_the_ttl_after_every_process_of_txi_is_killed(cluster):
@@ -95,6 +97,28 @@ def test_a_model_that_the_pod_cannot_download_is_uploaded(cluster, tmp_path, mon
     assert "goes through this machine" in done.stderr and TOKEN not in done.stderr
     [weights] = (tmp_path / "node").glob("hub/models--acme--tiny/snapshots/*/model.safetensors")
     assert weights.read_bytes() == (tmp_path / "hub/acme/tiny/model.safetensors").read_bytes()
+
+
+def test_txi_in_a_pod_uses_that_pods_service_account(cluster):
+    paths = {"site": sysconfig.get_path("purelib"), "tiny": str(cluster.model)}  # The image lacks the official client.
+    container = {
+        "name": "txi",
+        "image": image_tag("client"),
+        "args": ["check", *cluster.args(model="/tiny")],
+        "env": [{"name": "PYTHONPATH", "value": "/site"}],
+        "volumeMounts": [{"name": name, "mountPath": f"/{name}", "readOnly": True} for name in paths],
+    }
+    volumes = [{"name": name, "hostPath": {"path": path}} for name, path in paths.items()]
+    spec = {"serviceAccountName": "txi", "restartPolicy": "Never", "containers": [container], "volumes": volumes}
+    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "user"}, "spec": spec}
+    cluster.kubectl("create", "-f", "-", text=json.dumps(pod))
+
+    def phase():
+        return cluster.kubectl("get", "pod", "user", "-o", "jsonpath={.status.phase}")
+
+    wait_for(lambda: time.sleep(1) or phase() in ("Succeeded", "Failed"), timeout=200)
+    log = cluster.kubectl("logs", "user")
+    assert phase() == "Succeeded" and f"namespace {cluster.user}." in log, log
 
 
 def test_the_printed_manifests_run_as_they_are(cluster, tmp_path, monkeypatch):

@@ -106,6 +106,14 @@ def test_the_ttl_holds_when_this_machine_is_gone(remote):
     assert "its time is up" in txi("logs", "tiny").stdout
 
 
+def test_the_idle_timeout_is_watched_through_the_tunnel(remote):
+    url = succeeded(txi("up", *remote.args(), "--idle-timeout", "4s")).stdout.strip()
+    last = time.monotonic()
+    assert generate(url)
+    wait_for(lambda: not leftovers(remote))
+    assert time.monotonic() - last >= 4
+
+
 def test_a_commands_server_lives_while_it_is_renewed_and_stops_when_this_machine_sleeps(remote, monkeypatch):
     monkeypatch.setenv("TXI_GRACE_SECONDS", "6")
     command = remote.spawn("run", *remote.args(), "--", "sh", "-c", "sleep 9; echo $TXI_URL; exec sleep 600")

@@ -38,6 +38,11 @@ def image_tag(kind: ImageKind) -> str:
     return f"{'txi-builtin' if kind == 'server' else 'txi-client'}:{__version__}"
 
 
+def is_ours(image: str) -> bool:
+    """Under these bare names they are published nowhere, so a pull could only find a stranger's."""
+    return re.split("[:@]", image)[0] in ("txi-builtin", "txi-client")
+
+
 def build_image(
     client: docker.DockerClient,
     kind: ImageKind,

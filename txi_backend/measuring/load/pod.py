@@ -15,7 +15,7 @@ from txi_backend.config.run import LoadConfig, WorkloadConfig
 from txi_backend.config.values import Reporter
 from txi_backend.errors import TxiError
 from txi_backend.measuring.load.driver import Driver
-from txi_backend.measuring.load.plan import Plan
+from txi_backend.measuring.load.plan import ENDLESS, Plan
 from txi_backend.measuring.load.pods import SILENCE_S, News, Order, Setup
 from txi_backend.measuring.load.pool import connection_limit
 from txi_backend.measuring.load.runner import Outcome, Runner
@@ -58,6 +58,8 @@ class _Share(Driver):
         if mine[0].replay:
             rows = (row for k, row in enumerate(self._workload.trace()) if self._turns[k % len(plans)])
             supply = Supply(self._prepare(row, mine[0].stage > 0) for row in rows)
+        else:  # As the driver does: this draws nothing, but tokenizes ahead of the clock.
+            self._workload.take(min(sum(plan.at_most for plan in (mine if self._apart else plans)), ENDLESS))
         return Workers(mine, supply) if len(mine) > 1 else Runner(mine[0], supply)
 
 
@@ -82,6 +84,8 @@ class _Pod:
 
         self._in_background(prepare)
         while True:
+            # Between stages no load flows, and txi may be busy for long with another pod's files.
+            self._line.socket.settimeout(SILENCE_S if self._runner else _CALL_WAIT_S)
             self._obey(self._line.receive(Order))
             news = replace(self._news, time=time.time())
             if runner := self._runner:
@@ -137,6 +141,6 @@ def serve() -> None:
     sys.setswitchinterval(0.0002)  # Answering txi must not hold the load's thread up.
     with tempfile.TemporaryDirectory() as folder:
         try:
-            _Pod(frames.answer(_CALL_WAIT_S, SILENCE_S), Path(folder)).serve()
+            _Pod(frames.answer(_CALL_WAIT_S, _CALL_WAIT_S), Path(folder)).serve()
         except OSError as error:
             print(f"Ending: {error}", flush=True)

@@ -11,7 +11,7 @@ from docker.utils import parse_repository_tag
 import docker
 from txi_backend.config.values import Reporter
 from txi_backend.errors import LaunchError
-from txi_backend.serving.images import image_tag
+from txi_backend.serving.images import is_ours
 from txi_backend.serving.runtimes.docker_errors import explained
 
 SILENCE_S = 600.0
@@ -24,7 +24,7 @@ def ensure_image(client: docker.DockerClient, image: str, reporter: Reporter) ->
         try:
             client.images.get(image)
         except ImageNotFound:
-            if image == image_tag("server"):  # It is published nowhere: a pull could only find a stranger's.
+            if is_ours(image):
                 raise LaunchError(f"the image {image} is not built yet. Build it with: txi image build") from None
             reporter.say(f"Pulling {image}")
             _pull(client, image, reporter)

@@ -14,7 +14,7 @@ import msgspec
 
 from txi_backend.config.server import KubernetesConfig
 from txi_backend.serving.afar import cargo
-from txi_backend.serving.images import image_tag
+from txi_backend.serving.images import image_tag, is_ours
 from txi_backend.serving.launch import Launch, Mount
 from txi_backend.serving.lease import Lease
 
@@ -163,9 +163,7 @@ def _client(settings: KubernetesConfig, name: str, args: list[str], cpu: str, me
 
 
 def _image(image: str) -> Object:
-    """txi's own are published nowhere, so a pull could only find a stranger's."""
-    ours = re.split("[:@]", image)[0] in ("txi-client", "txi-builtin")
-    return {"image": image} | ({"imagePullPolicy": "Never"} if ours else {})
+    return {"image": image} | ({"imagePullPolicy": "Never"} if is_ours(image) else {})
 
 
 def _from_secret(name: str, token: str, *, key: str | None = None, optional: bool = False) -> Object:
