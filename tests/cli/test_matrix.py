@@ -93,3 +93,13 @@ def test_a_search_reports_the_capacity_although_it_overloads_the_server():
         report = benchmark(server.url, search=True, slo="error_rate<1%", **load)
     assert (report.capacity.concurrency, report.passed) == (6, True)
     assert not all(stage.valid for stage in report.stages)
+
+
+def test_a_run_that_is_still_going_cannot_be_resumed(in_process):
+    args = ["bench", *in_process.args(), "--duration", "10m", "--out", "run"]
+    command = in_process.spawn(*args)
+    wait_for(in_process.servers)
+    second = txi(*args, "--resume")
+    assert (second.returncode, "still writing" in second.stderr) == (2, True)
+    command.terminate()
+    command.communicate(timeout=30)

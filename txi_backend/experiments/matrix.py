@@ -3,7 +3,8 @@
 import os
 import queue
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from txi_backend.config.server import ServerConfig
 from txi_backend.config.values import Reporter
 from txi_backend.errors import InputError
 from txi_backend.experiments.planning import Step, plan_steps
-from txi_backend.experiments.resume import latest_folder, take_up
+from txi_backend.experiments.resume import exclusive, latest_folder, take_up
 from txi_backend.experiments.variants import Variant, expand
 from txi_backend.measuring.reports import folder as files
 from txi_backend.measuring.reports.html import write_page
@@ -74,31 +75,39 @@ def execute(
         raise steps[0].error
     if not resume:
         root = files.create_folder(out, "matrix" if matrix else model_of(servers[0]), settings or {})
-    trials = _trials(variants, root, kept=kept, resume=resume)
+    with exclusive(root):
+        trials = _trials(variants, root, kept=kept, resume=resume)
+        if matrix:
+            _run_matrix(steps, trials, root if kept else None, reporter, parallel, finished)
+        else:
+            _run_single(trials[0], reporter, finished)
+    return trials
 
-    if not matrix:
-        trial = trials[0]
-        try:
-            if not trial.report.complete:
-                run_trials([trial], reporter)
-        finally:
-            if not discard_if_empty(trial):
-                finished(trial)
-        return trials
 
-    counts = [f"{n} {noun}{'s' * (n != 1)}" for n, noun in ((len(variants), "variant"), (len(steps), "server"))]
-    reporter.say(" on ".join(counts) + (f", into {root}" if kept else ""))
+def _run_single(trial: Trial, reporter: Reporter, finished: Finished) -> None:
+    try:
+        if not trial.report.complete:
+            run_trials([trial], reporter)
+    finally:
+        if not discard_if_empty(trial):
+            finished(trial)
+
+
+def _run_matrix(
+    steps: list[Step], trials: list[Trial], root: Path | None, reporter: Reporter, parallel: int, finished: Finished
+) -> None:
+    counts = [f"{n} {noun}{'s' * (n != 1)}" for n, noun in ((len(trials), "variant"), (len(steps), "server"))]
+    reporter.say(" on ".join(counts) + (f", into {root}" if root else ""))
     for step in steps:
         if step.error:
             reporter.say(f"Cannot run {step.variants[0].label}: {step.error}")
     remaining = iter(trials)
-    work = [(step, [next(remaining) for _ in step.variants]) for step in steps]
+    work = [partial(_run_step, step, [next(remaining) for _ in step.variants], reporter, finished) for step in steps]
     try:
-        _in_parallel(parallel, [lambda s=step, t=own: _run_step(s, t, reporter, finished) for step, own in work])  # type: ignore[misc]
+        _in_parallel(parallel, work)
     finally:
-        if kept and (written := [trial.folder for trial in trials if (trial.folder / files.REPORT).exists()]):
-            write_page(written, root / files.PAGE)
-    return trials
+        if root:
+            write_page([trial.folder for trial in trials], root / files.PAGE)
 
 
 def _trials(variants: list[Variant], root: Path, *, kept: bool, resume: bool) -> list[Trial]:
@@ -136,7 +145,7 @@ def _run_step(step: Step, trials: list[Trial], reporter: Reporter, finished: Fin
         run_trials(pending, reporter, step.launch.model if step.launch else None, finished)
 
 
-def _in_parallel(count: int, tasks: list[Callable[[], None]]) -> None:
+def _in_parallel(count: int, tasks: Sequence[Callable[[], None]]) -> None:
     """Daemon threads, so that an interrupt need not wait for them: each server's watchdog removes it."""
     if count == 1:
         for task in tasks:

@@ -1,7 +1,9 @@
 """Picks a run up where its folder ends."""
 
-from collections.abc import Collection
-from contextlib import suppress
+import fcntl
+import os
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -23,6 +25,22 @@ def latest_folder(fingerprints: Collection[str], *, matrix: bool) -> Path:
             if reports and all(files.load_report(report).fingerprint in fingerprints for report in reports):
                 return folder
     raise InputError("txi-runs holds no run of this config to resume; give its folder with --out, or drop --resume")
+
+
+@contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """Resuming cuts files short, so it must not meet a run that is still writing them."""
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # Some network file systems cannot lock a folder.
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"another txi is still writing {folder}; wait for it, or stop it first") from None
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def take_up(trial: Trial) -> None:
