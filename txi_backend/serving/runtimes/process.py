@@ -103,7 +103,9 @@ class ProcessRuntime:
 
     def prepare(self, launch: Launch, reporter: Reporter) -> None:
         if launch.program[0] == sys.executable:
-            if not all(map(importlib.util.find_spec, ("torch", "transformers", "starlette", "uvicorn"))):
+            if not all(
+                map(importlib.util.find_spec, ("torch", "transformers", "starlette", "uvicorn", "prometheus_client"))
+            ):
                 raise LaunchError(
                     "the built-in server needs PyTorch and transformers. Install them from where you installed txi: "
                     "pip install 'txi-backend[builtin]', or in a checkout pip install '.[builtin]'"
