@@ -1,0 +1,32 @@
+"""What sets Podman apart. The lifecycle tests run on it too."""
+
+import os
+
+import pytest
+
+from tests.support import need, txi
+from tests.support.nvml import nvidia_host
+
+pytestmark = pytest.mark.podman
+
+
+@pytest.fixture
+def podman(request):
+    need(os.environ.get("TXI_TEST_PODMAN"), "no Podman for the tests; run under .ci/with-podman")
+    return request.getfixturevalue("in_docker")
+
+
+def test_a_gpu_request_that_podman_would_drop_is_refused(podman, tmp_path):
+    done = txi("check", *podman.args(), "--gpus", 1, env=nvidia_host(tmp_path / "nvml", [{}]))
+    assert (done.returncode, "without its NVIDIA GPU" in done.stderr) == (2, True), done.stderr
+    assert podman.servers() == []
+
+
+@pytest.mark.parametrize("place", ["podman/podman.sock", "docker.sock"])
+def test_a_rootless_engines_socket_is_found(podman, tmp_path, place):
+    (tmp_path / "podman").mkdir()
+    (tmp_path / place).symlink_to(os.environ["DOCKER_HOST"].removeprefix("unix://"))
+    env = {"DOCKER_HOST": None, "XDG_RUNTIME_DIR": str(tmp_path), "DOCKER_CONFIG": str(tmp_path)}
+    [line] = [line for line in txi("doctor", env=env).stdout.splitlines() if "container engine" in line]
+    assert "Podman" in line and line.endswith(place)
+    assert txi("check", *podman.args(), env=env).returncode == 0
