@@ -1,6 +1,7 @@
 """Finds the container engine and learns what it can do."""
 
 import os
+import re
 import socket
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -50,11 +51,11 @@ class Engine(docker.DockerClient):
         except (DockerException, OSError, ValueError) as error:
             if not self.remote:
                 raise
-            cause = (self.ssh and self.ssh.said) or str(error).rpartition("Caused by ")[2].rpartition(">")[2]
-            login = ", and that ssh logs in there without a prompt" if self.ssh else ""
+            cause = (self.ssh and self.ssh.said) or re.split(r"Caused by |[>)]: ", str(error))[-1].rstrip("\"')")
+            login = " and ssh logs in there without a prompt" if self.ssh else ""
             raise UnreachableError(
-                mask(f"the Docker daemon at {self.address} does not answer: {cause.strip(',: ')}.\n")
-                + f"  Check DOCKER_HOST or `docker context ls`, that `docker version` works{login}."
+                mask(f"the Docker daemon at {self.address} does not answer: {cause}.\n")
+                + f"  Check DOCKER_HOST or `docker context ls`, and that `docker version` works{login}."
             ) from None
 
 
