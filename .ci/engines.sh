@@ -1,4 +1,4 @@
-# Shared by with-kubernetes, with-podman and with-remote-docker. Debian, as root.
+# Shared by the scripts beside it. Debian, as root.
 state_root=${TXI_CI_DIR:-/var/tmp/txi-ci}
 
 install_packages() {
