@@ -34,6 +34,7 @@ def closed_port():
 @pytest.mark.parametrize(("engine", "device", "resource"), [("sglang", "cuda", "nvidia"), ("tgi", "rocm", "amd")])
 def test_manifests_need_no_cluster_and_hold_no_secret(model, engine, device, resource):
     cluster = {"node_selector": {"pool": "gpu"}, "pull_secrets": ["login"], "cache_claim": "models"}
+    cluster["runtime_class"] = "nvidia"
     server = {"environment": ["MY_TOKEN=open-says-me"], "kubernetes": cluster}
     settings = [f"--set=server.{key}={json.dumps(value)}" for key, value in server.items()]
     flags = [
@@ -53,6 +54,7 @@ def test_manifests_need_no_cluster_and_hold_no_secret(model, engine, device, res
     pod = job["spec"]["template"]["spec"]
     assert pod["containers"][0]["resources"]["limits"] == {f"{resource}.com/gpu": "2"}
     assert (pod["nodeSelector"], pod["imagePullSecrets"]) == ({"pool": "gpu"}, [{"name": "login"}])
+    assert pod["runtimeClassName"] == "nvidia"
     assert pod["initContainers"][0]["imagePullPolicy"] == "Never" and job["spec"]["activeDeadlineSeconds"]
     assert service["spec"]["selector"].items() <= job["spec"]["template"]["metadata"]["labels"].items()
     assert not [text for text in ("sesame-street", "open-says-me", "***") if text in printed]

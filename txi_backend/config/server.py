@@ -89,6 +89,7 @@ class KubernetesConfig(Section):
 
     context: str | None = None
     namespace: str | None = None
+    runtime_class: str | None = None
     node_selector: dict[str, str] = {}
     tolerations: list[dict[str, Any]] = []
     pull_secrets: Annotated[list[str], BeforeValidator(as_list)] = []

@@ -115,6 +115,8 @@ def server_job(launch: Launch, labels: Mapping[str, str]) -> Object:
     stage["volumeMounts"] = [_in_cache(mount) for mount in cargo.VOLUMES]
     pod = _pod(settings, [{key: value for key, value in server.items() if value}])
     pod |= {"initContainers": [stage], "volumes": [{"name": name} | source for name, source in volumes.items()]}
+    if settings.runtime_class:
+        pod["runtimeClassName"] = settings.runtime_class
     if settings.node_selector:
         pod["nodeSelector"] = dict(settings.node_selector)
     if placement.vendor:  # GPU nodes are usually tainted with the resource's name.
