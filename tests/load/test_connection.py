@@ -3,7 +3,7 @@
 import socket
 import sys
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 from itertools import accumulate, pairwise
 from unittest.mock import Mock
 
@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.load.bench import HEAD, STOP, TAIL, text, usage
+from txi_backend.measuring.load.alarm import now_us
 from txi_backend.measuring.load.connection import Connection
 from txi_backend.measuring.load.lookout import Lookout
 from txi_backend.measuring.load.supply import Prepared
@@ -75,6 +76,23 @@ def test_a_first_token_is_read_ahead_of_its_turn_and_later_ones_are_not():
         streaming.data_received(HEAD + text())
         assert waiting.first >= streaming.first > 0
         far.sendall(text())
-        time.sleep(0.002)
+        lookout.at = 0
         streaming.data_received(text())
         assert (waiting.gaps, near.recv(1000)) == ([], text())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it takes epoll")
+def test_first_tokens_cannot_starve_the_event_loop():
+    read_at = []
+
+    def slow(data):
+        time.sleep(0.001)
+        read_at.append(now_us())
+
+    with ExitStack() as stack, closing(Lookout(1024)) as lookout:
+        for _ in range(50):
+            near, far = map(stack.enter_context, socket.socketpair())
+            far.sendall(b"x")
+            lookout.watch(near.fileno(), slow)
+        lookout.look()
+    assert len(read_at) == 32 and lookout.at >= read_at[-1] + 2 * 32_000

@@ -14,6 +14,7 @@ from txi_backend.measuring.load.alarm import now_us
 from txi_backend.measuring.load.plan import ENDLESS
 
 _EVERY_US = 400
+_MOST_READS = 32
 _FEWEST_STREAMS = 128  # With fewer, a turn is short.
 
 
@@ -36,8 +37,8 @@ class Lookout:
                 self._epoll.unregister(fd)
 
     def look(self) -> None:
-        self.at = ENDLESS  # The readers would look again.
-        for fd, events in self._epoll.poll(0) if self._epoll is not None and self._readers else ():
+        began, self.at = now_us(), ENDLESS  # The readers would look again.
+        for fd, events in self._epoll.poll(0, _MOST_READS) if self._epoll is not None and self._readers else ():
             # An error or an end is left for the event loop to find.
             if events == select.EPOLLIN and (reader := self._readers.get(fd)):
                 try:
@@ -46,7 +47,9 @@ class Lookout:
                     continue
                 if data:
                     reader(data)
-        self.at = now_us() + _EVERY_US
+        # A third of the time at most, or a saturated client would never end its turn, nor open a connection.
+        now = now_us()
+        self.at = now + max(_EVERY_US, 2 * (now - began))
 
     def close(self) -> None:
         self._readers.clear()
