@@ -15,7 +15,6 @@ import time
 from pathlib import Path
 
 import docker
-
 from tests.support.engines import scripted_image
 from tests.support.models import model_folder
 from txi_backend import ServerConfig, serve
@@ -84,9 +83,8 @@ def main() -> None:
         rng = random.Random(0)
         removals = [removal_ms(client, settings, rng.uniform(0, 1.5)) for _ in range(ROUNDS)]
     bare, ours = (statistics.median(times) for times in zip(*pairs, strict=True))
-    print(
-        f"Start to healthy, medians of {ROUNDS}: bare SDK {bare:.0f} ms, serve() {ours:.0f} ms, added {ours - bare:.0f} ms"
-    )
+    print(f"Start to healthy, medians of {ROUNDS}: bare SDK {bare:.0f} ms, serve() {ours:.0f} ms")
+    print(f"Added: {ours - bare:.0f} ms")
     print(f"The first serve() of a process, with its imports: {first:.0f} ms")
     print(
         f"SIGKILL to gone, {ROUNDS} kills: median {statistics.median(removals):.0f} ms, longest {max(removals):.0f} ms"
