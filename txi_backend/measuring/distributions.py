@@ -1,5 +1,6 @@
 """Exact statistics in little memory. Percentiles interpolate between the two nearest ranks, as NumPy's do."""
 
+from abc import ABC, abstractmethod
 from array import array
 from bisect import bisect_right
 from collections import Counter
@@ -10,17 +11,17 @@ from math import fsum
 from txi_backend.measuring.results import Stats
 
 
-class Distribution:
+class Distribution(ABC):
     """Add every value before asking for a statistic."""
 
-    def __len__(self) -> int:
-        raise NotImplementedError
+    @abstractmethod
+    def __len__(self) -> int: ...
 
-    def mean(self) -> float:
-        raise NotImplementedError
+    @abstractmethod
+    def mean(self) -> float: ...
 
-    def ranked(self, rank: int) -> float:
-        raise NotImplementedError
+    @abstractmethod
+    def ranked(self, rank: int) -> float: ...
 
     def statistic(self, name: str) -> float | None:
         """`mean`, `max`, or a percentile such as `p99.9`. None without values."""

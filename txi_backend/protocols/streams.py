@@ -1,6 +1,7 @@
 """Server-sent events, decoded as they arrive. However the bytes are split, the outcome is the same."""
 
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from operator import itemgetter
 from typing import Any
@@ -18,7 +19,7 @@ _MOST_LESSONS = 8
 _BULK_BYTES = 2048
 
 
-class Stream:
+class Stream(ABC):
     """Feed it a response's body piece by piece, then close it. Both raise `ReplyError`, and nothing else."""
 
     __slots__ = ("_data", "_line", "chunks", "ended", "reply", "texts")
@@ -103,8 +104,8 @@ class Stream:
         elif not line.startswith(_IGNORED_LINES):
             raise malformed(line, "not an event")
 
-    def _take(self, events: Iterable[Any]) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _take(self, events: Iterable[Any]) -> None: ...
 
 
 class _TgiStream(Stream):
