@@ -1,4 +1,5 @@
 import os
+import signal
 import uuid
 from pathlib import Path
 
@@ -7,6 +8,14 @@ import pytest
 from tests.support import need
 from tests.support.engines import Stand, scripted_image, scripted_program
 from tests.support.models import model_folder
+
+
+def pytest_configure():
+    # A shell's background job ignores SIGINT, and so would every txi that a test interrupts.
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Tests run side by side, and threads that wait for each other on a shared core are slower than one.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -2,6 +2,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -49,7 +50,7 @@ def test_other_tasks_are_refused_by_name(inspect, tmp_path, architectures, messa
 
 @pytest.mark.parametrize("name", ["./lama", "../lama", "/no/lama", "~/no-lama", "a/b/c", "my lama", "x.gguf", "a/b/"])
 def test_a_mistyped_path_is_called_that(hub, inspect, name):
-    with pytest.raises(InputError, match=f"no file or folder {re.escape(name)}"):
+    with pytest.raises(InputError, match=f"no file or folder {re.escape(name.replace('~', str(Path.home())))}"):
         inspect(name)
 
 

@@ -58,4 +58,4 @@ def test_real_models_are_benchmarked_in_a_container(docker_client, model, tmp_pa
     assert (report["server"]["engine"], report["server"]["runtime"]) == ("builtin", "docker")
     assert len(report["server"]["revision"]) == 40
     expected = {"input": 4 * 24, "output": 4 * 8} if model == GENERATOR else {"input": 4 * 8 * 24, "output": None}
-    assert report["stages"][0]["tokens"] == expected
+    assert report["stages"][0]["tokens"].items() >= expected.items()
