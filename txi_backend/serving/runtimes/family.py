@@ -18,9 +18,20 @@ def family(mark: str, token: str, session: int | None = None) -> list[psutil.Pro
     found = set()
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
-            if os.getsid(process.pid) == session or process.environ().get(mark) == token:
+            if os.getsid(process.pid) == session or _environment(process).get(mark) == token:
                 found |= {process, *process.children(recursive=True)}
     return _alive(list(found))
+
+
+def _environment(process: psutil.Process) -> dict[str, str]:
+    """A process in the middle of an exec shows none, so a new and busy one gets a moment to finish."""
+    deadline = time.monotonic() + 0.3
+    while not (found := process.environ()) and time.monotonic() < deadline:
+        busy = process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+        if not busy or time.time() - process.create_time() > 10:
+            return process.environ()
+        time.sleep(0.005)
+    return found
 
 
 def _alive(processes: list[psutil.Process]) -> list[psutil.Process]:
