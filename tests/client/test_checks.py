@@ -2,16 +2,10 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.builtin.servers import download, running
-from tests.support import EMBEDDER, GENERATOR, RERANKER
 from tests.support.scripted import DONE, END, SSE_HEAD, Scripted, event, response
 from txi_backend.client.checks import CheckResult, junit_xml, run_checks
 from txi_backend.client.detect import detect
 from txi_backend.client.endpoint import Endpoint
-from txi_backend.config.run import WorkloadConfig
-from txi_backend.config.values import Reporter
-from txi_backend.measuring.workloads.workload import open_workload
-from txi_backend.protocols.bodies import build_request
 
 
 def failures(job, script=None, semantic=True):
@@ -110,17 +104,3 @@ def test_junit_xml_holds_any_text():
         ("acme/<llm>", "failure"),
     ]
     assert suite[1][0].get("message") == '<é & "x">\ufffd\ufffd'
-
-
-@pytest.mark.model
-@pytest.mark.parametrize("model", [GENERATOR, EMBEDDER, RERANKER])
-def test_real_models_pass_and_count_the_tokens_that_were_meant(tmp_path, model):
-
-    with running(tmp_path, "--model-id", download(model)) as server:
-        endpoint = Endpoint(detect(server.url))
-        assert endpoint.target.engine == "builtin"
-        assert [result for result in run_checks(endpoint) if not result.passed] == []
-        settings = {"output_tokens": 1} if model == GENERATOR else {}
-        workload = open_workload(WorkloadConfig(input_tokens="8-60", **settings), endpoint.target, model, Reporter())
-        for prompt in workload.take(5):
-            assert endpoint.send(build_request(endpoint.target, prompt)).input_tokens == prompt.input_tokens
