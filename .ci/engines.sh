@@ -1,11 +1,15 @@
 # Shared by the scripts beside it. Debian, as root.
 state_root=${TXI_CI_DIR:-/var/tmp/txi-ci}
 
-install_packages() {
+# Scripts that run side by side take turns, since apt fails where another holds its lock.
+install_packages() (
+  mkdir -p "$state_root"
+  exec 9>"$state_root/apt.lock"
+  flock --timeout 600 9
   dpkg -s "$@" >/dev/null 2>&1 && return
   apt-get update -qq
-  DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@" >/dev/null
-}
+  DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@" >/dev/null 9>&-
+)
 
 # Run this script again in namespaces of its own. All that it starts ends with it, and the machine's network is untouched.
 reenter() { TXI_CI_INSIDE=$0 exec unshare --net --mount --pid --fork --mount-proc --kill-child "$0" "$@"; }
