@@ -7,6 +7,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
+from tests.support import wait_for
 from txi_backend.config.server import ServerConfig
 from txi_backend.config.values import Reporter
 from txi_backend.serving.models.sources import fetch_model, inspect_model
@@ -43,6 +44,7 @@ class Hub(ThreadingHTTPServer):
         self.sent = {}
         self.hang_on, self.status, self.ranges = None, None, True
         self.closing = threading.Event()
+        self.on_request = lambda request: None
 
     def handle_error(self, request, address):
         """Clients hang up early on purpose."""
@@ -51,9 +53,9 @@ class Hub(ThreadingHTTPServer):
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub.on_request(self)
         if hub.hang_on and hub.hang_on in path:
             hub.closing.wait(120)
-            return None
         if hub.status:
             return self.reply(hub.status)
         route = re.fullmatch(r"(/api/models)?/([^/]+/[^/]+)(?:/(?:revision|resolve)/([^/]+)/?(.*))?", path)
@@ -112,6 +114,8 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.delenv("HF_TOKEN", raising=False)
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server
+    # Calls that were given up on get their answer, or they would go on retrying during later tests.
     server.closing.set()
+    wait_for(lambda: not any(thread.name == "txi-hub" for thread in threading.enumerate()))
     server.shutdown()
     server.server_close()

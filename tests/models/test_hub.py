@@ -2,7 +2,7 @@ import shutil
 
 import numpy as np
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import close_session, constants
 
 from tests.support.models import gguf_file, model_folder, write_json, write_safetensors, write_tokenizer
 from txi_backend.config.values import Reporter
@@ -133,6 +133,14 @@ def test_a_stalled_download_ends_whatever_the_librarys_timeout(hub, repo, inspec
     with pytest.raises(LaunchError, match="no answer in time"):
         fetch("acme/llm")
     assert "model.safetensors" not in hub.sent
+
+
+@pytest.mark.parametrize("during", ["/api/models", "model.safetensors"])
+def test_a_call_outlives_another_thread_closing_the_shared_client(hub, repo, fetch, during):
+    once = [close_session]
+    hub.on_request = lambda request: once and during in request.path and once.pop()()
+    assert (fetch("acme/llm", no_weights=True).path / "model.safetensors").is_file()
+    assert not once
 
 
 def test_free_space_is_checked_before_downloading(hub, repo, fetch):

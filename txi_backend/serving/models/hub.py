@@ -50,8 +50,7 @@ def open_repository(repo: str, revision: str | None, pick: str | None = None) ->
     else:
         try:
             with _explained(repo, revision):
-                asked = _start(partial(_ask, repo, revision))
-                commit, sizes, task = asked.result(ANSWER_IF_CACHED_S if cached else ANSWER_S)
+                commit, sizes, task = _within(ANSWER_IF_CACHED_S if cached else ANSWER_S, partial(_ask, repo, revision))
         except TxiError as error:
             if not cached:
                 raise
@@ -69,7 +68,7 @@ def open_repository(repo: str, revision: str | None, pick: str | None = None) ->
         if (snapshot / file).exists():
             return read_part(snapshot / file, start, length)
         with _explained(repo, revision):
-            return _start(partial(_read_range, repo, commit, file, start, length)).result(STALL_S)
+            return _within(STALL_S, partial(_read_range, repo, commit, file, start, length))
 
     return Listing(repo, snapshot, sizes, locate, read, commit, task, pick, tuple(warnings))
 
@@ -128,7 +127,7 @@ def download(repo: str, commit: str, sizes: Mapping[str, int], reporter: Reporte
 def check_reachable(repo: str) -> None:
     """Fails within seconds where there is no way out, as a download does only after its retries. Any answer will do."""
     with _explained(repo, None):
-        _start(lambda: get_session().head(constants.ENDPOINT, timeout=ANSWER_IF_CACHED_S)).result(ANSWER_IF_CACHED_S)
+        _within(ANSWER_IF_CACHED_S, lambda: get_session().head(constants.ENDPOINT, timeout=ANSWER_IF_CACHED_S))
 
 
 def remember(repo: str, revision: str | None, commit: str) -> None:
@@ -190,6 +189,21 @@ def _read_range(repo: str, commit: str, file: str, start: int, length: int) -> b
     return bytes(data[:length])
 
 
+def _within(seconds: float, call: Callable[[], T]) -> T:
+    """Calls once more if the shared client was closed meanwhile, as any download does that cannot connect."""
+
+    def attempt() -> T:
+        client = get_session()
+        try:
+            return call()
+        except Exception:
+            if not client.is_closed:
+                raise
+        return call()
+
+    return _start(attempt).result(seconds)
+
+
 def _start(call: Callable[[], T]) -> Future[T]:
     future: Future[T] = Future()
 
@@ -199,7 +213,7 @@ def _start(call: Callable[[], T]) -> Future[T]:
         except Exception as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
+    threading.Thread(target=run, name="txi-hub", daemon=True).start()
     return future
 
 
