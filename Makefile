@@ -28,7 +28,7 @@ conformance: install
 		$(BIN)/pytest --verbose tests/conformance $(ARGS)
 
 test: install
-	$(BIN)/pytest --numprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 4 --dist loadfile --ignore tests/conformance $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
