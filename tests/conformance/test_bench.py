@@ -58,7 +58,9 @@ def test_the_server_counts_the_lengths_that_were_asked_for(subject, runs):
             assert counted == {INPUT if subject.job == "generate" else INPUT * BATCH}, folder.name
 
 
-def test_the_engines_metrics_are_sampled(runs):
+def test_the_engines_metrics_are_sampled(subject, runs):
+    if subject.engine == "trtllm":
+        pytest.skip("its Prometheus page is off by default")
     samples = [sample for folder in runs for sample in lines(folder / "samples.jsonl")]
     readings = [sample.get("engine") or {} for sample in samples]
     assert any(reading.get(name) is not None for reading in readings for name in ("queue_size", "kv_cache_use"))

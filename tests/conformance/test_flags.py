@@ -43,8 +43,9 @@ def command_lines(engine):
     settings += [(name, value) for name, values in choices.items() for value in values]
     tasks = {job: task for task, job in reversed(JOBS.items()) if job in ENGINES[engine].jobs}.values()
     lines = {}
-    for task, runtime, (name, value) in product(tasks, ("docker", "process"), settings):
-        of = replace(GGUF if engine == "llamacpp" else LLM, task=task)
+    models = {"llamacpp": [GGUF], "trtllm": [LLM, replace(LLM, weights="tensorrt")]}.get(engine, [LLM])
+    for base, task, runtime, (name, value) in product(models, tasks, ("docker", "process"), settings):
+        of = replace(base, task=task)
         of = replace(of, tokenizer=model(name=value)) if name == "tokenizer" else of
         given = {"engine": engine, "runtime": runtime, name: value}
         try:

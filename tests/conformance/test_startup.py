@@ -72,6 +72,8 @@ def test_too_little_memory_is_named(subject):
 
 
 def test_an_idle_endpoint_with_random_weights_goes_away(subject):
+    if not ENGINES[subject.engine].counts_requests:
+        pytest.skip("this engine has no request counters")
     with subject.up("--idle-timeout", "3s", no_weights=subject.engine != "llamacpp"):
         wait_for(lambda: not subject.stand.servers(), timeout=120)
         assert NAME not in txi("ps").stdout

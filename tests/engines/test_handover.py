@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -146,3 +147,26 @@ def test_ports_are_read_in_each_shape(binding, expected):
 def test_a_bad_address_is_refused(settings):
     with pytest.raises(InputError):
         published(ServerConfig(model="m", **settings))
+
+
+def test_tensorrt_starts_with_what_its_image_sets_up_for_bash(tmp_path):
+    (tmp_path / "trtllm-serve").write_text('#!/bin/sh\nprintf "%s\\n" "$LIBRARIES" "$@"\n')
+    (tmp_path / "trtllm-serve").chmod(0o755)
+    (tmp_path / "bashrc").write_text("export LIBRARIES=found")
+    launch = planned(engine="trtllm", engine_args=["--note", "$HOME and *"])
+    env = {"PATH": f"{tmp_path}:{os.defpath}", "BASH_ENV": str(tmp_path / "bashrc")}
+    said = subprocess.check_output([*launch.program, *launch.args], env=env, stdin=subprocess.DEVNULL, text=True)
+    assert said.splitlines() == ["found", *launch.args]
+
+
+def test_a_key_for_vllm_comes_with_the_routes_that_it_leaves_open():
+    assert codes(planned(engine="vllm", api_key="sesame-street")) == ["key_not_enforced"]
+    assert codes(planned(engine="vllm")) == []
+
+
+@pytest.mark.parametrize(
+    "setting", [{"engine_args": {"alias": "a\0"}}, {"environment": ["A=\0"]}, {"volumes": {"/a\0": {"bind": "/a"}}}]
+)
+def test_a_nul_character_is_refused_by_the_settings_name(setting):
+    with pytest.raises(InputError, match=f"{next(iter(setting))}: it holds a NUL"):
+        planned(**setting)

@@ -38,7 +38,7 @@ def up(
             if lease.name != terms.name:
                 continue
             if replace:
-                rehearse(config, server, reporter)
+                rehearse(config, terms, server, reporter)
             elif state_of(server) not in ("exited", "expired") and (server.started or not has_ended(lease.owner)):
                 if not (lease.terms and lease.terms.fingerprint == terms.fingerprint and _same_secrets(config, lease)):
                     raise InputError(

@@ -6,7 +6,7 @@ from datetime import timedelta
 from numbers import Real
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import ErrorDetails
 
 from txi_backend.errors import InputError
@@ -86,6 +86,19 @@ class Section(BaseModel):
                 advice = f"did you mean {near[0]!r}?" if near else f"the keys are {', '.join(names)}"
                 raise ValueError(f"unknown key {key!r}; {advice}")
         return settings
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_nul(cls, value: Any) -> Any:
+        if _has_nul(value):
+            raise ValueError("it holds a NUL character, which no path, argument or variable can; remove that")
+        return value
+
+
+def _has_nul(value: object) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_has_nul, value.items() if isinstance(value, dict) else value))
+    return isinstance(value, str) and "\0" in value
 
 
 def _explain(error: ErrorDetails) -> str:

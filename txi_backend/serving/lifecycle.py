@@ -11,11 +11,12 @@ from dataclasses import dataclass, replace
 from txi_backend.config.secrets import remember
 from txi_backend.config.server import ServerConfig
 from txi_backend.config.values import Demand, Notice, Reporter, cache_dir
-from txi_backend.errors import LaunchError
+from txi_backend.errors import InputError, LaunchError
 from txi_backend.serving import watchdog
 from txi_backend.serving.afar.server import Afar, renewing
 from txi_backend.serving.claims import claiming
 from txi_backend.serving.diagnosis import check_log
+from txi_backend.serving.engines import ENGINES
 from txi_backend.serving.facts import ModelInfo
 from txi_backend.serving.host import observe
 from txi_backend.serving.launch import Launch
@@ -47,14 +48,25 @@ def planned(config: ServerConfig, demand: Demand | None = None, model: ModelInfo
     return plan(_with_key(config), replace(host, claimed=claimed), model or inspect_model(config, cache_dir()), demand)
 
 
-def rehearse(config: ServerConfig, replacing: Server, reporter: Reporter) -> None:
+def rehearse(config: ServerConfig, terms: Terms, replacing: Server, reporter: Reporter) -> None:
     """Every step of a launch short of the start, as if `replacing` were gone, so that a failure does not cost it."""
     host, runtimes = observe(config)
     freed = replacing.lease.gpus
     gpus = tuple(replace(gpu, used_bytes=0, holders=()) if gpu.key in freed else gpu for gpu in host.inventory.gpus)
     claimed = _gpus_in_use(runtimes.values()) - set(freed)
     host = replace(host, inventory=replace(host.inventory, gpus=gpus), claimed=claimed)
-    _provide(config, plan(_with_key(config), host, inspect_model(config, host.cache)), runtimes, reporter, {})
+    launch = plan(_with_key(config), host, inspect_model(config, host.cache))
+    _check_terms(launch, terms)
+    _provide(config, launch, runtimes, reporter, {})
+
+
+def _check_terms(launch: Launch, terms: Terms | None) -> None:
+    if not (terms and terms.idle_timeout_s):
+        return
+    if launch.replicas > 1:
+        raise InputError("--idle-timeout cannot watch several replicas through one Service; use --ttl")
+    if not (engine := ENGINES[launch.engine]).counts_requests:
+        raise InputError(f"--idle-timeout needs request counters at /metrics, and {engine.title} has none; use --ttl")
 
 
 def _provide(
@@ -101,6 +113,7 @@ def launched(
                 lambda: _gpus_in_use(runtimes.values()),
             )
         )
+        _check_terms(launch, terms)
         remember(launch.api_key, *launch.secret_env.values())
         for line in launch.notes:
             reporter.say(line)

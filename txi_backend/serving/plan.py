@@ -10,7 +10,7 @@ from txi_backend.config.values import Demand, Notice
 from txi_backend.errors import InputError
 from txi_backend.serving.afar.cargo import ROOT, VOLUMES, relocated
 from txi_backend.serving.checkpoint import Checkpoint
-from txi_backend.serving.engines.base import Draft, Hardware
+from txi_backend.serving.engines.base import Draft, Engine, Hardware
 from txi_backend.serving.facts import Host, ModelInfo
 from txi_backend.serving.launch import Launch, Mount
 from txi_backend.serving.models.fit import estimate
@@ -51,6 +51,7 @@ def plan(config: ServerConfig, host: Host, model: ModelInfo, demand: Demand | No
         port=engine.port if in_container else port or host.free_port,
         spare_port=host.spare_port,
         cache=PurePosixPath(engine.cache_target if in_container else cache),
+        theirs=arguments.flag_values(config.engine_args, engine),
         env={**environment.OFFLINE, **(placement.container_env if in_container else placement.process_env)},
         notes=list(choice.notes),
         warnings=[*choice.warnings, *model.warnings, *placement.warnings],
@@ -85,7 +86,7 @@ def plan(config: ServerConfig, host: Host, model: ModelInfo, demand: Demand | No
         model=model,
         dialect=engine.jobs[model.job],
         image=choice.image,
-        program=() if in_container and engine.is_entrypoint else engine.program,
+        program=_in_image(engine) if in_container else engine.program,
         args=args,
         port=draft.port,
         publish_host=address,
@@ -110,6 +111,12 @@ def plan(config: ServerConfig, host: Host, model: ModelInfo, demand: Demand | No
         notes=(*draft.notes, *draft.reasons.values(), *fit.lines),
         warnings=tuple(dict.fromkeys((*draft.warnings, *fit.warnings))),
     )
+
+
+def _in_image(engine: Engine) -> tuple[str, ...]:
+    if engine.needs_shell:
+        return ("bash", "-c", 'exec "$0" "$@"', *engine.program)
+    return () if engine.is_entrypoint else engine.program
 
 
 def _with_volumes(ours: list[Mount], volumes: Mapping[str, Mapping[str, str]]) -> tuple[Mount, ...]:

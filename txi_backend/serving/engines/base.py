@@ -62,6 +62,8 @@ class Draft:
     spare_port: int
     cache: PurePosixPath
     """Writable and persistent, as the server sees it."""
+    theirs: Mapping[str, str] = field(default_factory=dict)
+    """The flags in `engine_args`, under txi's names for them, each with the word that follows it."""
     positional: list[str] = field(default_factory=list)
     flags: Flags = field(default_factory=dict)
     owners: dict[str, str] = field(default_factory=dict)
@@ -122,7 +124,7 @@ class Draft:
         `switch` is the flag or variable with which the caller will say so.
         """
         asked: bool | None = self.take("prefix_caching")
-        if asked is None and self.demand and self.model.job == "generate":
+        if asked is None and self.demand:
             self.reasons[switch] = "Prefix caching is off, so that no prompt skips its prefill."
             return False
         if asked is not None:
@@ -186,6 +188,10 @@ class Engine:
     health_path: str = "/health"
     is_entrypoint: bool = True
     """Its images start the server themselves."""
+    needs_shell: bool = False
+    """Its images set up their libraries in bash's start-up file."""
+    counts_requests: bool = True
+    """At /metrics, as an idle timeout needs."""
     key_variable: str | None = None
     reads_env: str = ""
     """A pattern for the variables that would change its flags behind the plan's back."""

@@ -7,6 +7,9 @@ from txi_backend.serving.engines.base import Draft, Engine, Hardware
 VERSION = "b9222"
 CACHE_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1")
 _DEFAULT_SLOTS, _MAX_SLOTS = 4, 256
+_SLOT_TOKENS = 4096
+"""Where the requests' length is unknown. A model's whole context for each slot would seldom fit in memory."""
+_UNCAPPED_POOL_TOKENS = 32768
 
 
 def _image(hardware: Hardware) -> str | None:
@@ -43,18 +46,27 @@ def _describe(draft: Draft) -> None:
 def _slots(draft: Draft) -> None:
     if int(draft.flags.get("--parallel") or 0) > _MAX_SLOTS:
         raise InputError(f"llama.cpp runs at most {_MAX_SLOTS} requests at once. Lower max_batch_size.")
-    if draft.model.job == "generate":
-        draft.make_room("--parallel", draft.concurrency and min(draft.concurrency, _MAX_SLOTS), _DEFAULT_SLOTS)
-    else:
+    asked, theirs = draft.take("max_total_tokens"), draft.theirs.get("--parallel", "")
+    known = asked or draft.request_tokens
+    length = known or min(draft.context or _SLOT_TOKENS, _SLOT_TOKENS)
+    if draft.model.job != "generate":
         # An encoder's input must fit one physical batch.
         draft.make_room("--batch-size", draft.request_tokens, 2048)
         draft.put("--ubatch-size", draft.flags.get("--batch-size", 2048))
-    asked = draft.take("max_total_tokens")
-    if length := asked or draft.request_tokens or ("--parallel" in draft.flags and min(draft.context or 4096, 4096)):
+    elif draft.demand and not theirs and "--parallel" not in draft.flags:
+        slots = min(draft.concurrency or max(_UNCAPPED_POOL_TOKENS // length, _DEFAULT_SLOTS), _MAX_SLOTS)
+        draft.make_room("--parallel", slots, _DEFAULT_SLOTS)
+        if not draft.concurrency:
+            limit = f"The load has no cap, but llama.cpp runs {slots} requests at once and queues the rest."
+            draft.reasons.pop("--parallel", None)
+            draft.warnings.append(Notice("batch_limit", f"{limit} Set max_batch_size to try another number."))
+    if known or "--parallel" in draft.flags:
         # The context is one pool, which an explicit number of slots divides evenly.
-        slots = int(draft.flags.setdefault("--parallel", str(_DEFAULT_SLOTS)) or 0)
+        draft.flags.setdefault("--parallel", str(_DEFAULT_SLOTS))
+        slots = int(theirs if theirs.isdecimal() else draft.flags["--parallel"] or 0)
         draft.put("--ctx-size", length * slots, owner=asked and "max_total_tokens")
-        draft.reasons["--ctx-size"] = f"--ctx-size is {length * slots}: {slots} slots of {length} tokens."
+        advice = "" if known else " Set max_total_tokens for longer requests."
+        draft.reasons["--ctx-size"] = f"--ctx-size is {length * slots}: {slots} slots of {length} tokens.{advice}"
 
 
 def _devices(draft: Draft) -> None:

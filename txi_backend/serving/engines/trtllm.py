@@ -57,6 +57,9 @@ def _options(draft: Draft, built: bool) -> dict[str, Any]:
     cache: dict[str, Any] = {}
     if (caching := draft.prefix_caching(_OPTIONS_FLAG)) is not None:
         cache["enable_block_reuse"] = caching
+        if _OPTIONS_FLAG in draft.theirs:
+            advice = "Your options file replaces txi's. Prefix caching is on unless it has enable_block_reuse: false."
+            draft.warnings.append(Notice("prefix_caching_on", advice))
     # A built engine has its number formats compiled in.
     if not built:
         if dtype := draft.take("dtype"):
@@ -81,7 +84,8 @@ ENGINE = Engine(
     jobs={"generate": "openai"},
     weights=("safetensors", "bin", "tensorrt"),
     port=8000,
-    is_entrypoint=False,
+    needs_shell=True,
+    counts_requests=False,
     cache_target="/root/.cache",
     shm_size="16g",
     word_separator="_",

@@ -2,6 +2,7 @@
 
 import json
 
+from txi_backend.config.values import Notice
 from txi_backend.serving.engines.base import Draft, Engine, Hardware
 
 VERSION = "0.35.0"
@@ -52,6 +53,9 @@ def _describe(draft: Draft) -> None:
         # More sequences than a step has tokens is an error, and the smallest default step has 2048.
         step = int(draft.flags.get("--max-num-batched-tokens") or 2048)
         draft.make_room("--max-num-seqs", draft.concurrency and min(draft.concurrency, step), 128)
+    if draft.settings.get("api_key"):
+        gap = "vLLM asks for the API key under /v1, but /invocations and /classify run the model without it."
+        draft.warnings.append(Notice("key_not_enforced", f"{gap} Keep its port off networks that you do not trust."))
     draft.env["VLLM_NO_USAGE_STATS"] = "1"
 
 

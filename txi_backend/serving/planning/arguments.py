@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 from txi_backend.config.secrets import mask_args
@@ -29,11 +30,19 @@ def to_flags(engine_args: Mapping[str, Any] | Sequence[str], engine: Engine) -> 
     return words
 
 
+def flag_values(engine_args: Mapping[str, Any] | Sequence[str], engine: Engine) -> dict[str, str]:
+    found = {}
+    for word, following in pairwise([*to_flags(engine_args, engine), ""]):
+        if word.startswith("-"):
+            name, equals, value = word.partition("=")
+            found[engine.aliases.get(name, name)] = value if equals else following
+    return found
+
+
 def command_line(draft: Draft, engine: Engine, engine_args: Mapping[str, Any] | Sequence[str]) -> tuple[str, ...]:
     """`engine_args` replace txi's automatic flags, and may not contradict a setting."""
     extra = to_flags(engine_args, engine)
-    names = [word.partition("=")[0] for word in extra if word.startswith("-")]
-    theirs = {_identity(engine.aliases.get(name, name)) for name in names}
+    theirs = set(map(_identity, draft.theirs))
     if "api-key" in theirs:
         raise InputError("An API key in engine_args would lock txi out of the server. Give it as api_key.")
     for flag, setting in draft.owners.items():

@@ -6,7 +6,7 @@ from contextlib import suppress
 import msgspec
 
 from txi_backend.config.values import Reporter
-from txi_backend.errors import InputError, LaunchError, TxiError
+from txi_backend.errors import LaunchError, TxiError
 from txi_backend.serving.afar.cargo import hub_access
 from txi_backend.serving.afar.server import allowance_s
 from txi_backend.serving.launch import Launch
@@ -31,8 +31,6 @@ class KubernetesRuntime:
         self.cluster.check_rights()
 
     def start(self, launch: Launch, lease: Lease, inherit: Sequence[int]) -> Workload:
-        if lease.terms and lease.terms.idle_timeout_s and launch.replicas > 1:
-            raise InputError("--idle-timeout cannot watch several replicas through one Service; use --ttl")
         cluster, labels = self.cluster, manifests.labels_of(lease)
         values = manifests.secret_keys(launch) | (hub_access() if any(cargo.repo for cargo in launch.cargo) else {})
         anchor = cluster.create(manifests.anchor_job(launch, lease, allowance_s(lease)))

@@ -1,0 +1,35 @@
+"""A benchmark measures the engine, and not a limit or a cache that txi left in its way."""
+
+import pytest
+
+from tests.engines.cases import EMBEDDER, GGUF, codes, planned, value
+from txi_backend.config.values import Demand
+
+
+@pytest.mark.parametrize(
+    ("engine", "flag"), [("vllm", "--no-enable-prefix-caching"), ("sglang", "--disable-radix-cache")]
+)
+def test_prefix_caching_is_off_for_embeddings_too(engine, flag):
+    assert flag in planned(of=EMBEDDER, demand=Demand(8), engine=engine).args
+    assert flag not in planned(of=EMBEDDER, engine=engine).args
+
+
+@pytest.mark.parametrize(("tokens", "slots"), [(256, "64"), (None, "8"), (20000, "4")])
+def test_llamacpp_gets_slots_for_a_load_without_a_cap_and_the_report_names_them(tokens, slots):
+    launch = planned(of=GGUF, demand=Demand(None, 1, tokens))
+    assert value(launch, "--parallel") == slots
+    assert [f"runs {slots} requests" in each.message for each in launch.warnings if each.code == "batch_limit"] == [
+        True
+    ]
+    assert "batch_limit" not in codes(planned(of=GGUF, demand=Demand(None, 1, tokens), max_batch_size=2))
+
+
+@pytest.mark.parametrize("theirs", [{"parallel": 16}, ["-np", "16"], ["--parallel=16"]])
+def test_llamacpps_context_is_sized_for_the_slots_in_engine_args(theirs):
+    assert value(planned(of=GGUF, max_total_tokens=2048, engine_args=theirs), "--ctx-size") == "32768"
+
+
+def test_a_users_options_file_may_leave_tensorrts_prefix_cache_on():
+    given = {"engine": "trtllm", "engine_args": {"config": "/mine.yaml"}}
+    assert "prefix_caching_on" in codes(planned(demand=Demand(8), **given))
+    assert "prefix_caching_on" not in codes(planned(**given)) + codes(planned(demand=Demand(8), engine="trtllm"))
