@@ -45,6 +45,23 @@ def test_an_endpoint_is_used_and_removed_from_shells_that_name_no_cluster(cluste
     assert not [file for folder in ("clusters", "keys", "forwards") for file in Path("state", folder).glob("*")]
 
 
+def test_another_machine_replaces_an_endpoint_but_not_with_one_that_must_fail(cluster):
+    def up(machine, *args, **settings):
+        return txi(
+            "up", *cluster.args(**settings), "--replace", *args, env={"TXI_STATE": str(Path(machine).absolute())}
+        )
+
+    succeeded(up("first"))
+    [old] = cluster.get("pods")
+    refused = up("second", "--idle-timeout", "1h", replicas=2)
+    assert (refused.returncode, "several replicas" in refused.stderr) == (2, True), refused.stderr
+    assert [pod["metadata"]["uid"] for pod in cluster.get("pods")] == [old["metadata"]["uid"]]
+    assert "Removed the old" in succeeded(up("third", engine_args={"hf-token": "let-$(me)-in"})).stderr
+    [pod] = cluster.get("pods")
+    commands = cluster.kubectl("exec", pod["metadata"]["name"], "--", "cat", "/proc/1/cmdline")
+    assert "--hf-token\0let-$(me)-in" in commands and "(me)-in" not in json.dumps(cluster.get("jobs,pods"))
+
+
 def test_the_cluster_enforces_the_ttl_after_every_process_of_txi_is_killed(cluster):
     began = time.monotonic()
     succeeded(txi("up", *cluster.args(), "--api-key", "sesame-street", "--ttl", "40s"))

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 
 import pytest
 
@@ -40,6 +41,20 @@ def test_a_gpu_request_is_diagnosed_without_that_capacity_and_scheduled_with_it(
 )
 def test_a_pod_that_fails_is_diagnosed_and_removed(cluster, pattern, fault, settings):
     refused(cluster, pattern, fault, **settings)
+
+
+def test_a_pod_that_is_evicted_while_it_loads_is_not_blamed_on_the_download(cluster):
+    command = cluster.spawn("check", *cluster.args("silent"))
+    wait_for(
+        lambda: [pod["status"]["phase"] for pod in cluster.get("pods")] == ["Running"] or time.sleep(0.5), timeout=90
+    )
+    name = cluster.get("pods")[0]["metadata"]["name"]
+    eviction = json.dumps({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}})
+    cluster.kubectl(
+        "create", "--raw", f"/api/v1/namespaces/{cluster.user}/pods/{name}/eviction", "-f", "-", text=eviction
+    )
+    said = command.communicate(timeout=90)[1]
+    assert (command.returncode, "took the pod away (EvictionByEvictionAPI)" in said) == (3, True), said
 
 
 def test_missing_rights_are_named_before_anything_is_made(cluster):

@@ -12,6 +12,7 @@ from tests.support import txi
 from tests.support.afar import succeeded
 from tests.support.models import model_folder
 from txi_backend import InputError
+from txi_backend.serving import state
 from txi_backend.serving.runtimes.kubernetes import places, trouble
 
 
@@ -34,8 +35,8 @@ def closed_port():
 @pytest.mark.parametrize(("engine", "device", "resource"), [("sglang", "cuda", "nvidia"), ("tgi", "rocm", "amd")])
 def test_manifests_need_no_cluster_and_hold_no_secret(model, engine, device, resource):
     cluster = {"node_selector": {"pool": "gpu"}, "pull_secrets": ["login"], "cache_claim": "models"}
-    cluster["runtime_class"] = "nvidia"
-    server = {"environment": ["MY_TOKEN=open-says-me"], "kubernetes": cluster}
+    cluster |= {"runtime_class": "nvidia", "resources": {"requests": {"cpu": 8}, "limits": {"memory": "9Gi"}}}
+    server = {"environment": ["MY_TOKEN=open-says-me"], "engine_args": {"hf-token": "let-me-in"}, "kubernetes": cluster}
     settings = [f"--set=server.{key}={json.dumps(value)}" for key, value in server.items()]
     flags = [
         "--api-key",
@@ -52,12 +53,13 @@ def test_manifests_need_no_cluster_and_hold_no_secret(model, engine, device, res
     printed = succeeded(txi("plan", model, *settings, *flags)).stdout
     job, service = yaml.safe_load_all(printed)
     pod = job["spec"]["template"]["spec"]
-    assert pod["containers"][0]["resources"]["limits"] == {f"{resource}.com/gpu": "2"}
+    limits = {f"{resource}.com/gpu": "2", "memory": "9Gi"}
+    assert pod["containers"][0]["resources"] == {"requests": {"cpu": 8}, "limits": limits}
     assert (pod["nodeSelector"], pod["imagePullSecrets"]) == ({"pool": "gpu"}, [{"name": "login"}])
     assert pod["runtimeClassName"] == "nvidia"
     assert pod["initContainers"][0]["imagePullPolicy"] == "Never" and job["spec"]["activeDeadlineSeconds"]
     assert service["spec"]["selector"].items() <= job["spec"]["template"]["metadata"]["labels"].items()
-    assert not [text for text in ("sesame-street", "open-says-me", "***") if text in printed]
+    assert not [text for text in ("sesame-street", "open-says-me", "let-me-in", "***") if text in printed]
 
 
 def test_a_cluster_that_is_missing_or_down_is_one_error_and_delays_ps_only_if_it_has_endpoints(model, closed_port):
@@ -87,6 +89,15 @@ def test_nothing_stands_in_for_a_remote_daemon_that_is_down(model, closed_port):
     assert (done.returncode, "does not answer" in done.stderr, "Starting" in done.stderr) == (3, True, False)
 
 
+def test_nor_for_one_that_is_named_wrongly(model, monkeypatch, tmp_path, closed_port):
+    monkeypatch.delenv("DOCKER_HOST")
+    monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+    no_certificates = {"DOCKER_HOST": f"tcp://127.0.0.1:{closed_port}", "DOCKER_CERT_PATH": str(tmp_path)}
+    for env, said in (({"DOCKER_CONTEXT": "gpu-bxo"}, "no context gpu-bxo"), (no_certificates, "DOCKER_CERT_PATH")):
+        done = txi("plan", model, env=env)
+        assert (done.returncode, said in done.stderr) == (3, True), done.stderr
+
+
 def test_pods_are_refused_before_a_launch_on_one_machine(model):
     done = txi("bench", model, "--pods", 2)
     assert (done.returncode, "--pods needs" in done.stderr) == (2, True)
@@ -104,3 +115,10 @@ def test_an_unschedulable_pod_is_waited_for_once_an_autoscaler_responds():
     pod = {"status": {"phase": "Pending", "conditions": [{"reason": "Unschedulable", "message": "Insufficient cpu"}]}}
     reasons = ("NotTriggerScaleUp", "FailedScheduling", "TriggeredScaleUp")
     assert [trouble.of_pod(pod, [{"reason": each}]).patience_s for each in reasons] == [0, 12, float("inf")]
+
+
+def test_an_expired_endpoints_keys_go_with_the_note_of_it(model):
+    state.write_private(state.key_file("token"), b"sesame-street")
+    state.save_secrets("token", {"MY_TOKEN": "open-says-me"})
+    places.note("token", places.Place(), 1.0)
+    assert places.known() == {} and list(state.key_file("token").parent.iterdir()) == []

@@ -33,6 +33,10 @@ def up(
     """The endpoint, and whether this call started it."""
     terms = Terms(check_name(name or default_name(config.model_name)), ttl_s, idle_timeout_s, _identity(config))
     with _one_at_a_time(terms.name, config.connection_timeout, reporter):
+        if config.runtime == "kubernetes":
+            from txi_backend.serving.runtimes.kubernetes.runtime import recall
+
+            recall(config.kubernetes, terms.name)
         for server in list_endpoints():
             lease = server.lease
             if lease.name != terms.name:

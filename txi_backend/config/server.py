@@ -91,6 +91,7 @@ class KubernetesConfig(Section):
     namespace: str | None = None
     runtime_class: str | None = None
     node_selector: dict[str, str] = {}
+    resources: dict[Literal["requests", "limits"], dict[str, str | int | float]] = {}
     tolerations: list[dict[str, Any]] = []
     pull_secrets: Annotated[list[str], BeforeValidator(as_list)] = []
     cache_claim: str | None = None

@@ -20,7 +20,7 @@ from txi_backend.serving.engines import ENGINES
 from txi_backend.serving.facts import ModelInfo
 from txi_backend.serving.host import observe
 from txi_backend.serving.launch import Launch
-from txi_backend.serving.lease import Terms, is_abandoned, new_lease
+from txi_backend.serving.lease import Terms, current_user, is_abandoned, new_lease, this_machine
 from txi_backend.serving.logs import recent_log
 from txi_backend.serving.models.sources import fetch_model, inspect_model
 from txi_backend.serving.plan import plan, published
@@ -172,12 +172,19 @@ def sweep(runtimes: Iterable[Runtime], reporter: Reporter) -> int:
     removed = 0
     for runtime in runtimes:
         for server in runtime.servers():
-            if is_abandoned(server.lease, started=server.started):
+            if is_abandoned(server.lease, started=server.started) or _stopped_before_a_reboot(server):
                 with suppress(LaunchError):  # One that will not go must not block a new launch.
                     remove(server)
                     removed += 1
                     reporter.say(f"Removed {server.lease.name}, which was abandoned or had expired")
     return removed
+
+
+def _stopped_before_a_reboot(server: Server) -> bool:
+    """Nothing proves the end of an owner from another boot, but its stopped container is of no more use."""
+    lease = server.lease
+    theirs = lease.terms is None and lease.user == current_user() and lease.owner.machine != this_machine()
+    return theirs and server.runtime == "docker" and server.started and server.exit() is not None
 
 
 def _gpus_in_use(runtimes: Iterable[Runtime]) -> frozenset[str]:

@@ -52,6 +52,7 @@ def orders(launch: Launch) -> str:
                 if cargo.repo
             ],
             "upload": any(not cargo.repo for cargo in launch.cargo),
+            "queued": launch.replicas > 1,
             "overlay": overlay and {"folder": str(overlay.folder), "links": overlay.links, "files": overlay.files},
         }
     )

@@ -12,6 +12,8 @@ from txi_backend.serving.launch import Overlay
 from txi_backend.serving.workspace import write_overlay
 
 UPLOAD_WAIT_S = 300.0
+QUEUE_WAIT_S = 8 * 3600.0
+"""Replicas get their uploads one after another."""
 NO_DOWNLOAD = "Cannot download: "
 """Opens the log line that says why an upload is needed after all."""
 
@@ -23,7 +25,7 @@ def stage(text: str, *, may_wait: bool) -> None:
         if not may_wait:
             return
         try:
-            _receive(frames.answer(UPLOAD_WAIT_S, UPLOAD_WAIT_S))
+            _receive(frames.answer(QUEUE_WAIT_S if orders.get("queued") else UPLOAD_WAIT_S, UPLOAD_WAIT_S))
         except OSError as error:
             raise LaunchError(
                 f"the model did not arrive ({error}). Only txi itself uploads one, and the cache needs room for it."

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from docker.context import ContextAPI
+from docker.context.config import get_current_context_name
 from docker.errors import DockerException
 from docker.utils import kwargs_from_env
 
@@ -78,13 +79,27 @@ def _listens(path: Path) -> bool:
         return probe.connect_ex(str(path)) == 0
 
 
+def _options() -> dict[str, Any]:
+    """A daemon that is named wrongly is an error: this machine's would otherwise stand in for it."""
+    try:
+        options: dict[str, Any] = dict(kwargs_from_env())
+        if "base_url" in options:
+            return options
+        name = os.environ.get("DOCKER_CONTEXT") or get_current_context_name() or "default"
+        if ContextAPI.get_context(name) is None:
+            raise UnreachableError(f"Docker has no context {name}. Check DOCKER_CONTEXT and `docker context ls`.")
+        return dict(ContextAPI.kwargs_from_context(name)) | options
+    except DockerException as error:
+        raise UnreachableError(
+            f"cannot use Docker's settings: {str(error).split('. ')[0].rstrip('.')}.\n"
+            "  Check DOCKER_CERT_PATH, DOCKER_TLS_VERIFY and `docker context ls`."
+        ) from None
+
+
 def connect() -> Engine | None:
     """The engine that the `docker` command would use, else any other that answers. None when there is none."""
     try:
-        options: dict[str, Any] = dict(kwargs_from_env())
-        if "base_url" not in options:
-            options = ContextAPI.kwargs_from_context() | options
-        client = Engine(**options)
+        client = Engine(**_options())
     except InputError:
         raise
     except (DockerException, OSError, ValueError) as error:

@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import cached_property
@@ -28,7 +29,7 @@ NEEDED = {
 }
 """The least role. A port-forward is a `get`, which newer API servers check as a `create` too."""
 _ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
-_CONNECT_S, _ANSWER_S = 5.0, 30.0
+_CONNECT_S, _ANSWER_S, _OUTAGE_S = 5.0, 30.0, 60.0
 _BINARY, _CLOSE = 2, 8  # WebSocket opcodes.
 _ROLE = "Ask the cluster's administrator for the role in docs/kubernetes.md, or set another kubernetes.namespace."
 
@@ -39,11 +40,15 @@ class RefusedError(LaunchError):
         self.status = status
 
 
+class _OutageError(LaunchError):
+    """The API server is out of reach or unwell, which may pass."""
+
+
 class Cluster:
     """Connects when it is first used."""
 
     def __init__(self, place: Place) -> None:
-        self._asked = place
+        self._asked, self._has_answered = place, False
 
     @property
     def place(self) -> Place:
@@ -90,7 +95,15 @@ class Cluster:
         return self._call("POST", self._path(f"{manifest['kind'].lower()}s"), manifest)
 
     def find(self, kind: str, **query: str) -> list[Object]:
-        return list(self._call("GET", self._path(kind, **query))["items"])
+        """A cluster that has answered before gets time to come back: its pods run on meanwhile."""
+        deadline = time.monotonic() + _OUTAGE_S * self._has_answered
+        while True:
+            try:
+                return list(self._call("GET", self._path(kind, **query), part="items")["items"] or ())
+            except _OutageError:
+                if time.monotonic() >= deadline:
+                    raise
+                time.sleep(1)
 
     def patch_job(self, name: str, change: Object) -> None:
         self._call("PATCH", self._path(f"jobs/{name}"), change)
@@ -123,7 +136,7 @@ class Cluster:
             about = {"group": "batch" if name == "jobs" else "", "resource": resource, "subresource": part}
             for verb in verbs:
                 review = {"spec": {"resourceAttributes": about | {"verb": verb, "namespace": self.place.namespace}}}
-                said = self._call("POST", "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review)
+                said = self._call("POST", "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review, "status")
                 missing += [] if said["status"]["allowed"] else [f"{verb} {name}"]
         if missing:
             raise LaunchError(f"forbidden: in {self}, this account may not {', '.join(missing)}.\n  {_ROLE}")
@@ -165,12 +178,13 @@ class Cluster:
         remember(*(value.split()[-1] for value in found.values() if value))
         return {name.lower(): value for name, value in found.items() if value}
 
-    def _call(self, method: str, path: str, body: Object | None = None) -> Object:
-        with self._response(method, path, body) as response:
-            try:
-                return dict(json.loads(response.data))
-            except ValueError:
-                raise LaunchError(f"what answers for {self} is not a Kubernetes API; check the kubeconfig.") from None
+    def _call(self, method: str, path: str, body: Object | None = None, part: str = "metadata") -> Object:
+        """`part` is a key that every true answer has."""
+        with self._response(method, path, body) as response, suppress(ValueError):
+            if isinstance(said := json.loads(response.data), dict) and part in said:
+                self._has_answered = True
+                return said
+        raise LaunchError(f"what answers for {self} is not a Kubernetes API; check the kubeconfig.")
 
     @contextmanager
     def _response(self, method: str, path: str, body: Object | None, patient: bool = False) -> Iterator[Any]:
@@ -194,20 +208,24 @@ class Cluster:
                 yield response
         except (urllib3.exceptions.HTTPError, OSError) as error:
             cause = str(getattr(error, "reason", None) or error).rpartition("): ")[2].rpartition(">: ")[2]
-            raise LaunchError(
+            raise _OutageError(
                 mask(f"cannot reach the cluster at {client.configuration.host}: {cause}.\n")
                 + "  Check the network or VPN, and that `kubectl get pods` works."
             ) from None
 
-    def _refusal(self, status: int, data: bytes) -> RefusedError:
+    def _refusal(self, status: int, data: bytes) -> LaunchError:
         said = f"HTTP {status}"
         with suppress(ValueError, LookupError, TypeError):
             said = json.loads(data)["message"].rstrip(".")
+        if status >= 500 or status == 429:
+            return _OutageError(
+                mask(f"Kubernetes failed, in {self}: {said}.\n  Try again when `kubectl get pods` works.")
+            )
         advice = {
             401: "Log in to the cluster again; `kubectl get pods` must work.",
             403: "Free some of the quota." if "quota" in said else _ROLE,
             404: "Check kubernetes.namespace.",
-            409: "An endpoint of this name exists. See `txi ps`, pass --replace, or choose another --name.",
+            409: "An endpoint of this name exists. Pass --replace, or choose another --name.",
         }.get(status, "Check the kubernetes settings; `txi plan --format kubernetes` shows what txi sends.")
         return RefusedError(mask(f"Kubernetes refused, in {self}: {said}.\n  {advice}"), status)
 

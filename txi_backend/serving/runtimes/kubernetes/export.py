@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import yaml
 
-from txi_backend.config.secrets import mask, mask_args, remember
+from txi_backend.config.secrets import mask, remember
 from txi_backend.serving.launch import Launch
 from txi_backend.serving.lease import default_name
 from txi_backend.serving.runtimes.kubernetes import manifests
@@ -24,9 +24,6 @@ def _documents(launch: Launch, number: int) -> str:
     labels = {manifests.TOKEN: token}
     job, service = manifests.server_job(launch, labels), manifests.service(launch, f"txi-{token}", labels)
     job["spec"] |= {"activeDeadlineSeconds": _TTL_S, "ttlSecondsAfterFinished": 600}
-    server = job["spec"]["template"]["spec"]["containers"][0]
-    shown = zip(server["args"], mask_args(server["args"]), strict=True)
-    server["args"] = [word if word == f"$({manifests.KEY})" else masked for word, masked in shown]
     if namespace := launch.cluster.namespace:
         job["metadata"]["namespace"] = service["metadata"]["namespace"] = namespace
     keys = ", ".join([*manifests.secret_keys(launch), "HF_TOKEN (only for a gated or private model)"])

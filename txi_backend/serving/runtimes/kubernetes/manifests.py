@@ -12,6 +12,7 @@ from typing import Any
 
 import msgspec
 
+from txi_backend.config.secrets import mask_args
 from txi_backend.config.server import KubernetesConfig
 from txi_backend.serving.afar import cargo
 from txi_backend.serving.images import image_tag, is_ours
@@ -68,9 +69,20 @@ def anchor_job(launch: Launch, lease: Lease, seconds: float) -> Object:
 
 def secret_keys(launch: Launch) -> dict[str, str]:
     """What the server's container takes from the Secret."""
-    return {f"server.{name}": value for name, value in launch.secret_env.items()} | (
-        {KEY: launch.api_key} if launch.api_key else {}
-    )
+    variables = {f"server.{name}": value for name, value in launch.secret_env.items()}
+    return variables | ({KEY: launch.api_key} if launch.api_key else {}) | _arguments(launch)[1]
+
+
+def _arguments(launch: Launch) -> tuple[list[str], dict[str, str]]:
+    """The arguments with a variable in place of each secret one, and those variables. Many may read a pod's spec."""
+    words, hidden = [], {}
+    for at, (word, shown) in enumerate(zip(launch.args, mask_args(launch.args), strict=True)):
+        if word == shown and word != launch.api_key:
+            words.append(_literal(word))
+        else:
+            hidden[name := KEY if word == launch.api_key else f"TXI_ARGUMENT_{at}"] = word
+            words.append(f"$({name})")
+    return words, hidden
 
 
 def secret(labels: Mapping[str, str], values: Mapping[str, str]) -> Object:
@@ -92,17 +104,18 @@ def server_job(launch: Launch, labels: Mapping[str, str]) -> Object:
     limits = {_RESOURCES[placement.vendor]: str(placement.count)} if placement.vendor else {}
     # CUDA images ask for every GPU of the node, and get them where NVIDIA's runtime is the default one.
     env = ({} if placement.vendor else {"NVIDIA_VISIBLE_DEVICES": "void"}) | dict(launch.env)
-    in_args = launch.api_key in launch.args
+    limits |= {"memory": _quantity(launch.memory_limit)} if launch.memory_limit else {}
+    args, hidden = _arguments(launch)
     probe = {"httpGet": {"path": launch.health_path, "port": launch.port}, "timeoutSeconds": 30}
     server = _image(str(launch.image)) | {
         "name": SERVER,
         "command": [_literal(word) for word in launch.program],
-        "args": [f"$({KEY})" if word == launch.api_key else _literal(word) for word in launch.args],
+        "args": args,
         "env": [{"name": name, "value": _literal(value)} for name, value in env.items()]
         + [_from_secret(name, token, key=f"server.{name}") for name in launch.secret_env]
-        + [_from_secret(KEY, token)] * in_args,
+        + [_from_secret(name, token) for name in hidden],
         "ports": [{"name": "http", "containerPort": launch.port}],
-        "resources": {"limits": limits | ({"memory": _quantity(launch.memory_limit)} if launch.memory_limit else {})},
+        "resources": settings.resources | {"limits": settings.resources.get("limits", {}) | limits},
         "volumeMounts": [*mounts, {"name": "shm", "mountPath": "/dev/shm"}],
         # txi keeps the start-up deadline itself, and says more than the kubelet would.
         "startupProbe": probe | {"periodSeconds": 1, "failureThreshold": 86400},

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from txi_backend.serving.state import state_dir, write_private
+from txi_backend.serving import state
 
 
 class Place(msgspec.Struct, frozen=True):
@@ -19,15 +19,17 @@ class Place(msgspec.Struct, frozen=True):
 
 
 def folder() -> Path:
-    return state_dir() / "clusters"
+    return state.state_dir() / "clusters"
 
 
 def note(token: str, place: Place, expires_at: float | None) -> None:
-    write_private(folder() / token, msgspec.json.encode((place, expires_at)))
+    state.write_private(folder() / token, msgspec.json.encode((place, expires_at)))
 
 
 def forget(token: str) -> None:
+    """With the launch's keys."""
     (folder() / token).unlink(missing_ok=True)
+    state.forget(token)
 
 
 def known() -> dict[Place, list[str]]:

@@ -5,16 +5,16 @@ from contextlib import suppress
 
 import msgspec
 
+from txi_backend.config.server import KubernetesConfig
 from txi_backend.config.values import Reporter
 from txi_backend.errors import LaunchError, TxiError
 from txi_backend.serving.afar.cargo import hub_access
 from txi_backend.serving.afar.server import allowance_s
 from txi_backend.serving.launch import Launch
-from txi_backend.serving.lease import Lease
+from txi_backend.serving.lease import Lease, current_user
 from txi_backend.serving.runtimes.kubernetes import manifests, places
 from txi_backend.serving.runtimes.kubernetes.cluster import Cluster
 from txi_backend.serving.runtimes.kubernetes.workload import Workload
-from txi_backend.serving.state import forget
 
 
 class KubernetesRuntime:
@@ -51,6 +51,13 @@ class KubernetesRuntime:
         return found
 
 
+def recall(settings: KubernetesConfig, name: str) -> None:
+    """Take note of this user's endpoint of that name, which another machine may have started."""
+    for server in KubernetesRuntime(places.Place(None, settings.context, settings.namespace)).servers():
+        if (server.lease.name, server.lease.user) == (name, current_user()):
+            places.note(server.lease.token, server.cluster.place, server.lease.expires_at)
+
+
 def servers_in(known: Mapping[places.Place, list[str]], unreachable: Callable[[LaunchError], None]) -> list[Workload]:
     """Those of all these places. A launch that has gone is forgotten, and with the last one, its cluster."""
     found: dict[str, Workload] = {}
@@ -63,5 +70,4 @@ def servers_in(known: Mapping[places.Place, list[str]], unreachable: Callable[[L
             continue
         for token in set(tokens) - found.keys():
             places.forget(token)
-            forget(token)
     return list(found.values())

@@ -55,6 +55,10 @@ def of_job(events: Sequence[Object]) -> Trouble | None:
         if event.get("reason") == "FailedCreate":
             quota = "exceeded quota" in event["message"]
             remedy = "Ask for less, or for more quota." if quota else "Use a namespace whose policies allow this pod."
+            if "must specify" in event["message"]:
+                remedy = (
+                    "Set kubernetes.resources, and give the namespace a LimitRange with defaults for txi's other pods."
+                )
             return Trouble(f"the cluster forbids the pod: {event['message']}", remedy, 2, wants_room=quota)
     return None
 
@@ -65,6 +69,9 @@ def of_pod(pod: Object, events: Sequence[Object]) -> Trouble | None:
         cause = f"the node ended the pod ({status['reason']}): {status.get('message', '')}"
         return Trouble(cause, "Check the node with `kubectl describe node`; a large model needs a cache_claim.")
     for condition in status.get("conditions", ()):
+        if (condition.get("type"), condition.get("status")) == ("DisruptionTarget", "True"):
+            cause = f"the cluster took the pod away ({condition.get('reason')}): {condition.get('message', '')}"
+            return Trouble(cause, "Try again, or choose steadier nodes with kubernetes.node_selector.")
         if condition.get("reason") == "Unschedulable":
             message = condition.get("message", "").partition(" preemption:")[0].partition(" no new claims")[0]
             if said.keys() & {"TriggeredScaleUp", "Nominated"} or status.get("nominatedNodeName"):

@@ -108,9 +108,17 @@ class Workload(Afar):
         began = last = time.monotonic()
         served: set[str] = set()
         for found, late in pods.watch(self.cluster, self.job, timeout_s, reporter):
-            for pod in found:
-                if error := pods.own_failure(self.cluster, pod, STAGE, "fetches the model"):
-                    raise error
+            # When one replica fails, the Job removes the others: a real exit is the cause, and comes first.
+            ends = [ended for pod in found if (ended := trouble.exit_of(pod, SERVER))]
+            fetching = [pod for pod in found if (trouble.state(pod, STAGE, "terminated") or {}).get("exitCode") != 0]
+            if all(ended.code is None for ended in ends):
+                for pod in sorted(fetching, key=lambda pod: "deletionTimestamp" in pod["metadata"]):
+                    if error := pods.own_failure(self.cluster, pod, STAGE, "fetches the model"):
+                        raise error
+            if ends:
+                after = f"after {time.monotonic() - began:.0f} s, before it was ready"
+                raise died(self, max(ends, key=lambda ended: ended.code is not None), after)
+            for pod in fetching:
                 if pod["metadata"]["uid"] not in served and self._upload(pod, launch, reporter):
                     served.add(pod["metadata"]["uid"])
             step, now = _step(found, launch.replicas), time.monotonic()
@@ -118,8 +126,6 @@ class Workload(Afar):
                 break
             seconds[step] += now - last
             last = now
-            if any(trouble.exit_of(pod, SERVER) for pod in found):
-                raise died(self, self.exit() or Exit(None), f"after {now - began:.0f} s, before it was ready")
             if late:
                 advice = "If it only needs more time, allow that with --startup-timeout."
                 raise failure(self, f"{_STEPS[step]} took more than {timeout_s:g} s.\n  {advice}")
