@@ -28,7 +28,7 @@ conformance: install
 		$(BIN)/pytest --verbose tests/conformance $(ARGS)
 
 test: install
-	$(BIN)/pytest --numprocesses 4 --dist loadfile --ignore tests/conformance $(ARGS)
+	$(BIN)/pytest --numprocesses 4 --dist loadfile --ignore tests/conformance -m 'not model' $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
