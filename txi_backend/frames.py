@@ -12,6 +12,8 @@ from txi_backend import __version__
 
 POD_PORT = 47017
 """Where a pod of txi's listens. It binds loopback, so only someone who may port-forward to it can reach it."""
+WAITING = "Waiting for txi"
+"""The log line by which a pod says that it listens."""
 _CHUNK_BYTES = 1 << 20
 
 
@@ -65,7 +67,7 @@ def answer(wait_s: float, silence_s: float) -> Line:
     """In a pod: the first caller's line, greeted with txi's version."""
     with socket.create_server(("127.0.0.1", POD_PORT)) as listener:
         listener.settimeout(wait_s)
-        print("Waiting for txi", flush=True)
+        print(WAITING, flush=True)
         line = Line(listener.accept()[0], silence_s)
     line.send(__version__)
     return line

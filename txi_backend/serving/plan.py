@@ -128,8 +128,6 @@ def _with_volumes(ours: list[Mount], volumes: Mapping[str, Mapping[str, str]]) -
             raise InputError(f"The volume {source} has the mode {mode}. Use ro or rw.")
         if target in theirs:
             raise InputError(f"Two volumes are bound to {target}. Drop one of them.")
-        is_path = "/" in source or source.startswith((".", "~"))
-        theirs[target] = Mount(
-            os.path.normpath(Path(source).expanduser().absolute()) if is_path else source, target, mode == "ro"
-        )
+        is_path = "/" in source or source.startswith(".")
+        theirs[target] = Mount(os.path.normpath(Path(source).absolute()) if is_path else source, target, mode == "ro")
     return tuple(({mount.target: mount for mount in ours} | theirs).values())

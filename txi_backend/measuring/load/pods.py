@@ -89,7 +89,7 @@ class PodDriver(Driver):
             for pod, line in enumerate(lines):
                 line.send(Setup(pod, target, config.model_dump_json(exclude_unset=True), workload.seed))
                 line.send_file(io.BytesIO(found.to_str().encode() if found else b""))
-                with config.dataset.expanduser().open("rb") if config.dataset else io.BytesIO() as file:
+                with config.dataset.open("rb") if config.dataset else io.BytesIO() as file:
                     line.send_file(file)
             self._crew.assemble(reporter)
 

@@ -56,8 +56,7 @@ def open_workload(config: WorkloadConfig, target: Target, tokenizer: str | None,
     seed = random.SystemRandom().randrange(2**31) if config.seed is None else config.seed
     found, warnings = find_tokenizer(config.tokenizer, tokenizer, target.model)
     workload: Workload
-    if config.dataset:
-        path = config.dataset.expanduser()
+    if path := config.dataset:
         facts = survey(path, config, target, found, seed, reporter)
         workload = dataset = Dataset(path, facts, target, batch, "chat" if facts.chat else api, seed, found)
         reporter.say(dataset.describe())
@@ -74,8 +73,7 @@ def open_workload(config: WorkloadConfig, target: Target, tokenizer: str | None,
 def check_workload(config: WorkloadConfig) -> None:
     """Refuses what is wrong whatever the server: it reads a dataset's first rows, but counts no tokens."""
     _check_settings(config)
-    if config.dataset:
-        path = config.dataset.expanduser()
+    if path := config.dataset:
         reasons = Counter(row.skipped or "" for row in islice(read_rows(path), _CHECKED_ROWS))
         if not reasons[""] and reasons.total() < _CHECKED_ROWS:
             raise no_rows(path, reasons)

@@ -21,7 +21,7 @@ def inspect_model(config: ServerConfig, cache: Path) -> ModelInfo:
             raise InputError(
                 "a merge takes neither no_weights nor revision. Drop that; a recipe pins a model as NAME@REVISION."
             )
-        model = merge.describe_merge(config, config.model.merge.expanduser(), cache)
+        model = merge.describe_merge(config, config.model.merge, cache)
     else:
         listing = checkpoints.open_listing(config.model, revision)
         model = checkpoints.describe(config.model, listing, config.task, prefer_gguf=config.engine == "llamacpp")
@@ -48,7 +48,7 @@ def fetch_model(config: ServerConfig, model: ModelInfo, reporter: Reporter, *, a
         checkpoints.fetch(model.tokenizer, None, reporter)
     if isinstance(config.model, Merge):
         if not model.path.is_dir():
-            merge.run_merge(config, config.model.merge.expanduser(), model, reporter)
+            merge.run_merge(config, config.model.merge, model, reporter)
             return inspect_model(config, model.root.parents[1])
     elif model.source == "no_weights":
         no_weights.write_copy(model, lambda: checkpoints.reopen(model, _revision(config)), config.remote_code, reporter)

@@ -70,7 +70,7 @@ def own_failure(cluster: Cluster, pod: Object, container: str, doing: str) -> La
 
 def call(cluster: Cluster, pod: Object, container: str, stack: ExitStack) -> frames.Line | None:
     """A line to the txi in a container, or None while that is not waiting for one."""
-    if not trouble.state(pod, container, "running") or "Waiting for txi" not in log_text(cluster, pod, container):
+    if not trouble.state(pod, container, "running") or frames.WAITING not in log_text(cluster, pod, container):
         return None
     tunnel = Tunnel(lambda near: cluster.carry(near, pod["metadata"]["name"], frames.POD_PORT))
     stack.callback(tunnel.close)

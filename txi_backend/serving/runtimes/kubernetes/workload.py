@@ -67,10 +67,7 @@ class Workload(Afar):
         return next((str(each).rpartition("@")[2] for each in ids if each), None)
 
     def exit(self) -> Exit | None:
-        """One replica's end is the end of all: the Job then deletes the others."""
-        found = self._pods()
-        ends = [ended for pod in found if (ended := trouble.exit_of(pod, SERVER))]
-        return max(ends, key=lambda ended: ended.code is not None, default=None) if found else Exit(None)
+        return _exit(found) if (found := self._pods()) else Exit(None)
 
     def logs(self, *, tail: int | None = None, follow: bool = False) -> Iterator[bytes]:
         """Replica by replica; one that has ended comes last. `follow` follows the last."""
@@ -108,16 +105,14 @@ class Workload(Afar):
         began = last = time.monotonic()
         served: set[str] = set()
         for found, late in pods.watch(self.cluster, self.job, timeout_s, reporter):
-            # When one replica fails, the Job removes the others: a real exit is the cause, and comes first.
-            ends = [ended for pod in found if (ended := trouble.exit_of(pod, SERVER))]
+            ended = _exit(found)
             fetching = [pod for pod in found if (trouble.state(pod, STAGE, "terminated") or {}).get("exitCode") != 0]
-            if all(ended.code is None for ended in ends):
+            if not ended or ended.code is None:
                 for pod in sorted(fetching, key=lambda pod: "deletionTimestamp" in pod["metadata"]):
                     if error := pods.own_failure(self.cluster, pod, STAGE, "fetches the model"):
                         raise error
-            if ends:
-                after = f"after {time.monotonic() - began:.0f} s, before it was ready"
-                raise died(self, max(ends, key=lambda ended: ended.code is not None), after)
+            if ended:
+                raise died(self, ended, f"after {time.monotonic() - began:.0f} s, before it was ready")
             for pod in fetching:
                 if pod["metadata"]["uid"] not in served and self._upload(pod, launch, reporter):
                     served.add(pod["metadata"]["uid"])
@@ -201,6 +196,12 @@ class Workload(Afar):
                     )
                 time.sleep(0.2)
         places.forget(self.lease.token)
+
+
+def _exit(found: list[Object]) -> Exit | None:
+    """One replica's end is the end of all. The Job then deletes the others, so a real exit code comes first."""
+    ends = [ended for pod in found if (ended := trouble.exit_of(pod, SERVER))]
+    return max(ends, key=lambda ended: ended.code is not None, default=None)
 
 
 _STEPS = {
