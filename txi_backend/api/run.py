@@ -26,6 +26,7 @@ from txi_backend.api.variants import Variant, check_variants, expand
 from txi_backend.config.loading import load_config, sections_of
 from txi_backend.config.server import ServerConfig
 from txi_backend.core.concurrency import in_thread
+from txi_backend.core.display import counted
 from txi_backend.core.types import Reporter
 from txi_backend.errors import InputError, LaunchError, TxiError
 from txi_backend.measuring.results import Report
@@ -177,8 +178,7 @@ def _attempt(
 
 
 def _announce(groups: list[ServerGroup], results: ResultsFolder, reporter: Reporter) -> None:
-    counts = ((len(results.trials), "variant"), (len(groups), "server"))
-    summary = " on ".join(f"{count} {noun}{'s' * (count != 1)}" for count, noun in counts)
+    summary = f"{counted(len(results.trials), 'variant')} on {counted(len(groups), 'server')}"
     reporter.say(f"{summary}, into {results.root}" if results.kept else summary)
     for group in groups:
         if group.error:

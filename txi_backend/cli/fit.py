@@ -63,7 +63,7 @@ def fit(
 
 
 def _show(sizing: "Sizing") -> None:
-    from txi_backend.serving.models.cache import show_bytes
+    from txi_backend.core.display import show_bytes
 
     weights = {setup.precision: setup.weight_bytes for setup in sizing.setups}
     rows: list[dict[str, str | None]] = []

@@ -100,6 +100,7 @@ def list_entries(as_json: Json = False) -> None:
     Example:
       txi cache list
     """
+    from txi_backend.core.display import show_bytes
     from txi_backend.core.files import cache_dir
     from txi_backend.serving.models.cache import entries
 
@@ -108,7 +109,7 @@ def list_entries(as_json: Json = False) -> None:
         for entry in found:
             show_json(entry)
     elif found:
-        rows = [(entry.kind, entry.name, f"{entry.size_bytes / 2**20:,.1f} MiB", entry.path) for entry in found]
+        rows = [(entry.kind, entry.name, show_bytes(entry.size_bytes), entry.path) for entry in found]
         show_table(("KIND", "NAME", "SIZE", "PATH"), rows)
     else:
         say(f"Nothing is cached in {cache_dir()}")
@@ -128,6 +129,7 @@ def clear(
     Example:
       txi cache clear
     """
+    from txi_backend.core.display import show_bytes
     from txi_backend.core.files import cache_dir
     from txi_backend.serving.models import cache as store
 
@@ -138,4 +140,4 @@ def clear(
     store.clear(chosen)
     for entry in chosen if as_json else ():
         show_json(entry)
-    say(f"Removed {len(chosen)} of {len(found)} entries, {sum(e.size_bytes for e in chosen) / 2**20:,.1f} MiB")
+    say(f"Removed {len(chosen)} of {len(found)} entries, {show_bytes(sum(e.size_bytes for e in chosen))}")

@@ -33,10 +33,18 @@ def amount(value: float) -> str:
     return number(int(value) if value == int(value) else value)
 
 
-def size(size_bytes: float | None) -> str:
-    if size_bytes is None:
+def show_bytes(count: float | None) -> str:
+    if count is None:
         return DASH
-    return f"{number(size_bytes / 2**30)} GiB" if size_bytes >= 2**30 else f"{number(size_bytes / 2**20)} MiB"
+    for unit, size in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+def counted(count: float, noun: str) -> str:
+    """A count with its noun: `1 user`, `2,000 users` or `0.5 requests`."""
+    return f"{format(count, ',' if isinstance(count, int) else 'g')} {noun}{'s' * (count != 1)}"
 
 
 def setting(value: Any) -> str:

@@ -5,6 +5,7 @@ from itertools import pairwise
 from statistics import fmean, median
 from typing import NamedTuple
 
+from txi_backend.core.display import counted
 from txi_backend.measuring.records import Sample
 from txi_backend.measuring.results import Bottleneck, Stage
 
@@ -124,7 +125,7 @@ def _kv_cache(stage: Stage, samples: Sequence[Sample], queued: Sequence[Sample])
     # An engine may list a counter only after its first use.
     counts = [sample.engine.get("preemptions") or 0 for sample in samples if sample.engine.get("kv_cache_use")]
     if preempted := sum(max(after - before, 0) for before, after in pairwise(counts)):
-        times = f"{preempted:,.0f} time{'s' * (preempted != 1)}"
+        times = counted(round(preempted), "time")
         return f"The KV cache was up to {max(uses):.0%} full, and the engine preempted a request {times}."
     # Where the cache holds only a few requests, it is full long before it reads 100%.
     pairs = ((sample.engine.get("kv_cache_use") or 0, sample.engine.get("batch_size") or 100) for sample in queued)

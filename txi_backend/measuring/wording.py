@@ -7,7 +7,7 @@ from pathlib import PurePath
 from typing import Literal
 
 from txi_backend.config.slo import VALID_SHARE, Objective, parse_objective
-from txi_backend.core.display import DASH, number, setting
+from txi_backend.core.display import DASH, counted, number, setting
 from txi_backend.core.metrics import METRICS
 from txi_backend.measuring.naming import short_names, short_values
 from txi_backend.measuring.records import StageLoad
@@ -24,15 +24,14 @@ def load_label(load: StageLoad) -> str:
 
 
 def load_phrase(load: StageLoad) -> str:
-    if load.users or load.conversations is True:
-        users = load.users and f"{load.users:,} user{'s' * (load.users > 1)}"
-        pace = load.rate and f"{load.rate:g} conversation{'s' * (load.rate != 1)}/s"
-        cap = f" (at most {load.concurrency} open)" if load.concurrency else ""
-        return " with at most ".join(part for part in (pace, users) if part) + cap
-    if load.rate:
-        pace = "1 request/s" if load.rate == 1 else f"{load.rate:g} requests/s"
-        return pace + (f" (at most {load.concurrency} open)" if load.concurrency else "")
-    return f"concurrency {load.concurrency}" if load.concurrency else "unlimited concurrency"
+    if not (load.rate or load.users):
+        return f"concurrency {load.concurrency}" if load.concurrency else "unlimited concurrency"
+    pace = (
+        load.rate
+        and counted(load.rate, "conversation" if load.users or load.conversations is True else "request") + "/s"
+    )
+    cap = f" (at most {load.concurrency} open)" if load.concurrency else ""
+    return " with at most ".join(part for part in (pace, load.users and counted(load.users, "user")) if part) + cap
 
 
 def load_order(load: StageLoad) -> tuple[float, ...]:
@@ -71,7 +70,7 @@ def hardware(report: Report) -> str:
     if server.devices:
         return gpu_names(report)
     if server.gpus:
-        return f"{server.gpus} GPU{'s' * (server.gpus > 1)} of another machine"
+        return f"{counted(server.gpus, 'GPU')} of another machine"
     if server.on_this_host:
         return f"{host.get('cores')} CPU cores" + (f" ({host['cpu']})" if host.get("cpu") else "")
     return "the CPU of another machine" if server.gpus == 0 else "hardware that txi could not see"
@@ -102,10 +101,6 @@ def limited_figure(objective: Objective) -> str:
 
 def listed(words: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def dollars(value: float | None) -> str:

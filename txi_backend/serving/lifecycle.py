@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from txi_backend.config.server import ServerConfig
+from txi_backend.core.display import show_bytes
 from txi_backend.core.secrets import remember
 from txi_backend.core.types import Demand, Notice, Reporter
 from txi_backend.errors import InputError
@@ -22,7 +23,6 @@ from txi_backend.serving.holding import endpoint_work
 from txi_backend.serving.instance import Instance, recent_log
 from txi_backend.serving.launch import Launch, make_workspace
 from txi_backend.serving.lease import Lease, Lifetime, claim, new_lease
-from txi_backend.serving.models.cache import show_bytes
 from txi_backend.serving.models.sources import fetch_model, fetch_step, inspect_model
 from txi_backend.serving.plan import plan
 from txi_backend.serving.plan.network import with_api_key

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from txi_backend.core.display import number, value_at
+from txi_backend.core.display import counted, number, value_at
 from txi_backend.measuring import wording
 from txi_backend.measuring.folder import RECORDS, has_records, read_records
 from txi_backend.measuring.records import StageLoad
@@ -185,7 +185,7 @@ def what_it_holds(entry: RankedRun, unit: str) -> str:
     elif value_at(report.config, "load.replay"):
         held = "the replayed trace"
     else:
-        held = wording.counted(load.concurrency, "concurrent request") if load.concurrency else "all requests at once"
+        held = counted(load.concurrency, "concurrent request") if load.concurrency else "all requests at once"
     slo = wording.limits_phrase(report.config.get("slo") or [])
     text = f"which holds {held} at {number(entry.pace)} {unit}" + (f" with {slo}" if slo else ", with no SLO set")
     text += f", on {wording.hardware(report)}"

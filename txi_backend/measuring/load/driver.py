@@ -179,7 +179,7 @@ class Driver:
         spec = self._spec(index, stage, length, records_path, outputs_path)
         spec = replace(spec, limits=[(objective.metric, objective.limit) for objective in searched])
         rule = StopRule(length, load, 1 if spec.paced else spec.slots, searched, self._latency_s)
-        outcome = self._watch(spec, _label(stage, load), rule)
+        outcome = self._watch(spec, "replay" if load.replay else load_phrase(stage), rule)
         self._cpu_share = outcome.cpu_share or 0.0
         longest = sorted(outcome.pauses_s, key=lambda pause: pause[0] - pause[1])[:_MOST_PAUSES]
         held_back = outcome.peak_in_flight >= spec.slots < min(stage.most_open or ENDLESS, spec.most_sent)
@@ -293,14 +293,6 @@ def _progress_bar(rule: StopRule, progress: Progress) -> tuple[float, float]:
     enough = max(progress.measured / max(length.enough, 1), rule.measured_s / length.enough_s)
     early = min(progress.measured / length.needed, rule.measured_s / length.least_s, enough)
     return round(99 * min(max(early, rule.measured_s / length.until_s, progress.measured / length.at_most), 1)), 100
-
-
-def _label(stage: StageLoad, load: LoadConfig) -> str:
-    if stage.users or stage.conversations is True:
-        return load_phrase(stage)
-    pace = f"{stage.rate:g} requests/s" if stage.rate else "replay" if load.replay else ""
-    cap = f"concurrency {stage.concurrency}" if stage.concurrency else ""
-    return ", ".join(filter(None, (pace, cap))) or "all at once"
 
 
 def _ineffective_settings(target: Target, api: str, config: WorkloadConfig) -> Iterator[Notice]:

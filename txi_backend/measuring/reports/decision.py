@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from txi_backend.config.slo import parse_objective
-from txi_backend.core.display import DASH, number, value_at
+from txi_backend.core.display import DASH, counted, number, value_at
 from txi_backend.core.metrics import METRICS
 from txi_backend.measuring import wording
 from txi_backend.measuring.compare.ranking import Group, RankedRun, Ranking, conclusion, pace_per_gpu
@@ -66,7 +66,7 @@ def _title(reports: Sequence[Report]) -> str:
     families = list({model_family(model).lower(): model_family(model) for model in models}.values())
     subject = wording.listed(families) if len(families) < 3 else f"{len(families)} models"
     formats = f", in {len(models)} formats" if len(families) == 1 < len(models) else ""
-    return f"{wording.counted(len(reports), 'set-up')} of {subject}{formats}"
+    return f"{counted(len(reports), 'set-up')} of {subject}{formats}"
 
 
 def remarks(best: RankedRun, settings: str | None = None) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 from txi_backend.config.run import LoadConfig, WorkloadConfig
 from txi_backend.config.server import ServerConfig
 from txi_backend.config.slo import parse_objective
-from txi_backend.core.display import flatten, number, printable, setting, size
+from txi_backend.core.display import flatten, number, printable, setting, show_bytes
 from txi_backend.core.metrics import METRICS
 from txi_backend.core.secrets import mask_tree
 from txi_backend.errors import InputError
@@ -135,7 +135,7 @@ def _run(folder: Path, report: Report, label: str) -> dict[str, Any]:
     gpus = [f"{gpu.get('name')} at {gpu.get('pci_address')}" for gpu in saved["server"].pop("devices")]
     sections = {"Server": {**saved["server"], "GPUs": "\n".join(gpus)}}
     sections["Host"] = {
-        key.removesuffix("_bytes"): size(value) if key.endswith("_bytes") else value
+        key.removesuffix("_bytes"): show_bytes(value) if key.endswith("_bytes") else value
         for key, value in saved["host"].items()
     }
     sections["Config"] = _chosen(saved["config"])

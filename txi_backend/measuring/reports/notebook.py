@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from txi_backend.core.display import flatten, printable, setting
+from txi_backend.core.display import counted, flatten, printable, setting
 from txi_backend.core.metrics import METRICS, PER_REQUEST
 from txi_backend.errors import InputError
 from txi_backend.measuring import wording
@@ -17,7 +17,7 @@ from txi_backend.measuring.results import Report, slo_verdict
 
 
 def short_repr(report: Report) -> str:
-    parts = [wording.title(report), report.label, wording.counted(len(report.stages), "stage")]
+    parts = [wording.title(report), report.label, counted(len(report.stages), "stage")]
     return printable(f"<Report: {', '.join(filter(None, parts))}. {wording.verdict(report).headline}>")
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.console import Console
 
-from txi_backend.core.display import number, printable, setting
+from txi_backend.core.display import counted, number, printable, setting
 from txi_backend.measuring import wording
 from txi_backend.measuring.compare.change_points import FEWEST_RUNS, LEAST_MOVE
 from txi_backend.measuring.compare.history import History, Point, Trend
@@ -54,13 +54,13 @@ def write_history_page(history: History, out: Path) -> None:
     trends = sorted(history.trends, key=lambda trend: not any(run.moved for run in trend.runs))
     runs = {run.folder: run for trend in trends for run in trend.runs}.values()
     names = list(dict.fromkeys(trend.name for trend in trends))
-    subject = names[0] if len(names) == 1 else wording.counted(len(names), "set-up")
+    subject = names[0] if len(names) == 1 else counted(len(names), "set-up")
     write_document(
         out,
         "history.html",
         script="history.js",
         data={"trends": list(map(_chart_data, trends))},
-        title=f"{wording.counted(len(runs), 'run')} of {subject}",
+        title=f"{counted(len(runs), 'run')} of {subject}",
         started=max(run.started_at for run in runs),
         trends=[(_title(trend), list(_verdicts(trend)), _table(trend, "Runs")) for trend in trends],
         notes=history.notes,

@@ -5,20 +5,14 @@ from dataclasses import dataclass
 from math import inf
 
 from txi_backend.config.slo import Objective, parse_objective
-from txi_backend.core.display import DASH, amount, number, size
+from txi_backend.core.display import DASH, amount, number, show_bytes
 from txi_backend.core.metrics import METRICS
 from txi_backend.measuring import wording
+from txi_backend.measuring.bottleneck import BOTTLENECKS
 from txi_backend.measuring.records import StageLoad
 from txi_backend.measuring.results import Report, SloCheck, Stage, Stats, grouped
 
 _MOST_TURNS = 12
-_BOTTLENECKS = {
-    "batch_limit": "the batch limit",
-    "kv_cache": "the KV cache",
-    "prefill": "prefill",
-    "server_cpu": "the server's CPU",
-    "client": "the client",
-}
 
 
 @dataclass(frozen=True)
@@ -71,14 +65,14 @@ def report_tables(report: Report) -> list[Table]:
         title = "Latency (ms)" if metric.unit == "ms" else f"Per request ({metric.unit})"
         by_unit.setdefault(title, {})[f"{metric.label}\n{statistic}"] = column(f"{metric.field}.{statistic}")
     resources = {
-        "Peak GPU\nmemory": [size(stage.resources.peak_gpu_memory_bytes) for stage in stages],
+        "Peak GPU\nmemory": [show_bytes(stage.resources.peak_gpu_memory_bytes) for stage in stages],
         "Peak KV\ncache use": [share(stage.resources.peak_kv_cache_use) for stage in stages],
-        "Peak server\nmemory": [size(stage.resources.peak_server_memory_bytes) for stage in stages],
+        "Peak server\nmemory": [show_bytes(stage.resources.peak_server_memory_bytes) for stage in stages],
         "Joules\n/token": column("resources.joules_per_token"),
         f"Cost per million\n{wording.priced_tokens(report)}": [
             wording.dollars(stage.resources.cost_per_million_tokens) for stage in stages
         ],
-        "Limited\nby": [_BOTTLENECKS.get(stage.limited_by or "", DASH).removeprefix("the ") for stage in stages],
+        "Limited\nby": [BOTTLENECKS[s.limited_by].removeprefix("the ") if s.limited_by else DASH for s in stages],
     }
     sections = {
         "Throughput": throughput,
@@ -182,7 +176,7 @@ def bottlenecks(stages: Iterable[Stage], *, at_loads: bool = True) -> list[str]:
         loads = list(dict.fromkeys(wording.load_label(stage.load) for stage in limited))
         where = f" at {', '.join(loads)}" if at_loads else ""
         reading = f"At {loads[-1]}:" if loads[1:] and limited[-1].limit_evidence else None
-        words = [f"Limited by {_BOTTLENECKS[kind]}{where}.", reading, limited[-1].limit_evidence]
+        words = [f"Limited by {BOTTLENECKS[kind]}{where}.", reading, limited[-1].limit_evidence]
         lines.append(" ".join(filter(None, [*words, limited[-1].limit_advice])))
     return lines
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from txi_backend.core.display import DASH, number
+from txi_backend.core.display import DASH, counted, number
 from txi_backend.measuring import wording
 from txi_backend.measuring.compare.ranking import Group, RankedRun, pace_per_gpu, what_it_holds
 from txi_backend.measuring.folder import REPORT, load_report
@@ -94,7 +94,7 @@ def decide_tune(root: Path, result: TuneResult, runs: TuneRuns) -> Decision:
         verdict, commands, remarks = wording.Verdict("bad", headline, result.verdict), {}, []
     on_top += [doubts.shortened(notice.message) for notice in result.warnings]
     choice = Recommendation(verdict, on_top, _ranking(result, runs) if runs.group else None, commands, remarks)
-    minutes = wording.counted(max(round(result.elapsed_s / 60), 1), "minute")
+    minutes = counted(max(round(result.elapsed_s / 60), 1), "minute")
     spent = f"{result.launches} launch{'es' * (result.launches != 1)} in {minutes}"
     reasons = [table for table in (_contributions(result), _set_aside(result, runs)) if table.rows]
     minor = doubts.the_rest(runs.reports, runs.labels, on_top)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from txi_backend.config.lengths import parse_lengths
 from txi_backend.config.run import WorkloadConfig
+from txi_backend.core.display import counted
 from txi_backend.core.types import Notice, Reporter, Target
 from txi_backend.measuring.workloads import limits
 from txi_backend.measuring.workloads.cells import sendable
@@ -178,7 +179,7 @@ def _warnings(path: Path, found: Transcripts, config: WorkloadConfig, omissions:
 def _described(path: Path, scripts: list[Script], whole_lengths: bool | None) -> str:
     turns = [len(script.turns) for script in scripts]
     line = (
-        f"Dataset {path.name}: {len(scripts):,} conversation{'s' * (len(scripts) > 1)}; "
+        f"Dataset {path.name}: {counted(len(scripts), 'conversation')}; "
         f"turns, average / most: {sum(turns) / len(turns):.1f} / {max(turns)}"
     )
     meaning = "the whole prompt, with its history" if whole_lengths else "what its turn adds to the history"

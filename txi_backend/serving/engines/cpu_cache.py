@@ -1,8 +1,8 @@
 """Sizes the KV cache on a CPU, where vLLM and SGLang would otherwise take nearly all of the host's memory."""
 
+from txi_backend.core.display import show_bytes
 from txi_backend.core.types import Notice
 from txi_backend.serving.engines.base import Draft
-from txi_backend.serving.models.cache import show_bytes
 from txi_backend.serving.models.kv_cache import KvCache, kv_cache
 from txi_backend.serving.models.layers import language_config
 

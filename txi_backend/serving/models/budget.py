@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from txi_backend.config.server import ServerConfig
+from txi_backend.core.display import show_bytes
 from txi_backend.serving.facts import Gpu
-from txi_backend.serving.models.cache import show_bytes
 
 Flags = Mapping[str, str | None]
 

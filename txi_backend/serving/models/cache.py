@@ -13,6 +13,7 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from txi_backend.core.display import show_bytes
 from txi_backend.core.files import locked
 from txi_backend.core.secrets import mask
 from txi_backend.core.types import Reporter
@@ -111,13 +112,6 @@ def require_space(folder: Path, needed: int, what: str, remedy: str) -> None:
     free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
     if needed > free:
         raise InputError(f"{what} needs {show_bytes(needed)}, but {folder} has {show_bytes(free)} free. {remedy}")
-
-
-def show_bytes(count: float) -> str:
-    for unit, size in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if count >= size:
-            return f"{count / size:.1f} {unit}"
-    return f"{count:.0f} B"
 
 
 def _partial(target: Path) -> Path:

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from txi_backend.config.server import ServerConfig
+from txi_backend.core.display import show_bytes
 from txi_backend.core.types import Demand, Notice
 from txi_backend.serving.facts import Gpu, ModelInfo, Placement
 from txi_backend.serving.models.budget import Budget, EngineMemory, Flags, memory_budget, with_flags
-from txi_backend.serving.models.cache import show_bytes
 from txi_backend.serving.models.cards import find_card
 from txi_backend.serving.models.kv_cache import KvCache, cache_bits, kv_cache
 from txi_backend.serving.models.layers import Config, config_fault, language_config

@@ -23,10 +23,11 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 
 from txi_backend.core import secrets
 from txi_backend.core.concurrency import in_thread
+from txi_backend.core.display import show_bytes
 from txi_backend.core.files import replacing
 from txi_backend.core.types import Notice, Reporter
 from txi_backend.errors import InputError, LaunchError, TxiError
-from txi_backend.serving.models.cache import is_disk_full, require_space, show_bytes, write_error
+from txi_backend.serving.models.cache import is_disk_full, require_space, write_error
 from txi_backend.serving.models.local import Listing, file_sizes, is_weights, read_part
 
 T = TypeVar("T")

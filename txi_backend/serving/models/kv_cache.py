@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from math import ceil
 
-from txi_backend.serving.models.cache import show_bytes
+from txi_backend.core.display import show_bytes
 from txi_backend.serving.models.layers import (
     CONFIG_ERRORS,
     Config,

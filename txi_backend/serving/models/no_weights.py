@@ -13,10 +13,11 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from txi_backend.core.display import show_bytes
 from txi_backend.core.types import Notice, Reporter
 from txi_backend.errors import InputError
 from txi_backend.serving.facts import ModelInfo
-from txi_backend.serving.models.cache import build_once, entry_path, require_space, run_program, show_bytes
+from txi_backend.serving.models.cache import build_once, entry_path, require_space, run_program
 from txi_backend.serving.models.formats import Tensor, header_bytes, read_tensors
 from txi_backend.serving.models.local import Listing, check_files, file_sizes, fingerprint, has_weights, is_weights
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from txi_backend.core.display import show_bytes
 from txi_backend.serving.facts import ModelInfo
-from txi_backend.serving.models.cache import show_bytes
 from txi_backend.serving.models.layers import Config, language_config
 from txi_backend.serving.models.local import is_weights
 from txi_backend.serving.models.quantization import Quantization, named_bits, stored_quantization

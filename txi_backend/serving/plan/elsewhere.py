@@ -4,6 +4,7 @@ import os
 from dataclasses import replace
 
 from txi_backend.config.server import ServerConfig
+from txi_backend.core.display import show_bytes
 from txi_backend.core.files import cache_dir
 from txi_backend.core.secrets import is_secret_name
 from txi_backend.core.types import Demand, Notice
@@ -13,7 +14,6 @@ from txi_backend.serving.devices.request import read_request
 from txi_backend.serving.facts import Daemon, Host, Inventory, ModelInfo
 from txi_backend.serving.images import is_ours
 from txi_backend.serving.launch import Launch
-from txi_backend.serving.models.cache import show_bytes
 from txi_backend.serving.models.cards import assumed_gpus, find_card
 from txi_backend.serving.models.sources import inspect_model
 from txi_backend.serving.plan import plan

@@ -12,6 +12,7 @@ import msgspec
 
 from txi_backend.config.server import KubernetesConfig
 from txi_backend.core.channel import Channel
+from txi_backend.core.display import counted
 from txi_backend.core.types import Reporter
 from txi_backend.errors import LaunchError
 from txi_backend.serving.instance import Exit, local_url
@@ -148,7 +149,7 @@ class KubernetesInstance(OffHostInstance):
         channels: dict[str, Channel] = {}
         with ExitStack() as stack:
             stack.callback(self._delete_if_possible, job)
-            reporter.say(f"Starting {count} load pod{'s' * (count > 1)}")
+            reporter.say(f"Starting {counted(count, 'load pod')}")
             for found, late in watch.poll(cluster, job, LOAD_PODS_TIMEOUT_S, reporter):
                 for pod in found:
                     if error := watch.own_failure(cluster, pod, LOAD, "sends the load"):

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from txi_backend.core import channel
+from txi_backend.core.display import show_bytes
 from txi_backend.core.files import replacing
 from txi_backend.core.secrets import remember
 from txi_backend.core.types import Reporter
 from txi_backend.errors import LaunchError, TxiError
 from txi_backend.serving.facts import ModelInfo
 from txi_backend.serving.launch import Launch, ModelTransfer, Mount, Overlay, write_overlay
-from txi_backend.serving.models.cache import show_bytes
 from txi_backend.serving.models.local import fingerprint, is_weights
 
 ROOT = Path("/txi")
