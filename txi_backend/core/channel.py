@@ -31,7 +31,7 @@ class Channel:
         self.socket.sendall(len(data).to_bytes(4) + data)
 
     def receive(self, kind: Any = Any) -> Any:
-        data = self._exactly(int.from_bytes(self._exactly(4)))
+        data = read_exactly(self.socket, int.from_bytes(read_exactly(self.socket, 4)))
         try:
             return msgspec.msgpack.decode(data, type=kind)
         except msgspec.DecodeError as error:
@@ -57,13 +57,14 @@ class Channel:
             self.socket.shutdown(socket.SHUT_RDWR)
         self.socket.close()
 
-    def _exactly(self, size: int) -> bytearray:
-        data = bytearray()
-        while len(data) < size:
-            if not (part := self.socket.recv(min(size - len(data), _CHUNK_BYTES))):
-                raise ConnectionError("the connection was closed")
-            data += part
-        return data
+
+def read_exactly(sock: socket.socket, size: int) -> bytearray:
+    data = bytearray()
+    while len(data) < size:
+        if not (part := sock.recv(min(size - len(data), _CHUNK_BYTES))):
+            raise ConnectionError("the connection was closed")
+        data += part
+    return data
 
 
 def answer(wait_s: float, silence_s: float) -> Channel:

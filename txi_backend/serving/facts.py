@@ -44,6 +44,11 @@ class Gpu:
     """Whether it is one of a card's two dies, as on an MI250. The first die reports the power of both."""
 
     @property
+    def number(self) -> str:
+        """What `device_ids` calls it: its index, or `GPU:INSTANCE` for a MIG instance."""
+        return str(self.index) if self.mig is None else f"{self.index}:{self.mig}"
+
+    @property
     def key(self) -> str:
         """An identifier of this GPU on this machine that does not depend on the visibility variables."""
         return self.render_node or self.uuid or str(self.index)

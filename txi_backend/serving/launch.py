@@ -1,5 +1,7 @@
 """The plan for one server. Engines describe it, runtimes perform it, and neither knows the other."""
 
+import csv
+import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -159,14 +161,16 @@ def masked_args(launch: Launch) -> list[str]:
     return mask_args(MASK if word == launch.api_key and word.startswith("--") else word for word in launch.args)
 
 
-def secret_args(launch: Launch) -> dict[int, str]:
+def secret_args(launch: Launch, key: str = "API_KEY") -> dict[int, str]:
     """The positions of the arguments that hold a secret, each with the variable from which an export takes it."""
     pairs = enumerate(zip(launch.args, masked_args(launch), strict=True))
-    return {
-        at: "API_KEY" if word == launch.api_key else f"TXI_ARGUMENT_{at}"
-        for at, (word, shown) in pairs
-        if word != shown
-    }
+    return {at: key if word == launch.api_key else f"TXI_ARGUMENT_{at}" for at, (word, shown) in pairs if word != shown}
+
+
+def exported_args(launch: Launch, escape: Callable[[str], str], reference: str, key: str = "API_KEY") -> list[str]:
+    """The escaped arguments for an export. A secret one becomes `reference`, with its variable in place of the %s."""
+    hidden = secret_args(launch, key)
+    return [reference % hidden[at] if at in hidden else escape(word) for at, word in enumerate(launch.args)]
 
 
 def masked_env(launch: Launch) -> dict[str, str]:
@@ -181,3 +185,10 @@ def by_flag(words: Sequence[str]) -> list[list[str]]:
             lines.append([])
         lines[-1].append(word)
     return lines
+
+
+def csv_row(fields: Sequence[str]) -> str:
+    """Join fields as one line of CSV, which is how Docker and Apptainer read --mount."""
+    line = io.StringIO()
+    csv.writer(line).writerow(fields)
+    return line.getvalue().removesuffix("\r\n")

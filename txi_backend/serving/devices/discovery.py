@@ -48,7 +48,7 @@ def matching(name: str, gpus: Sequence[Gpu]) -> list[Gpu]:
         return [gpu for gpu in gpus if gpu.index == int(name)]
     if name.upper().startswith(("GPU-", "MIG-")):
         return [gpu for gpu in gpus if (gpu.uuid or "").lower().startswith(name.lower())]
-    return [gpu for gpu in gpus if gpu.mig is not None and name == f"{gpu.index}:{gpu.mig}"]
+    return [gpu for gpu in gpus if name == gpu.number]
 
 
 def visible(gpus: Sequence[Gpu], environ: Mapping[str, str]) -> tuple[tuple[Gpu, ...], tuple[str, ...]]:

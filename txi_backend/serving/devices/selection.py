@@ -83,10 +83,9 @@ def spelled_out(config: ServerConfig, *, scheduled: bool = False) -> Placement:
 
 def describe(gpu: Gpu) -> str:
     """Describe a GPU for the user. The PCI address is included because rocm-smi numbers GPUs differently."""
-    number = gpu.index if gpu.mig is None else f"{gpu.index}:{gpu.mig}"
     memory = gpu.memory_bytes and f"{gpu.memory_bytes / _GIB:.0f} GiB"
     facts = (gpu.name, memory, "assumed" if gpu.assumed else f"PCI {gpu.pci_address or 'unknown'}", gpu.render_node)
-    return f"GPU {number} ({', '.join(fact for fact in facts if fact)})"
+    return f"GPU {gpu.number} ({', '.join(fact for fact in facts if fact)})"
 
 
 def gpu_json(gpu: Gpu) -> dict[str, Any]:

@@ -42,7 +42,7 @@ def choose_engine(config: ServerConfig, host: Host, model: ModelInfo) -> EngineC
         missing = not runtime.uses_image and not _installed(named, host)
         return EngineChoice(named, runtime, notes=notes, warnings=(_missing_program(named),) if missing else ())
 
-    if not (able := _able(model)):
+    if not (able := able_engines(model)):
         raise InputError(f"No engine serves {_kind(model)}. Use a checkpoint with safetensors weights.")
     usual = able[0]
     note = f"The engine is {usual.title}, the usual one for {_kind(model)}."
@@ -73,7 +73,7 @@ def choose_image(choice: EngineChoice, config: ServerConfig, model: ModelInfo, h
         return _with_warning(replace(choice, image=image), config, model, hardware.vendor)
     usual, vendor = choice.engine, hardware.vendor
     lack = f"{usual.title} publishes no image for {hardware}"
-    others = [engine for engine in _able(model) if engine is not _BUILTIN and engine.image(hardware)]
+    others = [engine for engine in able_engines(model) if engine is not _BUILTIN and engine.image(hardware)]
     others_that_load = [each for each in others if _support(each, config, model, vendor).level < Level.UNSUPPORTED]
     runnable = [engine for engine in others_that_load if not _needs_newer_driver(engine, hardware)]
     if config.engine == "auto" and others and (best := _best(others, config, model, vendor)) is not usual:
@@ -90,7 +90,7 @@ def choose_image(choice: EngineChoice, config: ServerConfig, model: ModelInfo, h
         return _checked(replace(choice, image=image, notes=(*choice.notes, note)), others, config, model, vendor)
 
     ways = [f"--engine {engine.name}" for engine in runnable]
-    if _BUILTIN in _able(model):
+    if _BUILTIN in able_engines(model):
         ways.append("--engine builtin")
     if hardware.vendor is None and choice.engine.image(Hardware(hardware.arch, "nvidia")):
         ways.append("an NVIDIA GPU")
@@ -167,7 +167,7 @@ def _because(engine: Engine, reason: str) -> str:
     return f"The engine is {engine.title}, because {reason}."
 
 
-def _able(model: ModelInfo) -> list[Engine]:
+def able_engines(model: ModelInfo) -> list[Engine]:
     """The engines that do the model's task and read its kind of weights."""
     return [engine for engine in ENGINES.values() if model.job in engine.jobs and model.weights in engine.weights]
 
@@ -177,7 +177,7 @@ def _kind(model: ModelInfo) -> str:
 
 
 def _refuse_unservable(engine: Engine, model: ModelInfo) -> None:
-    able = _able(model)
+    able = able_engines(model)
     if engine in able:
         return
     what = model.task if model.job not in engine.jobs else _WEIGHTS.get(model.weights, f"{model.weights} weights")

@@ -26,8 +26,7 @@ def plan_json(launch: Launch) -> dict[str, Any]:
         "mounts": [asdict(mount) for mount in launch.mounts],
         "overlay": launch.overlay and str(launch.overlay.folder),
         "devices": [device.partition(":")[0] for device in placement.devices],
-        "gpu_ids": [str(gpu.index) + ("" if gpu.mig is None else f":{gpu.mig}") for gpu in placement.gpus]
-        or spelled_out,
+        "gpu_ids": [gpu.number for gpu in placement.gpus] or spelled_out,
         "gpus": [gpu_json(gpu) for gpu in placement.gpus],
         "groups": list(placement.groups),
         "port": launch.port,

@@ -15,6 +15,7 @@ from txi_backend.serving.models.fit import can_shard, context_length, estimate
 from txi_backend.serving.models.kv_cache import cache_bits
 from txi_backend.serving.models.sources import inspect_model
 from txi_backend.serving.models.weights import is_quantized
+from txi_backend.serving.plan.choice import able_engines
 
 _COUNTS = (1, 2, 4, 8, 16)
 _USUAL_TOKENS = 4096
@@ -103,7 +104,7 @@ def size_model(
 
 def _engine(config: ServerConfig, model: ModelInfo) -> Engine:
     """Return the named engine, or else vLLM, or else the first that takes such weights for this task."""
-    able = [engine.name for engine in ENGINES.values() if model.job in engine.jobs and model.weights in engine.weights]
+    able = [engine.name for engine in able_engines(model)]
     if config.engine == "auto":
         return ENGINES["vllm" if "vllm" in able or not able else able[0]]
     if config.engine not in able:

@@ -1,8 +1,6 @@
 """Runs an image with Apptainer or Singularity, as a process of this user on the host's network and GPUs."""
 
-import csv
 import hashlib
-import io
 import json
 import os
 import re
@@ -21,7 +19,7 @@ from txi_backend.errors import InputError, LaunchError
 from txi_backend.serving.facts import Host
 from txi_backend.serving.images import is_ours
 from txi_backend.serving.instance import Instance
-from txi_backend.serving.launch import Launch, Mount
+from txi_backend.serving.launch import Launch, Mount, csv_row
 from txi_backend.serving.models.cache import build_once, entry_path, run_program
 from txi_backend.serving.runtimes.base import Runtime, Unreachable
 from txi_backend.serving.runtimes.process import ProcessRuntime, scratch_folder
@@ -179,7 +177,4 @@ def _other_devices(launch: Launch) -> list[Mount]:
 def _mount_field(mount: Mount) -> str:
     """A mount as --mount takes it: a row of CSV, so that a path may hold commas and colons."""
     target = re.sub(r"^/root/\.cache(?=/|$)", f"{HOME}/.cache", mount.target)
-    row = io.StringIO()
-    fields = ["type=bind", f"source={mount.source}", f"destination={target}", *(["ro"] * mount.read_only)]
-    csv.writer(row, lineterminator="").writerow(fields)
-    return row.getvalue()
+    return csv_row(["type=bind", f"source={mount.source}", f"destination={target}", *(["ro"] * mount.read_only)])

@@ -21,6 +21,7 @@ from docker.errors import ImageNotFound, NotFound
 from docker.types import Mount
 
 import docker
+from txi_backend.core.channel import read_exactly
 from txi_backend.core.secrets import mask
 from txi_backend.core.types import Notice, Reporter
 from txi_backend.serving.images import image_tag
@@ -94,9 +95,11 @@ class RemoteContainer(Container, OffHostInstance):
             far.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
         def receive() -> bytes | None:
-            header = _exactly(far, 8)
-            data = header and _exactly(far, int.from_bytes(header[4:]))
-            return data if data is None or (header and header[0] == 1) else b""  # Stream 2 is standard error.
+            with suppress(ConnectionError):
+                header = read_exactly(far, 8)
+                data = read_exactly(far, int.from_bytes(header[4:]))
+                return bytes(data) if header[0] == 1 else b""  # Stream 2 is standard error.
+            return None
 
         with closing(far), closing(stream._response):
             pump(near, far, far.sendall, receive)
@@ -133,15 +136,6 @@ class RemoteContainer(Container, OffHostInstance):
             self._ssh[0].kill()
             self._ssh[0].communicate()
         self._ssh = None
-
-
-def _exactly(sock: socket.socket, size: int) -> bytes | None:
-    data = b""
-    while len(data) < size:
-        if not (part := sock.recv(size - len(data))):
-            return None
-        data += part
-    return data
 
 
 def with_time_limit(client: DockerClient, launch: Launch, lease: Lease) -> Launch:

@@ -3,8 +3,6 @@
 An export contains only the names of secrets, and takes their values from the environment of whoever runs it.
 """
 
-import csv
-import io
 import math
 import shlex
 from collections.abc import Mapping, Sequence
@@ -22,16 +20,13 @@ from txi_backend.serving.launch import (
     Launch,
     Mount,
     by_flag,
+    csv_row,
+    exported_args,
     make_workspace,
-    masked_args,
     masked_env,
-    secret_args,
 )
 from txi_backend.serving.lease import default_name
-from txi_backend.serving.runtimes.docker import spec
 
-_KEY_VARIABLE = "API_KEY"
-"""The variable from which an export takes the API key, for an engine that needs it as an argument."""
 _LIST_FLAGS = {"devices": "--device", "group_add": "--group-add", "security_opt": "--security-opt"}
 _RESTART = "unless-stopped"
 _LOG_LIMITS = {"max-size": "256m", "max-file": "2"}
@@ -109,14 +104,9 @@ def export(form: str, launches: Sequence[Launch]) -> str:
     return compose_file(launches) if form == "compose" else "\n\n".join(map(docker_command, launches)) + "\n"
 
 
-def docker_command(
-    launch: Launch, lifetime: Sequence[Sequence[str]] = (), variables: Mapping[int, str] | None = None
-) -> str:
-    """The launch as a `docker run` command for a POSIX shell.
-
-    The options in `lifetime` replace `--rm`. `variables` names, by position, arguments to take from the environment.
-    """
-    image, settings, args = _image(launch), host_options(launch), masked_args(launch)
+def docker_command(launch: Launch, lifetime: Sequence[Sequence[str]] = ()) -> str:
+    """The launch as a `docker run` command for a POSIX shell. The options in `lifetime` replace `--rm`."""
+    image, settings = _image(launch), host_options(launch)
     options = [*lifetime, ("--publish", _port_binding(launch))]
     options += [("--mount", _mount_option(mount)) for mount in launch.mounts]
     options += [("--env", f"{name}={value}") for name, value in masked_env(launch).items()]
@@ -129,16 +119,10 @@ def docker_command(
     options += [("--entrypoint", word) for word in launch.program[:1]]
     # Secrets are passed by name, so no process list shows them. The check stops a server from starting without its key.
     required = "".join(f': "${{{name}:?}}" && ' for name in launch.secret_env if name.isidentifier())
-    quoted = list(map(shlex.quote, args))
-    for at, name in (variables or _key_variable(args)).items():
-        quoted[at] = f'"${{{name}:?}}"'
+    quoted = exported_args(launch, shlex.quote, '"${%s:?}"')
     lines = [f"{required}docker run {'--detach' if lifetime else '--rm'} --init", *map(shlex.join, options)]
     lines += [shlex.quote(image), *map(" ".join, by_flag([*map(shlex.quote, launch.program[1:]), *quoted]))]
     return " \\\n  ".join(lines)
-
-
-def _key_variable(args: Sequence[str]) -> dict[int, str]:
-    return {args.index("--api-key") + 1: _KEY_VARIABLE} if "--api-key" in args else {}
 
 
 def compose_file(launches: Sequence[Launch]) -> str:
@@ -160,12 +144,11 @@ def compose_yaml(services: Mapping[str, Any], launches: Sequence[Launch]) -> str
     return yaml.safe_dump({"services": services} | ({"volumes": named} if named else {}), sort_keys=False, width=1000)
 
 
-def compose_service(launch: Launch, variables: Mapping[int, str] | None = None) -> dict[str, Any]:
-    args = masked_args(launch)
+def compose_service(launch: Launch) -> dict[str, Any]:
     service = {
         "image": _image(launch),
         "entrypoint": list(launch.program),
-        "command": args,
+        "command": list(launch.args),
         "environment": masked_env(launch),
         "ports": [_port_binding(launch)],
         "volumes": [mount_fields(mount) for mount in launch.mounts],
@@ -180,9 +163,7 @@ def compose_service(launch: Launch, variables: Mapping[int, str] | None = None) 
     # Compose refuses to start while one of these is unset, so the server cannot come up without its key.
     literal.setdefault("environment", {}).update({name: f"${{{name}:?}}" for name in launch.secret_env})
     literal["environment"] |= dict.fromkeys(launch.optional_env)
-    for at, name in (variables or _key_variable(args)).items():
-        literal["command"][at] = f"${{{name}:?}}"
-    return literal
+    return literal | {"command": exported_args(launch, _without_interpolation, "${%s:?}")}
 
 
 def _without_interpolation(value: Any) -> Any:
@@ -211,7 +192,7 @@ def _gpu_options(request: dict[str, Any]) -> list[tuple[str, str]]:
         case {"driver": "cdi", "device_ids": names}:
             return [("--device", name) for name in names]
         case {"device_ids": ids}:
-            return [("--gpus", _csv([f"device={','.join(ids)}"]))]
+            return [("--gpus", csv_row([f"device={','.join(ids)}"]))]
         case {"count": count}:
             return [("--gpus", "all" if count == -1 else str(count))]
     return []
@@ -219,18 +200,11 @@ def _gpu_options(request: dict[str, Any]) -> list[tuple[str, str]]:
 
 def _mount_option(mount: Mount) -> str:
     fields = mount_fields(mount)
-    return _csv([f"{key}={fields[key]}" for key in ("type", "source", "target")] + ["readonly"] * mount.read_only)
-
-
-def _csv(fields: Sequence[str]) -> str:
-    """Join fields as one line of CSV, which is how Docker reads --mount and --gpus."""
-    line = io.StringIO()
-    csv.writer(line).writerow(fields)
-    return line.getvalue().removesuffix("\r\n")
+    return csv_row([f"{key}={fields[key]}" for key in ("type", "source", "target")] + ["readonly"] * mount.read_only)
 
 
 def deployment(form: str, launch: Launch, name: str) -> str:
-    probe, variables = _health_command(launch), secret_args(launch)
+    probe = _health_command(launch)
     times = {
         "interval": "10s",
         "timeout": "30s",
@@ -238,16 +212,16 @@ def deployment(form: str, launch: Launch, name: str) -> str:
         "start_period": f"{math.ceil(launch.startup_timeout_s)}s",
     }
     if form == "compose":
-        service = spec.compose_service(launch, variables) | {
+        service = compose_service(launch) | {
             "restart": _RESTART,
             "healthcheck": {"test": ["CMD-SHELL", probe], **times},
             "logging": {"driver": "json-file", "options": _LOG_LIMITS},
         }
-        return spec.compose_yaml({name: service}, [launch])
+        return compose_yaml({name: service}, [launch])
     options = [("--name", name), ("--restart", _RESTART), ("--health-cmd", probe)]
     options += [(f"--health-{key.replace('_', '-')}", str(value)) for key, value in times.items()]
     options += [("--log-driver", "json-file"), *(("--log-opt", f"{key}={size}") for key, size in _LOG_LIMITS.items())]
-    return spec.docker_command(launch, options, variables) + "\n"
+    return docker_command(launch, options) + "\n"
 
 
 def _health_command(launch: Launch) -> str:

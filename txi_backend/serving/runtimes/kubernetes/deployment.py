@@ -2,19 +2,15 @@
 
 import math
 
-import msgspec
-
 from txi_backend.serving.launch import Launch, secret_args
-from txi_backend.serving.runtimes.kubernetes.manifests import Object, literal, server_pod
+from txi_backend.serving.runtimes.kubernetes.manifests import Object, documents, server_pod
 
 _PERIOD_S = 5
 
 
 def deployment(form: str, launch: Launch, name: str) -> str:
-    import yaml
-
     settings, labels = launch.runtime_config, {"app.kubernetes.io/name": name}
-    metadata = {"name": name, "labels": labels} | ({"namespace": settings.namespace} if settings.namespace else {})
+    metadata = {"name": name, "labels": labels}
     spec = {
         "replicas": launch.replicas,
         "selector": {"matchLabels": labels},
@@ -28,20 +24,21 @@ def deployment(form: str, launch: Launch, name: str) -> str:
         {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": spec},
         {"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": {"selector": labels, "ports": [port]}},
     ]
-    unshared = msgspec.json.decode(msgspec.json.encode(objects))  # Shared parts would become YAML aliases.
-    return yaml.safe_dump_all(unshared, sort_keys=False, width=1000)
+    return documents(objects, settings.namespace)
 
 
 def _pod(launch: Launch, name: str) -> Object:
     """The pod of `txi up`, changed to restart, to finish its requests when it is stopped, and to watch itself."""
     hidden = secret_args(launch)
-    args = [f"$({hidden[at]})" if at in hidden else literal(word) for at, word in enumerate(launch.args)]
     optional = dict.fromkeys((*launch.secret_env, *hidden.values()), False) | dict.fromkeys(launch.optional_env, True)
     secrets = [
         {"name": key, "valueFrom": {"secretKeyRef": {"name": name, "key": key, "optional": may_lack}}}
         for key, may_lack in optional.items()
     ]
-    pod: Object = server_pod(launch, args, secrets) | {"restartPolicy": "Always", "terminationGracePeriodSeconds": 60}
+    pod: Object = server_pod(launch, "API_KEY", secrets) | {
+        "restartPolicy": "Always",
+        "terminationGracePeriodSeconds": 60,
+    }
     [server] = pod["containers"]
     probe = server["startupProbe"] | {"periodSeconds": _PERIOD_S}
     server["startupProbe"] = probe | {"failureThreshold": math.ceil(launch.startup_timeout_s / _PERIOD_S)}

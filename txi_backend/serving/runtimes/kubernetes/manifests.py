@@ -13,9 +13,9 @@ from typing import Any
 import msgspec
 
 from txi_backend.config.server import KubernetesConfig
-from txi_backend.core.secrets import mask, mask_args, remember
+from txi_backend.core.secrets import mask
 from txi_backend.serving.images import image_tag, is_ours
-from txi_backend.serving.launch import DOWNLOADS, Launch, Mount
+from txi_backend.serving.launch import DOWNLOADS, Launch, Mount, exported_args, secret_args
 from txi_backend.serving.lease import Lease, default_name
 from txi_backend.serving.runtimes.offhost import transfer
 
@@ -69,21 +69,10 @@ def anchor_job(launch: Launch, lease: Lease, seconds: float) -> Object:
 
 
 def secret_keys(launch: Launch) -> dict[str, str]:
-    """What the server's container takes from the Secret."""
+    """What the server's container takes from the Secret, since a pod's spec is widely readable."""
     variables = {f"server.{name}": value for name, value in launch.secret_env.items()}
-    return variables | ({KEY: launch.api_key} if launch.api_key else {}) | _arguments(launch)[1]
-
-
-def _arguments(launch: Launch) -> tuple[list[str], dict[str, str]]:
-    """The arguments with each secret replaced by a variable, and those variables. A pod's spec is widely readable."""
-    words, hidden = [], {}
-    for at, (word, shown) in enumerate(zip(launch.args, mask_args(launch.args), strict=True)):
-        if word == shown and word != launch.api_key:
-            words.append(literal(word))
-        else:
-            hidden[name := KEY if word == launch.api_key else f"TXI_ARGUMENT_{at}"] = word
-            words.append(f"$({name})")
-    return words, hidden
+    arguments = {name: launch.args[at] for at, name in secret_args(launch, KEY).items()}
+    return variables | ({KEY: launch.api_key} if launch.api_key else {}) | arguments
 
 
 def secret(labels: Mapping[str, str], values: Mapping[str, str]) -> Object:
@@ -97,19 +86,19 @@ def service(launch: Launch, name: str, labels: Mapping[str, str]) -> Object:
 
 
 def server_job(launch: Launch, labels: Mapping[str, str]) -> Object:
-    token, (args, hidden) = labels[TOKEN], _arguments(launch)
+    token = labels[TOKEN]
     secrets = [_from_secret(name, token, key=f"server.{name}") for name in launch.secret_env]
-    secrets += [_from_secret(name, token) for name in hidden]
+    secrets += [_from_secret(name, token) for name in dict.fromkeys(secret_args(launch, KEY).values())]
     stage = _client(launch.runtime_config, STAGE, ["stage", literal(transfer.fetch_spec(launch))], "100m", "128Mi")
     stage["env"] = [{"name": "HF_HUB_CACHE", "value": transfer.HUB.target}]
     stage["env"] += [_from_secret(name, token, optional=True) for name in ("HF_TOKEN", "HF_ENDPOINT")]
     stage["volumeMounts"] = [_in_cache(mount) for mount in transfer.VOLUMES]
-    pod = server_pod(launch, args, secrets) | {"initContainers": [stage]}
+    pod = server_pod(launch, KEY, secrets) | {"initContainers": [stage]}
     return _job(f"txi-{token}", labels, SERVER, pod, launch.replicas)
 
 
-def server_pod(launch: Launch, args: Sequence[str], secrets: Sequence[Object]) -> Object:
-    """The spec of the server's pod, given its escaped arguments and the variables that come from a Secret."""
+def server_pod(launch: Launch, key: str, secrets: Sequence[Object]) -> Object:
+    """The spec of the server's pod, given the variables that come from a Secret. `key` is the one with the API key."""
     settings, placement = launch.runtime_config, launch.placement
     volumes: dict[str, Object] = {"cache": _cache(settings), "shm": {"emptyDir": {"medium": "Memory"}}}
     if launch.shm_size:
@@ -123,7 +112,7 @@ def server_pod(launch: Launch, args: Sequence[str], secrets: Sequence[Object]) -
     server = _image(str(launch.image)) | {
         "name": SERVER,
         "command": [literal(word) for word in launch.program],
-        "args": list(args),
+        "args": exported_args(launch, literal, "$(%s)", key),
         "env": [*({"name": name, "value": literal(value)} for name, value in env.items()), *secrets],
         "ports": [{"name": "http", "containerPort": launch.port}],
         "resources": settings.resources | {"limits": settings.resources.get("limits", {}) | limits},
@@ -239,21 +228,24 @@ def _quantity(size: str) -> str:
 
 def launch_yaml(launch: Launch, number: int) -> str:
     """The server's Job and Service as YAML documents. `number` keeps the names of several launches apart."""
-    import yaml
-
-    remember(launch.api_key, *launch.secret_env.values())
     stem = default_name(launch.model.name)[:36].strip("-")
     token = f"{stem}-{hashlib.sha256(f'{number} {launch.engine} {launch.model.name}'.encode()).hexdigest()[:6]}"
     labels = {TOKEN: token}
     job, front = server_job(launch, labels), service(launch, f"txi-{token}", labels)
     job["spec"] |= {"activeDeadlineSeconds": _TTL_S, "ttlSecondsAfterFinished": 600}
-    if namespace := launch.runtime_config.namespace:
-        job["metadata"]["namespace"] = front["metadata"]["namespace"] = namespace
     keys = ", ".join([*secret_keys(launch), "HF_TOKEN (only for a gated or private model)"])
     heading = (
         f"# Make the Secret {secret_name(token)} yourself, with the keys: {keys}.\n"
         "# The Job ends after 8 hours; delete the Service and the Secret by hand. When txi makes these objects,\n"
         "# it gives them an owner instead, whose deadline removes them all.\n"
     )
-    objects = msgspec.json.decode(msgspec.json.encode([job, front]))  # Shared parts would become YAML aliases.
-    return heading + mask(yaml.safe_dump_all(objects, sort_keys=False, width=1000))
+    return heading + mask(documents([job, front], launch.runtime_config.namespace))
+
+
+def documents(objects: Sequence[Object], namespace: str | None) -> str:
+    import yaml
+
+    unshared = msgspec.json.decode(msgspec.json.encode(objects))  # Shared parts would become YAML aliases.
+    for each in unshared if namespace else ():
+        each["metadata"]["namespace"] = namespace
+    return yaml.safe_dump_all(unshared, sort_keys=False, width=1000)

@@ -5,7 +5,7 @@ import shlex
 
 from txi_backend.core.secrets import mask
 from txi_backend.serving.devices.discovery import VISIBILITY_VARIABLES
-from txi_backend.serving.launch import Launch, by_flag, secret_args
+from txi_backend.serving.launch import Launch, by_flag, exported_args
 from txi_backend.serving.runtimes import apptainer
 from txi_backend.serving.runtimes.slurm import node, scheduler
 
@@ -106,11 +106,7 @@ def _command(launch: Launch, variables: list[str]) -> list[str]:
         front = node.pyxis_command(launch, variables)
     else:
         front = apptainer.container_command(launch, _SCRATCH)
-    secret = secret_args(launch)
-    args = [
-        f"\0{{{secret[at]}:?set it before you submit}}\0" if at in secret else word
-        for at, word in enumerate(launch.args)
-    ]
+    args = exported_args(launch, str, "\0{%s:?set it before you submit}\0")
     start = front.index(image) if (image := str(launch.image and node.image_file(launch))) in front else len(front)
     lines = [*by_flag(front[:start]), *by_flag(front[start:]), *by_flag(args)]
     return [" ".join(_word(_on_node(launch, word)) for word in line) for line in lines]
