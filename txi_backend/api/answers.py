@@ -2,28 +2,25 @@
 
 import math
 from dataclasses import replace
-from itertools import islice
 
 from txi_backend.api.ready_server import ReadyServer
 from txi_backend.client.quality.probes import Probe, Prober
 from txi_backend.client.quality.recording import LONG_TOKENS, Recording, record
 from txi_backend.client.quality.verdict import RANDOM_WEIGHTS, judge
 from txi_backend.config.base import parse_given_share
-from txi_backend.config.lengths import parse_lengths
 from txi_backend.config.run import RunConfig, WorkloadConfig
+from txi_backend.config.spreads import parse_lengths
 from txi_backend.core.types import Reporter, Target
 from txi_backend.core.verification import PROBES, TOLERANCE, Verification
 from txi_backend.measuring.load.stages import stage_loads
 from txi_backend.measuring.workloads import limits
 from txi_backend.measuring.workloads.cells import sendable
 from txi_backend.measuring.workloads.messages import message_text
-from txi_backend.measuring.workloads.rows import Row, read_rows
+from txi_backend.measuring.workloads.rows import Row, first_rows
 from txi_backend.measuring.workloads.survey import texts_of
 from txi_backend.measuring.workloads.workload import longest_request
 from txi_backend.protocols.fields import needs_chat
 from txi_backend.protocols.requests import choose_api
-
-__all__ = ["Recording", "concurrency_of", "has_random_weights", "judge_candidate", "read_tolerance", "record_reference"]
 
 _UNCAPPED_CONCURRENCY = 32
 _READ_ROWS = 10_000
@@ -49,9 +46,7 @@ def record_reference(
     target, workload = server.target, run.workload
     if has_random_weights(server):
         return Recording(target.job, problem=RANDOM_WEIGHTS)
-    rows = (
-        [row for row in islice(read_rows(workload.dataset), _READ_ROWS) if not row.skipped] if workload.dataset else []
-    )
+    rows = [row for row in first_rows(workload.dataset, _READ_ROWS) if not row.skipped]
     chat = workload.api == "chat" or target.chat_only or needs_chat(workload.extra_body)
     chat = chat or (not workload.api and any(row.prefers_chat or needs_chat(row.fields) for row in rows))
     prober = replace(_prober(server, run, reporter, deadline), chat=chat and target.job == "generate")

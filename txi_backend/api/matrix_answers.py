@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import msgspec
 
-from txi_backend.api.answers import Recording, judge_candidate, read_tolerance, record_reference
+from txi_backend.api.answers import judge_candidate, read_tolerance, record_reference
 from txi_backend.api.ready_server import ReadyServer
 from txi_backend.api.trial import Trial
 from txi_backend.api.variants import Variant
+from txi_backend.client.quality.recording import Recording
 from txi_backend.client.quality.verdict import RANDOM_WEIGHTS, judge
 from txi_backend.core.files import write_atomically
 from txi_backend.core.types import Reporter

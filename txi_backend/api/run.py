@@ -6,7 +6,6 @@ saves the report.
 """
 
 import os
-import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import as_completed
 from functools import partial
@@ -25,7 +24,7 @@ from txi_backend.api.trial import Trial
 from txi_backend.api.variants import Variant, check_variants, expand
 from txi_backend.config.loading import load_config, sections_of
 from txi_backend.config.server import ServerConfig
-from txi_backend.core.concurrency import in_thread
+from txi_backend.core.concurrency import in_threads
 from txi_backend.core.display import counted
 from txi_backend.core.types import Reporter
 from txi_backend.errors import InputError, LaunchError, TxiError
@@ -125,7 +124,8 @@ def run_matrix(
         elif parallel > 1:
             if answers:  # The others need the first one's answers.
                 run(groups.pop(0).variants)
-            _in_parallel(run, groups, parallel)
+            for future in as_completed(in_threads(run, [group.variants for group in groups], parallel)):
+                future.result()  # An interrupt does not wait for the others, since their watchdogs remove the servers.
         else:
             run(variants)
     return results.trials
@@ -183,15 +183,3 @@ def _announce(groups: list[ServerGroup], results: ResultsFolder, reporter: Repor
     for group in groups:
         if group.error:
             reporter.say(f"Cannot run {group.variants[0].label}: {group.error}")
-
-
-def _in_parallel(run: Callable[[list[Variant]], None], groups: list[ServerGroup], count: int) -> None:
-    """Run `count` groups at a time. An interrupt does not wait for them, since each server's watchdog removes it."""
-    slots = threading.Semaphore(count)
-
-    def work(group: ServerGroup) -> None:
-        with slots:
-            run(group.variants)
-
-    for future in as_completed([in_thread(partial(work, group)) for group in groups]):
-        future.result()

@@ -15,9 +15,10 @@ from txi_backend.api.trial import Trial
 from txi_backend.api.variants import Variant
 from txi_backend.config.run import RunConfig
 from txi_backend.config.server import ServerConfig
-from txi_backend.core.concurrency import deferred, in_thread
+from txi_backend.core.concurrency import deferred, in_threads
 from txi_backend.core.types import Reporter
 from txi_backend.errors import LaunchError, TxiError
+from txi_backend.measuring.results import grouped
 from txi_backend.measuring.workloads.tokenizer import find_tokenizer
 
 if TYPE_CHECKING:
@@ -85,7 +86,7 @@ def run_in_jobs(
     launches = _fetch_all(results.trials, reporter)
     run([trial.variant for trial in results.trials if trial not in launches], results, reporter, finished)
     batches = _batches(launches, parallel)
-    stop, slots, showing = threading.Event(), threading.Semaphore(parallel), threading.Lock()
+    stop, showing = threading.Event(), threading.Lock()
     by_folder = {trial.folder: trial for trial in launches}
 
     def adopt(theirs: Trial) -> None:
@@ -97,17 +98,15 @@ def run_in_jobs(
     def work(batch: list[Trial]) -> None:
         call = partial(_run_batch, run, ResultsFolder(results.root, results.kept, batch), answers)
         needs, several = [launches[trial] for trial in batch], parallel > 1 and len(batches) > 1
-        with slots:
-            if not stop.is_set():
-                call_in_job(call, needs, reporter, stop, {"ended": adopt}, is_one_of_several=several)
+        if not stop.is_set():
+            call_in_job(call, needs, reporter, stop, {"ended": adopt}, is_one_of_several=several)
 
     with deferred(stop.set):
         futures = []
-        for batch in batches:
-            futures.append(in_thread(partial(work, batch)))
-            if answers and results.trials[0] in batch:  # The others need the first one's answers.
-                wait(futures)
-                answers.load()
+        if answers and results.trials[0] in launches:  # The others need the first one's answers.
+            wait(futures := in_threads(work, batches[:1], 1))
+            answers.load()
+        futures += in_threads(work, batches[len(futures) :], parallel)
         wait(futures)
     if errors := [error for future in futures if (error := future.exception())]:
         for error in errors[1:]:
@@ -141,9 +140,7 @@ def _fetch_all(trials: Sequence[Trial], reporter: Reporter) -> "dict[Trial, Laun
 
 def _batches(launches: "Mapping[Trial, Launch]", parallel: int) -> list[list[Trial]]:
     """The trials of each job. Neighbours share a server, so they stay together; other settings need another job."""
-    alike: dict[str, list[Trial]] = {}
-    for trial, launch in launches.items():
-        alike.setdefault(repr(launch.runtime_config), []).append(trial)
+    alike = grouped((repr(launch.runtime_config), trial) for trial, launch in launches.items())
     parts = [
         trials[len(trials) * part // parallel : len(trials) * (part + 1) // parallel]
         for trials in alike.values()

@@ -6,7 +6,6 @@ import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from txi_backend.config.given import check_for_task, for_task, given_run, unused_settings
@@ -20,8 +19,9 @@ from txi_backend.core.types import TASK_KINDS, Demand, Notice, TaskKind
 from txi_backend.errors import InputError, TxiError
 from txi_backend.measuring.load.stages import stage_loads
 from txi_backend.measuring.naming import NAME, full_name
+from txi_backend.measuring.results import grouped
 from txi_backend.measuring.workloads.limits import batch_size
-from txi_backend.measuring.workloads.rows import read_rows
+from txi_backend.measuring.workloads.rows import first_rows
 from txi_backend.measuring.workloads.workload import (
     check_workload,
     constrains_output,
@@ -35,7 +35,6 @@ if TYPE_CHECKING:
     from txi_backend.serving.facts import ModelInfo
 
 MOST_VARIANTS = 1000
-_CHECKED_ROWS = 100_000
 _SWITCH = re.compile(r"speculat|draft|eagle|medusa|lookahead|\bspec[-_]|ngram|['\"]-md['\"]", re.IGNORECASE)
 """The engines' own names for speculative decoding, in `engine_args` or `environment`."""
 
@@ -170,10 +169,7 @@ def _lifted(tree: Tree) -> Tree:
 def by_server(variants: list[Variant]) -> list[list[Variant]]:
     """The variants in groups that one running server can serve. Some workload settings are part of a launch."""
     needs = [(variant.run.server, _launch_needs(variant.run.workload)) for variant in variants]
-    groups: dict[int, list[Variant]] = {}
-    for variant, need in zip(variants, needs, strict=True):
-        groups.setdefault(needs.index(need), []).append(variant)  # A config cannot be hashed.
-    return list(groups.values())
+    return list(grouped(zip(map(needs.index, needs), variants, strict=True)).values())  # A config cannot be hashed.
 
 
 def demand_of(runs: Sequence[RunConfig], job: TaskKind) -> Demand:
@@ -203,7 +199,7 @@ def _launch_needs(workload: WorkloadConfig) -> tuple[bool, bool]:
 def _shares_blocks(workload: WorkloadConfig) -> bool:
     """Whether two rows of a trace begin with the same block of tokens."""
     seen: set[int] = set()
-    for row in itertools.islice(read_rows(workload.dataset), _CHECKED_ROWS) if workload.dataset else ():
+    for row in first_rows(workload.dataset):
         if not row.blocks:
             if not seen and not row.skipped and (row.texts or row.messages):
                 return False  # It is no trace, so the rest need not be read.
@@ -234,5 +230,5 @@ def _is_random(run: RunConfig) -> bool:
     if not run.workload.dataset:
         return True
     with suppress(InputError):  # The dataset's own check reports that.
-        return any(row.input_tokens for row in islice(read_rows(run.workload.dataset), 10))
+        return any(row.input_tokens for row in first_rows(run.workload.dataset, 10))
     return False

@@ -55,13 +55,13 @@ class Part(msgspec.Struct):
     text: str = ""
 
 
-class Message(msgspec.Struct):
+class ChatMessage(msgspec.Struct):
     role: str
     content: str | list[Part]
 
 
 class ChatRequest(Options):
-    messages: list[Message]
+    messages: list[ChatMessage]
 
 
 def routes(generator: Generator) -> list[web.Endpoint]:

@@ -152,14 +152,14 @@ def serve(endpoints: Iterable[Endpoint], settings: Settings, listener: socket.so
         # The default of 5 s can close a connection just as a client with a low request rate reuses it.
         timeout_keep_alive=24 * 3600,
     )
-    server = _Server(config)
+    server = _Uvicorn(config)
     listener.listen(config.backlog)
     host, port = listener.getsockname()[:2]
     print(f"Listening on http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
     uvloop.run(server.serve([listener]))
 
 
-class _Server(uvicorn.Server):
+class _Uvicorn(uvicorn.Server):
     def capture_signals(self) -> Any:
         """Keep the signal handlers that were set at start-up, because uvicorn's would wait for open streams."""
         return nullcontext()

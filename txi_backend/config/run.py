@@ -7,11 +7,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
 
 from txi_backend.config.base import Count, Seconds, Section, Share, as_list
-from txi_backend.config.lengths import parse_lengths
 from txi_backend.config.presets import with_preset
 from txi_backend.config.server import AttachConfig, File, Place, ServerConfig
 from txi_backend.config.slo import Objective, parse_objective
-from txi_backend.config.think_time import parse_think_time
+from txi_backend.config.spreads import parse_lengths, parse_think_time
 from txi_backend.core.secrets import is_secret_name, remember
 from txi_backend.errors import InputError
 

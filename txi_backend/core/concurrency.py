@@ -2,8 +2,9 @@
 
 import signal
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
@@ -14,36 +15,45 @@ R = TypeVar("R")
 ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-def in_thread(call: Callable[[], T], name: str | None = None) -> "Future[T]":
-    """Run `call` in a daemon thread, and return the future of its result.
+def in_threads(call: Callable[[T], R], items: Sequence[T], threads: int, name: str | None = None) -> "list[Future[R]]":
+    """Call `call` for each item, in order and in up to `threads` daemon threads, and return the futures.
 
-    Unlike the threads of a `ThreadPoolExecutor`, this one does not keep the process from exiting.
+    Unlike the threads of a `ThreadPoolExecutor`, these do not keep the process from exiting.
     """
     from concurrent.futures import Future  # It imports `logging`, which `txi --help` does not need.
 
-    future: Future[T] = Future()
+    futures = [Future[R]() for _ in items]
+    waiting = deque(zip(futures, items, strict=True))
 
-    def run() -> None:
-        try:
-            future.set_result(call())
-        except BaseException as error:
-            future.set_exception(error)
+    def work() -> None:
+        with suppress(IndexError):  # No item is left.
+            while True:
+                future, item = waiting.popleft()
+                try:
+                    if future.set_running_or_notify_cancel():
+                        future.set_result(call(item))
+                except BaseException as error:
+                    future.set_exception(error)
 
-    threading.Thread(target=run, name=name, daemon=True).start()
-    return future
+    for _ in items[:threads]:
+        threading.Thread(target=work, name=name, daemon=True).start()
+    return futures
+
+
+def in_thread(call: Callable[[], T], name: str | None = None) -> "Future[T]":
+    return in_threads(lambda _: call(), [None], 1, name)[0]
 
 
 def map_in_threads(call: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
     """The result for each item, in order. The first failure, or Ctrl-C, cancels the calls that have not begun."""
     if len(items) < 2:
         return [call(item) for item in items]
-    from concurrent.futures import ThreadPoolExecutor
-
-    pool = ThreadPoolExecutor(threads)
+    futures = in_threads(call, items, threads)
     try:
-        return list(pool.map(call, items))
+        return [future.result() for future in futures]
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        for future in futures:
+            future.cancel()
 
 
 @contextmanager

@@ -1,7 +1,8 @@
-"""The cache folder, atomic writes and file locks."""
+"""The cache folder, atomic writes, file locks and the limit on open files."""
 
 import fcntl
 import os
+import resource
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -76,3 +77,14 @@ def locked(
         yield
     finally:
         os.close(descriptor)
+
+
+def raise_open_files(wanted: int) -> int:
+    """Raise this process's soft limit on open files toward `wanted`, and return the limit. Children inherit it."""
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    soft, hard = (2**31 if limit == resource.RLIM_INFINITY else limit for limit in limits)
+    if soft < (raised := min(wanted, hard)):
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (raised, limits[1]))
+            return raised
+    return soft

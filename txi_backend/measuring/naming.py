@@ -7,6 +7,7 @@ from os.path import commonprefix
 from typing import Any
 
 from txi_backend.core.display import flatten, setting
+from txi_backend.measuring.results import grouped
 
 NAME = "name"
 """The key of a matrix case that holds its name. It is the only one of a variant's settings that changes nothing."""
@@ -31,9 +32,7 @@ Parts = dict[str, str]
 def short_names(variants: Sequence[Mapping[str, Any]]) -> list[str]:
     """A name for each of these sets of settings. Variants that share the user's name are told apart after it."""
     names = [""] * len(variants)
-    groups: dict[Any, list[int]] = {}
-    for index, settings in enumerate(variants):
-        groups.setdefault(settings.get(NAME), []).append(index)
+    groups = grouped((settings.get(NAME), index) for index, settings in enumerate(variants))
     parts = [dict(_parts(settings)) for settings in variants]
     for given, indexes in groups.items():
         # A variant without a name is described by how it differs from all the others, named or not.

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import msgspec
 
-from txi_backend.api.answers import Recording, concurrency_of, has_random_weights, judge_candidate, record_reference
+from txi_backend.api.answers import concurrency_of, has_random_weights, judge_candidate, record_reference
 from txi_backend.api.ready_server import ReadyServer
 from txi_backend.api.trial import Trial
+from txi_backend.client.quality.recording import Recording
 from txi_backend.core.files import write_atomically
 from txi_backend.core.types import Notice, Reporter
 from txi_backend.core.verification import PROBES

@@ -35,7 +35,7 @@ def test_the_kv_caches_peak_use_is_shown_beside_peak_gpu_memory(tmp_path):
     gpus = [{"id": "0", "memory_bytes": 130 * 2**30}]
     samples = [Sample(0, at, gpus, engine={"kv_cache_use": use}) for at, use in enumerate([0.01, 0.125, None, 0.0])]
     stage = replace(report.stages[0], resources=resources(samples, report.stages[0], None))
-    assert ["c=1", "130", "GiB", "12.5%"] in rows(shown(print_report, replace(report, stages=[stage])), "c=1")
+    assert ["c=1", "130.0", "GiB", "12.5%"] in rows(shown(print_report, replace(report, stages=[stage])), "c=1")
 
 
 def test_a_generation_run_shows_figures_slo_goodput_and_cost(tmp_path):
@@ -49,7 +49,7 @@ def test_a_generation_run_shows_figures_slo_goodput_and_cost(tmp_path):
             "c=1",
             "16.0",
             "GiB",
-            "2.00",
+            "2.0",
             "GiB",
             f"{report.stages[0].resources.joules_per_token:.2f}",
             "$10.0",

@@ -8,7 +8,7 @@ from tests.support.scripted import event
 from txi_backend.api.variants import demand_of
 from txi_backend.config.given import check_for_task
 from txi_backend.config.run import RunConfig
-from txi_backend.config.think_time import parse_think_time
+from txi_backend.config.spreads import parse_think_time
 from txi_backend.errors import InputError
 from txi_backend.measuring.workloads import transcripts
 

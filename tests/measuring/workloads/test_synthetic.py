@@ -2,7 +2,8 @@ from statistics import mean
 
 import pytest
 
-from txi_backend.config.run import WorkloadConfig
+from txi_backend.config.given import check_for_task
+from txi_backend.config.run import RunConfig, WorkloadConfig
 from txi_backend.errors import InputError
 from txi_backend.measuring.workloads.limits import batch_size
 from txi_backend.measuring.workloads.workload import check_workload, longest_request
@@ -152,7 +153,7 @@ def test_w6_a_body_over_two_megabytes_is_explained(opened):
 
 def test_a_generation_batch_points_at_concurrency():
     with pytest.raises(InputError, match="--concurrency 4"):
-        batch_size(WorkloadConfig(batch_size=4), "generate")
+        check_for_task(RunConfig(server={"model": "m"}, workload={"batch_size": 4}), "generate")
     assert [batch_size(WorkloadConfig(), job) for job in ("generate", "embed")] == [1, 8]
 
 
@@ -172,9 +173,9 @@ def test_the_route_follows_the_server(opened):
 
 
 @pytest.mark.parametrize("settings", [{"output_tokens": 5}, {"api": "chat"}])
-def test_a_generation_setting_is_not_dropped_in_silence(opened, settings):
+def test_a_generation_setting_is_not_dropped_in_silence(settings):
     with pytest.raises(InputError, match="job is to embed"):
-        opened("embed", **settings)
+        check_for_task(RunConfig(server={"model": "m"}, workload=settings), "embed")
 
 
 def test_an_absurd_length_is_refused_before_it_fills_the_memory():

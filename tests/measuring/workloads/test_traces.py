@@ -83,7 +83,7 @@ def test_a_trace_row_is_the_same_on_the_short_way_and_the_long_one(saved):
 
 
 def test_a_long_trace_is_read_in_full_only_once_before_the_load(opened, saved, monkeypatch):
-    monkeypatch.setattr("txi_backend.measuring.workloads.workload._CHECKED_ROWS", 2)
+    monkeypatch.setattr("txi_backend.measuring.workloads.workload.CHECKED_ROWS", 2)
     path = saved([mooncake(0, 0), mooncake(1, 0), mooncake(2, 9), mooncake(3, -1)])
     check_workload(WorkloadConfig(dataset=path))
     with pytest.raises(InputError, match="line 4"):

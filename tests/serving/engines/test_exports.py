@@ -72,6 +72,13 @@ def test_secrets_come_from_the_environment_of_whoever_runs_an_export():
     assert after(service_of(as_argument)["command"], "--api-key") == ["${API_KEY:?}"]
 
 
+def test_a_secret_in_engine_args_comes_from_a_variable_and_is_never_the_mask():
+    launch = planned(engine="vllm", engine_args={"hf_token": "oth3r-s3cret"})
+    name = f"TXI_ARGUMENT_{launch.args.index('oth3r-s3cret')}"
+    assert after(words_of(launch, **{name: "mine"}), "--hf-token") == ["mine"]
+    assert after(service_of(launch)["command"], "--hf-token") == [f"${{{name}:?}}"]
+
+
 @pytest.fixture
 def awkward():
     folder = Path('/my "own", $odd/model')

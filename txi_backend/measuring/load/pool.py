@@ -2,12 +2,11 @@
 
 import asyncio
 import errno
-import resource
 import ssl
 from collections.abc import Callable
-from contextlib import suppress
 from urllib.parse import urlsplit
 
+from txi_backend.core.files import raise_open_files
 from txi_backend.measuring.load.connection import Connection, Owner
 from txi_backend.protocols.failures import ReplyError
 
@@ -21,14 +20,9 @@ _OUR_LIMITS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS)
 
 def connection_limit(wanted: int) -> int:
     """How many connections one process may open, after raising its soft limit toward `wanted`."""
-    soft, hard = (2**31 if n == resource.RLIM_INFINITY else n for n in resource.getrlimit(resource.RLIMIT_NOFILE))
     # Twice as many, since a connection that closes overlaps the one that replaces it.
-    raised = min(hard, max(min(2 * wanted, _MOST_FILES), wanted if wanted < 2**20 else 0) + _SPARE_FILES)
-    if raised > soft:
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (raised, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
-            soft = raised
-    return max(soft - _SPARE_FILES, 1)
+    files = max(min(2 * wanted, _MOST_FILES), wanted if wanted < 2**20 else 0)
+    return max(raise_open_files(files + _SPARE_FILES) - _SPARE_FILES, 1)
 
 
 class Pool:

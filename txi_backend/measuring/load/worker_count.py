@@ -6,9 +6,8 @@ from math import ceil, inf
 from pathlib import Path
 from typing import NamedTuple
 
-from txi_backend.config.lengths import Lengths, parse_lengths
 from txi_backend.config.run import DEFAULT_TURNS, LoadConfig, WorkloadConfig
-from txi_backend.config.think_time import ThinkTime, parse_think_time
+from txi_backend.config.spreads import Spread, parse_lengths, parse_think_time
 from txi_backend.measuring.load.schedule import Progress
 from txi_backend.measuring.records import StageLoad
 from txi_backend.measuring.workloads.survey import Survey
@@ -55,7 +54,7 @@ def needed_workers(
     return max(min(needed, int(slots / _FEWEST_SLOTS)), 1)
 
 
-def _mean(values: Lengths | ThinkTime) -> float:
+def _mean(values: Spread[int] | Spread[float]) -> float:
     return values.mean or (values.low + values.high) / 2
 
 

@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from txi_backend.config.lengths import Lengths, parse_lengths
 from txi_backend.config.run import WorkloadConfig
-from txi_backend.config.think_time import parse_think_time
+from txi_backend.config.spreads import Spread, parse_lengths, parse_think_time
 from txi_backend.core.types import Notice, Reporter, Target
 from txi_backend.errors import InputError
 from txi_backend.measuring.workloads import limits
@@ -57,7 +56,7 @@ class Conversations:
         self._path, self._file = config.dataset, list[Script]()
         self._turns = None if config.turns == "all" else parse_lengths(config.turns or 1)
         self._think = None if config.think_time is None else parse_think_time(config.think_time)
-        self._system = parse_lengths(config.system_tokens) if config.system_tokens else Lengths(0, 0)
+        self._system = parse_lengths(config.system_tokens) if config.system_tokens else Spread(0, 0)
         self._prefix = config.shared_prefix_tokens
         self._writer = TextWriter(tokenizer, seed)
         self._writer.keep_openers(_OPENERS)

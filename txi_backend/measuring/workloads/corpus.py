@@ -10,16 +10,16 @@ from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from txi_backend.config.lengths import parse_lengths
 from txi_backend.config.run import WorkloadConfig
+from txi_backend.config.spreads import parse_lengths
 from txi_backend.core.display import counted
 from txi_backend.core.types import Notice, Reporter, Target
 from txi_backend.measuring.workloads import limits
 from txi_backend.measuring.workloads.cells import sendable
-from txi_backend.measuring.workloads.entries import bad_row, encoding_warnings
+from txi_backend.measuring.workloads.entries import bad_row
 from txi_backend.measuring.workloads.messages import has_media, message_text
 from txi_backend.measuring.workloads.scripts import MESSAGE_TOKENS, Message, Script
-from txi_backend.measuring.workloads.survey import Omissions, Survey, count_tokens, listed, no_rows
+from txi_backend.measuring.workloads.survey import Omissions, Survey, count_tokens, no_rows
 from txi_backend.measuring.workloads.transcripts import MOST_CHARACTERS, Transcripts, read_transcripts
 from txi_backend.protocols.fields import constrains
 
@@ -156,11 +156,8 @@ def _warnings(path: Path, found: Transcripts, config: WorkloadConfig, omissions:
     for row in found.rows:
         row.later_turns = None  # They are sent.
         omissions.note(row)
-    warnings = [*omissions.warnings(path), *encoding_warnings(path)]
-    if found.skipped:
-        warnings.append(Notice("rows_skipped", f"Rows of {path.name} left out: {listed(found.skipped)}."))
-    if repaired := Counter(row.repaired for row in found.rows if row.repaired and "output length" not in row.repaired):
-        warnings.append(Notice("rows_repaired", f"Rows of {path.name} changed: {listed(repaired)}."))
+    repaired = Counter(row.repaired for row in found.rows if row.repaired and "output length" not in row.repaired)
+    warnings = list(omissions.warnings(path, found.skipped, repaired))
     if found.unread_line:
         message = (
             f"txi holds up to {MOST_CHARACTERS // 10**6} million characters of conversations, so it uses "

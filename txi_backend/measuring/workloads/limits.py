@@ -17,12 +17,7 @@ PAYLOAD_BYTES = 2_000_000
 
 def batch_size(config: WorkloadConfig, job: TaskKind) -> int:
     """Inputs per request, before a server's own limit lowers the default."""
-    if job == "generate" and (config.batch_size or 1) > 1:
-        raise InputError(
-            f"batch_size is {config.batch_size}, but a generation request holds one prompt and the server forms its "
-            f"own batches; use --concurrency {config.batch_size} instead"
-        )
-    return config.batch_size or (1 if job == "generate" else BATCH_SIZE)
+    return 1 if job == "generate" else config.batch_size or BATCH_SIZE
 
 
 def fitted_batch_size(config: WorkloadConfig, target: Target) -> int:

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from txi_backend.measuring.workloads.limits import LONGEST_TOKENS
 from txi_backend.measuring.workloads.messages import has_media, image_url, message_text, read_message, read_text
 
 # What each part of a row may be called, the likeliest meaning first.
+CHECKED_ROWS = 100_000
+SYSTEM_ROLES = ("system", "developer")
 _NAMES = {
     "text": "prompt text_input instruction question input inputs text query content sentence prompts context",
     "system": "system system_prompt system_message",
@@ -63,6 +66,11 @@ class Row(msgspec.Struct, gc=False):
     skipped: str | None = None
     """Why it cannot be sent."""
     repaired: str | None = None
+
+
+def first_rows(path: Path | None, count: int = CHECKED_ROWS) -> Iterator[Row]:
+    """The rows that are read before a launch, or none without a dataset. The survey reads them all before the load."""
+    return islice(read_rows(path) if path else (), count)
 
 
 def read_rows(path: Path) -> Iterator[Row]:
@@ -291,7 +299,7 @@ def _read_conversation(row: Row, name: str, turns: Any) -> None:
         return
     if plain_name(name).startswith(("conversation", "turns")):
         first = roles.index("user")
-        system = [message for message in messages[:first] if message["role"] in ("system", "developer")]
+        system = [message for message in messages[:first] if message["role"] in SYSTEM_ROLES]
         if len(system) < first:
             dropped = next(message["role"] for message in messages if message not in system)
             whose = "the model's turn" if dropped == "assistant" else f"a turn of the role {shown(dropped)}"

@@ -15,8 +15,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from txi_backend.config.lengths import parse_lengths
 from txi_backend.config.run import WorkloadConfig
+from txi_backend.config.spreads import parse_lengths
 from txi_backend.core.types import Notice, Reporter, Target
 from txi_backend.errors import InputError
 from txi_backend.measuring.results import WorkloadFacts
@@ -24,7 +24,7 @@ from txi_backend.measuring.workloads import limits
 from txi_backend.measuring.workloads.cells import sendable, shown
 from txi_backend.measuring.workloads.entries import bad_row, encoding_warnings
 from txi_backend.measuring.workloads.messages import has_media, message_text
-from txi_backend.measuring.workloads.rows import Row, read_rows
+from txi_backend.measuring.workloads.rows import Row, first_rows, read_rows
 from txi_backend.protocols.fields import needs_chat
 
 if TYPE_CHECKING:
@@ -94,7 +94,7 @@ def survey(
 ) -> Survey:
     # The route decides how special tokens count, so it is chosen first, from the first rows.
     may_choose = target.job == "generate" and not config.api
-    if may_choose and any(row.prefers_chat or needs_chat(row.fields) for row in islice(read_rows(path), 1000)):
+    if may_choose and any(row.prefers_chat or needs_chat(row.fields) for row in first_rows(path, 1000)):
         api = "chat"
     found, chat = Survey(api=api), api == "chat"
     omissions = Omissions(target, api)
@@ -155,18 +155,13 @@ def survey(
         remedy = "leave out long inputs with --input-tokens MAX" + (", set --output-tokens" if outputs else "")
         found.warnings.append(limits.refuse_or_warn(target, problem, remedy))
     found.warnings += limits.payload_warnings(target, max_characters)
-    if skipped:
-        found.warnings.append(Notice("rows_skipped", f"Rows of {path.name} left out: {listed(skipped)}."))
-    if repaired:
-        found.warnings.append(Notice("rows_repaired", f"Rows of {path.name} changed: {listed(repaired)}."))
-    found.warnings += omissions.warnings(path)
+    found.warnings += omissions.warnings(path, skipped, repaired)
     if found.odd_times and not found.untimed_line:
         message = (
             f"The timestamps of {path.name} look like seconds, but were read as milliseconds, so a replay lasts "
             f"{found.end_s - found.start_s:g} s. To state their unit, name the column timestamp_s or timestamp_ms."
         )
         found.warnings.append(Notice("unclear_time_unit", message))
-    found.warnings += encoding_warnings(path)
     found.outputs, found.lengths = all_outputs.tobytes(), all_lengths.tobytes()
     found.labels = _names(omissions.labels)
     found.summary = WorkloadFacts(
@@ -306,7 +301,12 @@ class Omissions:
             self._fields |= row.fields.keys() - sendable(row.fields, self._target, self._api).keys() - {"model"}
             self._other_models += row.fields.get("model", self._target.model) != self._target.model
 
-    def warnings(self, path: Path) -> list[Notice]:
+    def warnings(self, path: Path, skipped: Counter[str], repaired: Counter[str]) -> Iterator[Notice]:
+        """Everything in the file that is not sent as it was written. The counts are of rows, by their reason."""
+        if skipped:
+            yield Notice("rows_skipped", f"Rows of {path.name} left out: {listed(skipped)}.")
+        if repaired:
+            yield Notice("rows_repaired", f"Rows of {path.name} changed: {listed(repaired)}.")
         parts = []
         if self._conversations:
             parts.append(
@@ -318,7 +318,9 @@ class Omissions:
             parts.append(f"the 'model' of {self._other_models:,} of its rows, since all go to the served model")
         if self._columns:
             parts.append(f"{_names(self._columns)}, which txi does not use")
-        return [Notice("parts_left_out", f"Parts of {path.name} left out: {'; '.join(parts)}.")] if parts else []
+        if parts:
+            yield Notice("parts_left_out", f"Parts of {path.name} left out: {'; '.join(parts)}.")
+        yield from encoding_warnings(path)
 
 
 def _names(names: set[str]) -> str:

@@ -11,8 +11,8 @@ from itertools import accumulate, islice
 from math import gcd
 from typing import TYPE_CHECKING
 
-from txi_backend.config.lengths import Lengths, parse_lengths
 from txi_backend.config.run import WorkloadConfig
+from txi_backend.config.spreads import Spread, parse_lengths
 from txi_backend.core.types import Notice, Target
 from txi_backend.errors import InputError
 from txi_backend.measuring.workloads import limits
@@ -212,7 +212,9 @@ class Synthetic:
         return Prompt(texts, input_tokens=sum(lengths), output_tokens=output_tokens)
 
 
-def fitted_lengths(config: WorkloadConfig, target: Target, api: str, exact: bool) -> tuple[Lengths, Lengths | None]:
+def fitted_lengths(
+    config: WorkloadConfig, target: Target, api: str, exact: bool
+) -> tuple[Spread[int], Spread[int] | None]:
     """The input and output lengths: those that the user gave, or else the defaults, reduced to fit the server."""
     inputs = parse_lengths(config.input_tokens) if config.input_tokens else None
     outputs = parse_lengths(config.output_tokens) if config.output_tokens else None
@@ -223,11 +225,11 @@ def fitted_lengths(config: WorkloadConfig, target: Target, api: str, exact: bool
         length = limits.OUTPUT_TOKENS
         if total:
             length = max(1, min(length, total - inputs.high - unseen if inputs else total // 3))
-        outputs = Lengths(length, length)
+        outputs = Spread(length, length)
     if not inputs:
         length = limits.INPUT_TOKENS + config.shared_prefix_tokens
         for room in (target.max_input_tokens, total and total - (outputs.high if outputs else 0)):
             if room is not None:
                 length = min(length, max(room - unseen, room // 4, min(room, 8) if room > 0 else 8))
-        inputs = Lengths(length, length)
+        inputs = Spread(length, length)
     return inputs, outputs

@@ -14,7 +14,15 @@ from typing import Any
 from txi_backend.measuring.workloads.cells import is_missing, read_seconds, shown
 from txi_backend.measuring.workloads.entries import bad_row, entries
 from txi_backend.measuring.workloads.messages import message_text
-from txi_backend.measuring.workloads.rows import Row, is_column, plain_name, read_row, timed_turns, unwrapped
+from txi_backend.measuring.workloads.rows import (
+    SYSTEM_ROLES,
+    Row,
+    is_column,
+    plain_name,
+    read_row,
+    timed_turns,
+    unwrapped,
+)
 from txi_backend.measuring.workloads.scripts import Message, Script, Turn
 from txi_backend.measuring.workloads.survey import BLOCK_TOKENS
 
@@ -128,7 +136,7 @@ def _script(rows: list[_Timed], whole_lengths: bool) -> Script:
                 end = -1 if messages[-1]["role"] == "assistant" else len(messages)
                 new = [Turn(_mended(messages[:end]), answer=_mended(messages)[-1] if end < 0 else None, restarts=True)]
             else:
-                system = [] if turns else list(takewhile(lambda m: m["role"] in ("system", "developer"), messages))
+                system = [] if turns else list(takewhile(lambda m: m["role"] in SYSTEM_ROLES, messages))
                 script.system = script.system or "\n\n".join(map(message_text, system))
                 fresh = _mended(messages)[len(said) if repeats else len(system) :]
                 only_questions = len(rows) == 1 and all(m["role"] == "user" for m in fresh)  # As in MT-Bench.

@@ -2,17 +2,17 @@
 
 import random
 from collections import Counter
-from itertools import chain, islice
+from itertools import chain
 from typing import TYPE_CHECKING
 
-from txi_backend.config.lengths import parse_lengths
 from txi_backend.config.run import WorkloadConfig
+from txi_backend.config.spreads import parse_lengths
 from txi_backend.core.types import Reporter, Target, TaskKind
 from txi_backend.errors import InputError
 from txi_backend.measuring.workloads import limits
 from txi_backend.measuring.workloads.conversations import Conversations, longest_conversation
 from txi_backend.measuring.workloads.dataset import Dataset
-from txi_backend.measuring.workloads.rows import read_rows
+from txi_backend.measuring.workloads.rows import CHECKED_ROWS, first_rows, read_rows
 from txi_backend.measuring.workloads.survey import Survey, no_rows, survey
 from txi_backend.measuring.workloads.synthetic import Synthetic
 from txi_backend.measuring.workloads.tokenizer import find_tokenizer
@@ -23,7 +23,6 @@ from txi_backend.protocols.requests import choose_api
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-_CHECKED_ROWS = 100_000  # Rows that are checked before a launch. The survey reads all rows before the load.
 
 Prompts = Synthetic | Dataset
 """A sequence of prompts. A whole run draws from one, so that no stage repeats the warm-up or another stage.
@@ -57,7 +56,8 @@ def build_workload(
     surveyed: Survey | None = None,
 ) -> Workload:
     """The workload for a given tokenizer and seed. Every worker calls this, and so holds the same prompts."""
-    api = _api(config, target)
+    chat = target.job == "generate" and bool(config.turns or needs_chat(config.extra_body))
+    api = choose_api(target, config.api, chat=chat)
     batch = limits.fitted_batch_size(config, target)
     if config.turns:
         return Conversations(config, target, api, seed, tokenizer, reporter, surveyed)
@@ -73,21 +73,19 @@ def check_workload(config: WorkloadConfig) -> None:
     """Refuse a workload that no server could run. This reads a dataset's first rows, but counts no tokens."""
     _check_settings(config)
     if path := config.dataset:
-        reasons = Counter(row.skipped or "" for row in islice(read_rows(path), _CHECKED_ROWS))
-        if not reasons[""] and reasons.total() < _CHECKED_ROWS:
+        reasons = Counter(row.skipped or "" for row in first_rows(path, CHECKED_ROWS))
+        if not reasons[""] and reasons.total() < CHECKED_ROWS:
             raise no_rows(path, reasons)
 
 
 def constrains_output(config: WorkloadConfig) -> bool:
-    """Whether a dataset's rows carry tools, a response format or a grammar. It reads the first rows only."""
-    rows = islice(read_rows(config.dataset), _CHECKED_ROWS) if config.dataset else ()
-    return any(constrains(row.fields) for row in rows)
+    """Whether a dataset's first rows carry tools, a response format or a grammar."""
+    return any(constrains(row.fields) for row in first_rows(config.dataset))
 
 
 def offers_tools(config: WorkloadConfig) -> bool:
     """Whether `extra_body` or a dataset's first rows hold tools."""
-    rows = islice(read_rows(config.dataset), _CHECKED_ROWS) if config.dataset else ()
-    return needs_chat(config.extra_body) or any(needs_chat(row.fields) for row in rows)
+    return needs_chat(config.extra_body) or any(needs_chat(row.fields) for row in first_rows(config.dataset))
 
 
 def expects_structure(config: WorkloadConfig) -> bool:
@@ -116,13 +114,3 @@ def _check_settings(config: WorkloadConfig) -> None:
     longest = max(parse_lengths(length or 1).high for length in lengths)
     if longest > limits.LONGEST_TOKENS:
         raise InputError(f"txi writes inputs of up to {limits.LONGEST_TOKENS:,} tokens; {longest:,} were asked for")
-
-
-def _api(config: WorkloadConfig, target: Target) -> str:
-    if target.job != "generate":
-        if config.output_tokens:
-            raise InputError(f"the server's job is to {target.job}, so it generates no tokens; drop --output-tokens")
-        if config.api == "chat":
-            raise InputError(f"the server's job is to {target.job}, so it has no chat route; drop --api")
-    chat = target.job == "generate" and bool(config.turns or needs_chat(config.extra_body))
-    return choose_api(target, config.api, chat=chat)

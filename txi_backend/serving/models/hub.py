@@ -22,7 +22,7 @@ from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, tqdm  # type: ignore[attr-defined]
 
 from txi_backend.core import secrets
-from txi_backend.core.concurrency import in_thread
+from txi_backend.core.concurrency import in_thread, in_threads
 from txi_backend.core.display import show_bytes
 from txi_backend.core.files import replacing
 from txi_backend.core.types import Notice, Reporter
@@ -105,15 +105,14 @@ def download(repo: str, commit: str, sizes: Mapping[str, int], reporter: Reporte
     require_space(_cache(), _new_bytes(snapshot, sizes), f"Downloading {repo}", remedy)
     reporter.say(f"Downloading {repo} ({show_bytes(total)})")
     done = dict.fromkeys(missing, 0)
-    slots, abandoned = threading.Semaphore(_PARALLEL_FILES), threading.Event()
+    abandoned = threading.Event()
 
     def fetch(file: str) -> None:
-        with slots:
-            if not abandoned.is_set():
-                # Xet downloads update two bars per file. The one that is further along counts.
-                counter = _progress_class(lambda count: done.update({file: max(count, done[file])}), abandoned)
-                hf_hub_download(repo, file, revision=commit, cache_dir=_cache(), tqdm_class=counter)
-                done[file] = sizes[file]
+        if not abandoned.is_set():
+            # Xet downloads update two bars per file. The one that is further along counts.
+            counter = _progress_class(lambda count: done.update({file: max(count, done[file])}), abandoned)
+            hf_hub_download(repo, file, revision=commit, cache_dir=_cache(), tqdm_class=counter)
+            done[file] = sizes[file]
 
     def activity() -> object:
         reporter.progress(f"Downloading {repo}", min(sum(done.values()), total), total)
@@ -127,7 +126,7 @@ def download(repo: str, commit: str, sizes: Mapping[str, int], reporter: Reporte
         with _explained(repo, None):
             # Weights come last, so that offline use can trust a snapshot with weights to be complete.
             for weights in (False, True):
-                started += [in_thread(partial(fetch, file), _THREAD) for file in missing if is_weights(file) == weights]
+                started += in_threads(fetch, [f for f in missing if is_weights(f) == weights], _PARALLEL_FILES, _THREAD)
                 _watch(started, activity)
     except BaseException:
         abandoned.set()

@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import resource
 import shutil
 import socket
 import subprocess
@@ -16,6 +15,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
+from txi_backend.core.files import raise_open_files
 from txi_backend.core.types import Reporter
 from txi_backend.errors import LaunchError
 from txi_backend.serving.facts import OPEN_FILES
@@ -182,7 +182,7 @@ class ProcessRuntime(Runtime):
         own = {"PYTHONUNBUFFERED": "1", **launch.env, **launch.secret_env, SERVER_MARK: lease.token}
         (name, *args), env = self.command(launch, lease.token, own)
         program = Path(shutil.which(name) or name).absolute()
-        _raise_open_files()
+        raise_open_files(OPEN_FILES)
         try:
             with (folder / "server.log").open("ab") as log:
                 child = subprocess.Popen(
@@ -207,14 +207,6 @@ class ProcessRuntime(Runtime):
             with suppress(OSError, msgspec.DecodeError):
                 found.append(Process(msgspec.json.decode(path.read_bytes(), type=_Entry)))
         return found
-
-
-def _raise_open_files() -> None:
-    """Raise this process's soft limit on open files, which the server inherits. It is often only 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < (wanted := OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, OPEN_FILES)):
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _check_port(launch: Launch) -> None:
