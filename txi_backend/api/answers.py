@@ -6,12 +6,11 @@ from dataclasses import replace
 from txi_backend.api.ready_server import ReadyServer
 from txi_backend.client.quality.probes import Probe, Prober
 from txi_backend.client.quality.recording import LONG_TOKENS, Recording, record
-from txi_backend.client.quality.verdict import RANDOM_WEIGHTS, judge
-from txi_backend.config.base import parse_given_share
+from txi_backend.client.quality.verdict import judge
 from txi_backend.config.run import RunConfig, WorkloadConfig
 from txi_backend.config.spreads import parse_lengths
 from txi_backend.core.types import Reporter, Target
-from txi_backend.core.verification import PROBES, TOLERANCE, Verification
+from txi_backend.core.verification import PROBES, RANDOM_WEIGHTS, TOLERANCE, Verification
 from txi_backend.measuring.load.stages import stage_loads
 from txi_backend.measuring.workloads import limits
 from txi_backend.measuring.workloads.cells import sendable
@@ -86,10 +85,6 @@ def judge_candidate(
     result = judge(recording, answers, tolerance)
     result.concurrency = prober.at_once
     return result
-
-
-def read_tolerance(tolerance: float | str | None) -> float:
-    return TOLERANCE if tolerance is None else parse_given_share(tolerance, "the tolerance")
 
 
 def has_random_weights(server: ReadyServer) -> bool:

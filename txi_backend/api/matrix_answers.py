@@ -5,33 +5,18 @@ from dataclasses import dataclass
 
 import msgspec
 
-from txi_backend.api.answers import judge_candidate, read_tolerance, record_reference
+from txi_backend.api.answers import judge_candidate, record_reference
 from txi_backend.api.ready_server import ReadyServer
 from txi_backend.api.trial import Trial
-from txi_backend.api.variants import Variant
 from txi_backend.client.quality.recording import Recording
-from txi_backend.client.quality.verdict import RANDOM_WEIGHTS, judge
+from txi_backend.client.quality.verdict import judge
 from txi_backend.core.files import write_atomically
 from txi_backend.core.types import Reporter
 from txi_backend.core.verification import Verification
-from txi_backend.errors import InputError
 from txi_backend.measuring.workloads.workload import longest_request
 
 ANSWERS = "answers.json"
 """The reference's recording, in the first variant's folder, from which a resumed run goes on."""
-
-
-def tolerance_for(variants: list[Variant], verify: bool, tolerance: float | str | None) -> float | None:
-    """The tolerance as a share, or None without `verify`. Refuses variants whose answers cannot be compared."""
-    if not verify:
-        if tolerance is not None:
-            raise InputError("--tolerance has no effect without --verify; add that, or drop --tolerance")
-        return None
-    if len(variants) < 2:
-        raise InputError("--verify compares variants with the first; add --vary or a matrix, or use `txi verify`")
-    if any(getattr(variant.run.server, "no_weights", False) for variant in variants):
-        raise InputError(f"{RANDOM_WEIGHTS} Drop --verify or --no-weights.")
-    return read_tolerance(tolerance)
 
 
 @dataclass

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from txi_backend.api.listed_dataset import with_dataset_file
-from txi_backend.api.matrix_answers import MatrixAnswers, tolerance_for
 from txi_backend.api.measure import measure
 from txi_backend.api.ready_server import ReadyServer
 from txi_backend.api.results_folder import ResultsFolder, open_results
@@ -21,7 +20,7 @@ from txi_backend.api.serve import LOGGING, Server, as_config
 from txi_backend.api.server_groups import CurrentServer, ServerGroup, check_parallel, plan_servers, with_needs
 from txi_backend.api.submission import is_submitted, run_in_jobs, shared_folder
 from txi_backend.api.trial import Trial
-from txi_backend.api.variants import Variant, check_variants, expand
+from txi_backend.api.variants import Variant, check_variants, expand, tolerance_for
 from txi_backend.config.loading import load_config, sections_of
 from txi_backend.config.server import ServerConfig
 from txi_backend.core.concurrency import in_threads
@@ -115,8 +114,11 @@ def run_matrix(
         if is_matrix:
             _announce(groups, results, reporter)
         run = partial(run_variants, results=results, reporter=reporter, finished=finished, ready=ready)
-        answers = None if tolerance is None else MatrixAnswers(results.trials, tolerance)
-        if answers:
+        answers = None
+        if tolerance is not None:
+            from txi_backend.api.matrix_answers import MatrixAnswers
+
+            answers = MatrixAnswers(results.trials, tolerance)
             answers.resume()
             run = partial(run, after_load=partial(answers.check, reporter))
         if in_jobs:

@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from txi_backend.api.matrix_answers import MatrixAnswers
 from txi_backend.api.results_folder import ResultsFolder
 from txi_backend.api.server_groups import with_needs
 from txi_backend.api.trial import Trial
@@ -22,6 +21,7 @@ from txi_backend.measuring.results import grouped
 from txi_backend.measuring.workloads.tokenizer import find_tokenizer
 
 if TYPE_CHECKING:
+    from txi_backend.api.matrix_answers import MatrixAnswers
     from txi_backend.serving.launch import Launch
 
 Runner = Callable[..., None]
@@ -78,7 +78,7 @@ def run_in_jobs(
     reporter: Reporter,
     finished: Callable[[Trial], None],
     parallel: int,
-    answers: MatrixAnswers | None,
+    answers: "MatrixAnswers | None",
 ) -> None:
     """Run the folder's variants in one job, or spread over `parallel`. Those that need no job are dealt with here."""
     from txi_backend.serving.jobs import call_in_job
@@ -152,7 +152,7 @@ def _batches(launches: "Mapping[Trial, Launch]", parallel: int) -> list[list[Tri
 def _run_batch(
     run: Runner,
     results: ResultsFolder,
-    answers: MatrixAnswers | None,
+    answers: "MatrixAnswers | None",
     *,
     reporter: Reporter,
     ended: Callable[[Trial], None],

@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from itertools import takewhile
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ from txi_backend.measuring.results import Report, ServerFacts, Stage
 from txi_backend.measuring.validity import CUT_SHORT
 
 _JOB_FACTS = {"job": "SLURM_JOB_ID", "node": "SLURMD_NODENAME"}
+_attempts = count()
 
 
 class Trial:
@@ -86,7 +87,8 @@ class Trial:
         """Wrap the measuring. A `TxiError` becomes `error`, and the report and the server's log are always saved."""
         self._start_clock()
         self.report.host = _host_facts()  # In a batch job, this is not the machine that made the trial.
-        gc.collect()  # Earlier runs left tokenizers in cycles, which the load's gc.freeze hides from routine passes.
+        if next(_attempts):  # Earlier ones left tokenizers in cycles, which gc.freeze hides from routine collections.
+            gc.collect()
         try:
             self._drop_unfinished_stage()
             yield

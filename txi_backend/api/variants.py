@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from txi_backend.config.given import check_for_task, for_task, given_run, unused_settings
+from txi_backend.config.given import check_for_task, for_task, given_run, read_tolerance, unused_settings
 from txi_backend.config.reading import Tree, overlaid
 from txi_backend.config.run import RunConfig, WorkloadConfig
 from txi_backend.config.server import AttachConfig, ServerConfig, masked_url
@@ -16,6 +16,7 @@ from txi_backend.config.slo import VALID_SHARE
 from txi_backend.core.display import flatten, setting
 from txi_backend.core.secrets import mask_tree
 from txi_backend.core.types import TASK_KINDS, Demand, Notice, TaskKind
+from txi_backend.core.verification import RANDOM_WEIGHTS
 from txi_backend.errors import InputError, TxiError
 from txi_backend.measuring.load.stages import stage_loads
 from txi_backend.measuring.naming import NAME, full_name
@@ -150,6 +151,19 @@ def check_variants(variants: list[Variant], *, resume: bool = False) -> None:
     run = variants[0].run
     if len(variants) == 1 and isinstance(run.server, AttachConfig) and run.server.task:
         check_for_task(variants[0].run_for(TASK_KINDS[run.server.task]), TASK_KINDS[run.server.task])
+
+
+def tolerance_for(variants: list[Variant], verify: bool, tolerance: float | str | None) -> float | None:
+    """The tolerance as a share, or None without `verify`. Refuses variants whose answers cannot be compared."""
+    if not verify:
+        if tolerance is not None:
+            raise InputError("--tolerance has no effect without --verify; add that, or drop --tolerance")
+        return None
+    if len(variants) < 2:
+        raise InputError("--verify compares variants with the first; add --vary or a matrix, or use `txi verify`")
+    if any(getattr(variant.run.server, "no_weights", False) for variant in variants):
+        raise InputError(f"{RANDOM_WEIGHTS} Drop --verify or --no-weights.")
+    return read_tolerance(tolerance)
 
 
 def _shown(settings: dict[str, Any]) -> dict[str, Any]:

@@ -60,8 +60,8 @@ def bench(
       txi bench MODEL --search --slo 'ttft.p99<500ms'
       txi bench MODEL --vary server.quantize=null,fp8 --verify
     """
-    from txi_backend.api.matrix_answers import tolerance_for
     from txi_backend.api.run import run_matrix
+    from txi_backend.api.variants import tolerance_for
     from txi_backend.cli.settings import command_line, variants_of
     from txi_backend.measuring.folder import PAGE, has_records
     from txi_backend.measuring.reports.terminal import print_ranking, print_report
@@ -122,9 +122,8 @@ def plan(
       txi plan MODEL --assume-gpu h100:2 --concurrency 64
       txi plan -c bench.yaml --format compose > compose.yaml
     """
-    from txi_backend.api.matrix_answers import tolerance_for
     from txi_backend.api.server_groups import export_servers, plan_servers
-    from txi_backend.api.variants import check_variants
+    from txi_backend.api.variants import check_variants, tolerance_for
     from txi_backend.cli.settings import variants_of
     from txi_backend.serving.plan import render
 

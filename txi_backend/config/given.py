@@ -9,6 +9,7 @@ from txi_backend.config.run import RunConfig, WorkloadConfig
 from txi_backend.config.server import ServerConfig
 from txi_backend.core.secrets import MASK, masked_settings
 from txi_backend.core.types import Notice, TaskKind
+from txi_backend.core.verification import TOLERANCE
 from txi_backend.errors import InputError
 
 _GENERATION_ONLY = ("output_tokens", "temperature", "top_p", "top_k", "eos_token_id", "beam_width")
@@ -47,6 +48,10 @@ def given_run(tree: dict[str, Any]) -> RunConfig:
     if load.pods > 1 and not (server.runtime == "kubernetes" if isinstance(server, ServerConfig) else server.name):
         raise InputError("--pods needs --runtime kubernetes; on one machine, use --workers")
     return run
+
+
+def read_tolerance(tolerance: float | str | None) -> float:
+    return TOLERANCE if tolerance is None else parse_given_share(tolerance, "the tolerance")
 
 
 def unused_settings(run: RunConfig) -> Iterator[Unused]:

@@ -10,6 +10,7 @@ TOLERANCE = 0.05
 PROBES = 96
 FEWEST_PROBES = 24
 """Fewer probes than this never pass."""
+RANDOM_WEIGHTS = "txi cannot judge a model with random weights, since its answers mean nothing."
 
 
 class Agreement(Struct):

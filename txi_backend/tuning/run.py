@@ -12,11 +12,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
-from txi_backend.api.answers import read_tolerance
 from txi_backend.api.listed_dataset import with_dataset_file
 from txi_backend.api.serve import LOGGING, as_config
 from txi_backend.api.submission import fetch_for, in_job, is_submitted, shared_folder
 from txi_backend.config.base import parse_duration
+from txi_backend.config.given import read_tolerance
 from txi_backend.config.loading import LoadedConfig, sections_of
 from txi_backend.config.saving import fingerprint
 from txi_backend.config.server import ServerConfig

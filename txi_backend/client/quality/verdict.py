@@ -9,9 +9,16 @@ from txi_backend.client.quality.agreement import ProbeResult, compare
 from txi_backend.client.quality.probes import Answer
 from txi_backend.client.quality.recording import Recording
 from txi_backend.core.secrets import mask
-from txi_backend.core.verification import FEWEST_PROBES, Agreement, Example, Figure, TaskScore, Verification
+from txi_backend.core.verification import (
+    FEWEST_PROBES,
+    RANDOM_WEIGHTS,
+    Agreement,
+    Example,
+    Figure,
+    TaskScore,
+    Verification,
+)
 
-RANDOM_WEIGHTS = "txi cannot judge a model with random weights, since its answers mean nothing."
 _Z = 1.96
 _SAME_LOSS = 0.015
 """The most agreement that a candidate loses and is still called the same."""
