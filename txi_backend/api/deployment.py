@@ -9,7 +9,7 @@ from txi_backend.core.types import Reporter
 from txi_backend.errors import InputError
 from txi_backend.measuring.folder import load_report
 from txi_backend.serving.devices.discovery import discover
-from txi_backend.serving.launch import Launch, make_workspace, masked_args, secret_args
+from txi_backend.serving.launch import Launch, explained_args, make_workspace
 from txi_backend.serving.lease import default_name
 from txi_backend.serving.models.cards import find_card
 from txi_backend.serving.plan.elsewhere import plan_lasting
@@ -68,9 +68,7 @@ def _explain(launch: Launch, runtime: Traits, name: str, served_name: str | None
     reporter.say(
         f"Clients reach {launch.engine} at {place}, on port {launch.publish_port}. The model's name is {model}."
     )
-    shown = masked_args(launch)
-    needed = [*launch.secret_env]
-    needed += [f"{key} (the argument {shown[at]} after {shown[at - 1]})" for at, key in secret_args(launch).items()]
+    needed = [*launch.secret_env, *explained_args(launch)]
     if runtime.submits and launch.api_key:
         reporter.say("The job takes its API key from API_KEY. Without one, it makes a key and saves it beside its log.")
         needed = [

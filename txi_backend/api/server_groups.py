@@ -61,6 +61,8 @@ def plan_servers(variants: list[Variant], form: str | None = None, assume_gpu: s
 
 def export_servers(groups: list[ServerGroup], form: str, warn: Say) -> str:
     """The planned launches as a Docker command, a Compose file or manifests. Empty if `form` is none of these."""
+    from txi_backend.serving.launch import explained_args
+
     if not (exporter := _exporter(form)):
         return ""
     if not all(group.launch or group.error for group in groups):
@@ -69,6 +71,9 @@ def export_servers(groups: list[ServerGroup], form: str, warn: Say) -> str:
     for launch in launches:
         for notice in launch.warnings:
             warn(notice.message)
+        for variable in explained_args(launch):
+            if variable.startswith("TXI_ARGUMENT"):
+                warn(f"The export holds no secret, so it needs {variable}.")
         if not all(transfer.repo and runtime.export_downloads_model for transfer in launch.transfers):
             warn("txi itself brings this model to the other machine, which an export cannot do.")
     if launches:

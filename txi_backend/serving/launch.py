@@ -167,6 +167,12 @@ def secret_args(launch: Launch, key: str = "API_KEY") -> dict[int, str]:
     return {at: key if word == launch.api_key else f"TXI_ARGUMENT_{at}" for at, (word, shown) in pairs if word != shown}
 
 
+def explained_args(launch: Launch) -> list[str]:
+    """Each variable of `secret_args`, with the whole argument that it has to hold."""
+    shown = masked_args(launch)
+    return [f"{key} (the argument {shown[at]} after {shown[at - 1]})" for at, key in secret_args(launch).items()]
+
+
 def exported_args(launch: Launch, escape: Callable[[str], str], reference: str, key: str = "API_KEY") -> list[str]:
     """The escaped arguments for an export. A secret one becomes `reference`, with its variable in place of the %s."""
     hidden = secret_args(launch, key)

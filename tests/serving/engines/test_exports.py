@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from tests.serving.engines.cases import DOCKER, EMBEDDER, codes, host, model, planned
+from txi_backend.api.server_groups import ServerGroup, export_servers
 from txi_backend.errors import InputError
 from txi_backend.serving.plan.render import plan_json, plan_text
 from txi_backend.serving.runtimes.docker.spec import compose_file, docker_command
@@ -77,6 +78,14 @@ def test_a_secret_in_engine_args_comes_from_a_variable_and_is_never_the_mask():
     name = f"TXI_ARGUMENT_{launch.args.index('oth3r-s3cret')}"
     assert after(words_of(launch, **{name: "mine"}), "--hf-token") == ["mine"]
     assert after(service_of(launch)["command"], "--hf-token") == [f"${{{name}:?}}"]
+
+
+def test_a_plan_says_which_argument_a_variable_stands_for():
+    launch, said = planned(engine="vllm", runtime="kubernetes", engine_args=["--hf-token=oth3r-s3cret"]), []
+    text = export_servers([ServerGroup([], launch)], "kubernetes", said.append)
+    name = f"TXI_ARGUMENT_{len(launch.args) - 1}"
+    assert name in text and f"{name} (the argument --hf-token=*** after" in " ".join(said)
+    assert "oth3r-s3cret" not in text + " ".join(said)
 
 
 @pytest.fixture

@@ -15,9 +15,10 @@ from txi_backend.measuring.workloads.entries import Cells, bad_row, entries
 from txi_backend.measuring.workloads.limits import LONGEST_TOKENS
 from txi_backend.measuring.workloads.messages import has_media, image_url, message_text, read_message, read_text
 
-# What each part of a row may be called, the likeliest meaning first.
 CHECKED_ROWS = 100_000
 SYSTEM_ROLES = ("system", "developer")
+
+# What each part of a row may be called, the likeliest meaning first.
 _NAMES = {
     "text": "prompt text_input instruction question input inputs text query content sentence prompts context",
     "system": "system system_prompt system_message",
