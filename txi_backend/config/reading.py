@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from txi_backend.core.display import value_at
-from txi_backend.core.text import encoding_of
+from txi_backend.core.text import text_of
 from txi_backend.errors import InputError
 
 Tree = dict[str, Any]
@@ -56,7 +56,7 @@ def read_text(path: Path) -> str:
         raise InputError(f"cannot read the config {path}: {error.strerror}; check the path") from None
     if len(data) > LARGEST_BYTES:
         raise InputError(f"{path} is over 1 MiB, too large for a config; if it holds prompts, use --dataset")
-    return data.decode(encoding_of(data), errors="replace")
+    return text_of(data)
 
 
 def read_file(path: Path) -> Tree:

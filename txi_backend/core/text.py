@@ -1,4 +1,4 @@
-"""Tells how a user's file is encoded. Every reader of such a file decodes it with the codec that this names."""
+"""Turns a user's config, dataset or benchmark result into text, however it was saved."""
 
 from functools import lru_cache
 
@@ -20,3 +20,8 @@ def encoding_of(data: bytes) -> str:
         data, max_bytes=SAMPLE_BYTES, include_encodings=_ENCODINGS, no_match_encoding="utf-8", compat_names=False
     )
     return found["encoding"] or "utf-8"
+
+
+def text_of(data: bytes) -> str:
+    """The text of a whole file. Bytes that do not fit its encoding become U+FFFD, the replacement character."""
+    return data.decode(encoding_of(data), errors="replace")

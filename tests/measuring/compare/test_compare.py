@@ -340,7 +340,7 @@ def test_optimum_is_judged_only_where_definitions_agree(tmp_path):
     assert (changes["latency_ms.mean"].verdict, changes["ttft_ms.mean"].verdict) == ("worse", "inconclusive")
     assert changes["throughput.output_tokens_per_s"].b == 70
     assert all(any(words in note for note in comparison.notes) for words in ("does not stream", "not state its load"))
-    (tmp_path / "benchmark_config.json").write_text('{"scenario": {"input_shapes": {"batch_size": 4}}}')
+    (tmp_path / "benchmark_config.json").write_text('{"scenario": {"input_shapes": {"batch_size": 4}}}', "utf-16")
     assert not any("not state its load" in note for note in compare(a, tmp_path).notes)
 
 

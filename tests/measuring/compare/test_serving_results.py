@@ -50,6 +50,15 @@ def test_another_set_up_is_a_difference_and_no_repeat(compared, result, change, 
         compared([result, result | change], [result])
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+def test_a_result_reads_the_same_however_it_was_saved(tmp_path, encoding):
+    (tmp_path / "a").write_text(json.dumps(VLLM))
+    (tmp_path / "b").write_text(json.dumps(VLLM | {"site": "Zürich"}, ensure_ascii=False), encoding, newline="\r\n")
+    comparison = compare(tmp_path / "a", tmp_path / "b")
+    assert comparison.differences == [Difference("site", None, "Zürich")]
+    assert {c.metric: c.b for c in comparison.changes}["ttft_ms.mean"] == 80
+
+
 def test_other_lengths_are_no_repeat(compared):
     with pytest.raises(InputError, match=r"mean input length \(100 to 1000 tokens\)"):
         compared([VLLM, VLLM | {"total_input_tokens": 200_000}], [VLLM])

@@ -16,6 +16,7 @@ import numpy as np
 
 from txi_backend.core.display import flatten, setting
 from txi_backend.core.secrets import mask_tree
+from txi_backend.core.text import text_of
 from txi_backend.errors import InputError
 from txi_backend.measuring import wording
 from txi_backend.measuring.compare.intervals import Estimate, of_series
@@ -239,8 +240,7 @@ _OPTIMUM_CALLS = ("generate", "prefill", "decode", "forward")
 
 def read_other_tool(path: Path) -> Side:
     try:
-        text = path.read_text(encoding="utf-8-sig")
-        results = _objects(text)
+        results = _objects(text_of(path.read_bytes()))
         if results and all("completed" in result and "request_throughput" in result for result in results):
             return _serving_results(path, results)
         if results and any(call in results[0].get("report", results[0]) for call in _OPTIMUM_CALLS):
@@ -270,7 +270,7 @@ def _objects(text: str) -> list[dict[str, Any]]:
 def _optimum(path: Path, result: dict[str, Any]) -> Side:
     report, config = result.get("report", result), result.get("config")
     if config is None and (beside := path.with_name("benchmark_config.json")).is_file():
-        config = json.loads(beside.read_text(encoding="utf-8-sig"))
+        config = json.loads(text_of(beside.read_bytes()))
     settings = dict(flatten(config or {}))
     generates = "forward" not in report
 
