@@ -122,6 +122,11 @@ _SIGNS = (
     ),
     (r"Only 1 can be set between", "dtype was combined with quantization.", "Drop dtype."),
     (
+        r"V cache quantization requires flash_attn",
+        "llama.cpp can quantize its KV cache only with flash attention.",
+        "Leave flash attention on, or set kv_cache_dtype to f16.",
+    ),
+    (
         r"only supported on Cuda devices in fp16",
         "TEI runs this architecture only in float16, on a GPU with flash attention.",
         "Use compute capability 8.0 or later with dtype float16, or another engine.",

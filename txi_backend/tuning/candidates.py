@@ -37,7 +37,7 @@ from txi_backend.tuning.space import (
 _MODEL = "server.model"
 _CLIENT_BATCHES = doubling(1, 128)
 _NAMES_GPUS = ("server.gpus", "server.device_ids", "server.devices", "server.sharded", "server.pipeline_parallel")
-_HOPELESS = ("missing_program", "may_not_fit", "unlisted_model", "ignored_setting")
+_HOPELESS = ("missing_program", "will_not_start", "may_not_fit", "unlisted_model", "ignored_setting")
 """The plan's warnings that make a launch not worth its time, unless the baseline has them too."""
 
 

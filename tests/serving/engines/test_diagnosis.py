@@ -33,6 +33,7 @@ NOISE = (
         ("Error: could not find a pooling configuration", "Set pooling"),
         ("tokenizer.json not found. text-embeddings-inference only supports fast tokenizers", "tokenizer setting"),
         ("OSError: [Errno 98] Address already in use", "port"),
+        ("0.00.079.818 E llama_init_from_model: V cache quantization requires flash_attn", "kv_cache_dtype"),
         ("  what():  Unexpected empty grammar stack after accepting piece: . (30)", "Do not send ignore_eos"),
         ("terminate called after throwing an instance of 'std::runtime_error'\n  what():  novel fault", "novel fault"),
         ("  what():  std::bad_alloc", "host ran out of memory"),

@@ -224,6 +224,21 @@ def test_llamacpp_gives_each_slot_a_whole_context():
     assert (value(launch, "--parallel"), value(launch, "--ctx-size")) == ("16", str(16 * 512))
 
 
+@pytest.mark.parametrize(
+    ("cache", "flags", "starts"),
+    [
+        ("q8_0", {"flash_attn": "off"}, False),
+        ("q4_0", ["-fa", "0"], False),
+        ("q8_0", ["--flash_attn", "false"], False),
+        ("q8_0", {}, True),
+        ("bf16", {"flash_attn": "off"}, True),
+        ("q8_0", ["-ctv", "f16", "-fa", "off"], True),
+    ],
+)
+def test_llamacpp_needs_flash_attention_for_a_quantized_cache(cache, flags, starts):
+    assert ("will_not_start" not in codes(planned(of=GGUF, kv_cache_dtype=cache, engine_args=flags))) == starts
+
+
 def test_trtllm_keeps_the_memory_fraction_when_its_options_file_replaces_the_section():
     launch = planned(engine="trtllm", gpu_memory_fraction=0.5, kv_cache_dtype="fp8")
     options = json.loads(launch.overlay.files["txi-options.yaml"])

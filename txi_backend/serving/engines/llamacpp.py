@@ -17,7 +17,8 @@ from txi_backend.serving.facts import ModelInfo, Placement, Vendor
 
 VERSION = "b9246"
 """Only some builds get an image, so check that the tags exist before moving this."""
-CACHE_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1")
+_QUANTIZED_CACHE_TYPES = ("q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1")
+CACHE_TYPES = ("f32", "f16", "bf16", *_QUANTIZED_CACHE_TYPES)
 _DEFAULT_SLOTS, _MAX_SLOTS = 4, 256
 _SLOT_TOKENS = 4096
 """The context per slot if the requests' length is unknown. The model's whole context per slot would seldom fit."""
@@ -52,8 +53,7 @@ def _describe(draft: Draft) -> None:
     draft.put("--embeddings", draft.model.job == "embed")
     draft.put("--reranking", draft.model.job == "rerank")
     draft.choose("pooling", "--pooling", ("cls", "mean", "last"), **{"last-token": "last"})
-    cache_type = draft.choose("kv_cache_dtype", "--cache-type-k", CACHE_TYPES, float16="f16", bfloat16="bf16")
-    draft.put("--cache-type-v", cache_type, owner="kv_cache_dtype")
+    _kv_cache(draft)
     draft.map(seed="--seed", max_batch_size="--parallel", max_batch_tokens="--batch-size")
     if draft.prefix_caching("--no-cache-prompt") is False:
         draft.put("--no-cache-prompt")
@@ -71,6 +71,16 @@ def _download(draft: Draft) -> None:
     repo, commit = draft.checkpoint.path(), draft.model.revision
     draft.put("--model-url", f"{hub}/{repo}/resolve/{commit}/{quote(draft.model.files[0])}", owner="model")
     draft.env["LLAMA_CACHE"] = f"{draft.cache}/llama.cpp/{repo}/{commit}"
+
+
+def _kv_cache(draft: Draft) -> None:
+    cache_type = draft.choose("kv_cache_dtype", "--cache-type-k", CACHE_TYPES, float16="f16", bfloat16="bf16")
+    draft.put("--cache-type-v", cache_type, owner="kv_cache_dtype")
+    value_type = draft.user_flags.get("-ctv", cache_type)
+    flash_attention = draft.user_flags.get("-fa") or draft.flag_value("--flash-attn")
+    if value_type in _QUANTIZED_CACHE_TYPES and flash_attention in ("off", "disabled", "false", "0"):
+        problem = f"llama.cpp does not start with a {value_type} KV cache while flash attention is off."
+        draft.warnings.append(Notice("will_not_start", f"{problem} Leave flash attention on, or use an f16 cache."))
 
 
 def _slots(draft: Draft) -> None:
