@@ -99,7 +99,11 @@ class Stand:
         return found
 
     def clean_up(self):
-        for process in self.processes():
+        found = set(self.processes())
+        for process in list(found):
+            with suppress(psutil.Error):  # Apptainer's FUSE helpers have none of the user's variables.
+                found.update(process.children(recursive=True))
+        for process in found:
             with suppress(psutil.Error):
                 process.kill()
         for container in self.containers():

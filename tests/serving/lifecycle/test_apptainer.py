@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import command_of, txi
+from tests.support import command_of, txi, wait_for
 from tests.support.nvml import nvidia_host
 from txi_backend import ServerConfig, serve
 
@@ -36,6 +36,17 @@ def test_the_server_sees_the_model_read_only_and_nothing_else_of_the_user(in_app
         scratch = Path("/tmp", f"txi-{environ['TXI_SERVER_TOKEN']}")
         assert scratch.exists()
     assert not scratch.exists()
+
+
+def test_down_ends_the_fuse_helpers_of_a_container_that_was_killed(in_apptainer):
+    assert txi("up", *in_apptainer.args()).returncode == 0
+    [server] = [p for p in in_apptainer.processes() if "/faulty.py" in command_of(p)]
+    starter = server.parent().parent()
+    helpers = [child for child in starter.children() if "fuse" in child.name()]
+    assert helpers
+    starter.kill()
+    assert txi("down", "tiny").returncode == 0
+    wait_for(lambda: not any(helper.is_running() for helper in helpers), timeout=10)
 
 
 def test_a_gpu_is_chosen_within_those_that_the_job_was_given(in_apptainer, tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -186,6 +187,18 @@ def test_a_port_is_taken_while_its_server_still_loads(in_process):
     wait_for(in_process.servers)
     second = txi("up", *in_process.args(), "--name", "second", "--port", port)
     assert (second.returncode, f"has port {port}" in second.stderr) == (3, True)
+    loading.terminate()
+    loading.communicate(timeout=30)
+
+
+def test_the_port_of_a_server_that_still_loads_is_not_chosen_for_another(in_process, monkeypatch):
+    port = free_port()
+    loading = in_process.spawn("up", *in_process.args("silent"), "--port", port)
+    wait_for(in_process.servers)
+    # After a minute the kernel may offer that port again. Here it does so at once.
+    offers, create = [port], socket.create_server
+    monkeypatch.setattr(socket, "create_server", lambda address: create((address[0], offers.pop() if offers else 0)))
+    assert free_port() != port and not offers
     loading.terminate()
     loading.communicate(timeout=30)
 

@@ -53,9 +53,19 @@ def _home() -> Path:
 
 def free_port() -> int:
     """A free port that the kernel will not give to anyone else for a minute, because it is left in TIME_WAIT."""
-    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname(), 5):
-        listener.accept()[0].close()
-        return int(listener.getsockname()[1])
+    for _ in range(10):
+        with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname(), 5):
+            listener.accept()[0].close()
+            port = int(listener.getsockname()[1])
+        with ExitStack() as stack:
+            if _claim_port(port, stack):
+                break
+    return port
+
+
+def _claim_port(port: int, stack: ExitStack) -> socket.socket | None:
+    """A server binds its port only after it has loaded the model. Until then, only this claim shows it as taken."""
+    return claim(f"port {port}", stack)
 
 
 def scratch_folder(token: str) -> Path:
@@ -169,8 +179,7 @@ class ProcessRuntime(Runtime):
     def start(self, launch: Launch, lease: Lease, inherit: Sequence[int]) -> Process:
         _check_port(launch)
         with ExitStack() as stack:
-            # A server binds its port only after it has loaded the model, and until then the port looks free.
-            if (held := claim(f"port {launch.port}", stack)) is None:
+            if (held := _claim_port(launch.port, stack)) is None:
                 raise LaunchError(f"another server of txi's has port {launch.port}. Pick another, or leave it unset.")
             return self._spawn(launch, lease, [*inherit, held.fileno()])
 
