@@ -47,6 +47,7 @@ def test_the_verdict_follows_the_share_of_changed_tokens(form, damage, verdict):
     assert worst.reference.split()[0] != worst.candidate.split()[0]
 
 
+@pytest.mark.slow
 def test_the_interval_nearly_always_holds_the_true_share():
     results = [compared(answering(), answering(damage=0.03, seed=seed), **SHORT) for seed in range(10)]
     assert sum(result.low <= 0.97 <= result.high for result in results) >= 8

@@ -24,6 +24,7 @@ def run(*command, **options):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
 def test_an_installation_without_pytorch_runs_the_main_job(tmp_path, source, monkeypatch):
     need(shutil.which("uv") and (CHECKOUT / ".git").exists(), "needs uv and a git checkout")
     if source == "wheel":

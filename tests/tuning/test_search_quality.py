@@ -20,6 +20,7 @@ def results():
     return [judged(draw_case(seed), grid) for seed, grid in GRIDS.items()]
 
 
+@pytest.mark.slow
 def test_it_comes_within_5_percent_of_the_full_grid_in_9_of_10():
     assert len(results()) >= 20 and {row["kind"] for row in results()} == set(KINDS)
     assert fmean(row["share"] >= 0.95 for row in results()) >= 0.9
@@ -44,6 +45,7 @@ def test_confirming_launches_alternate():
     assert len(fresh) >= 4 and fresh == [False, True] * (len(fresh) // 2)
 
 
+@pytest.mark.slow
 def test_the_stored_grids_are_those_of_the_simulator():
     assert grid_figures(draw_case(4)) == GRIDS[4]
 

@@ -35,11 +35,13 @@ def baselines(tmp_path_factory):
     return [noisy(folder / str(seed), seed, requests=500) for seed in range(100)]
 
 
+@pytest.mark.slow
 def test_at_most_5_false_alarms_in_100_pairs_over_all_metrics(baselines, tmp_path):
     pairs = [compare(a, noisy(tmp_path / a.name, 1000 + int(a.name), requests=500)) for a in baselines]
     assert sum(comparison.verdict != "inconclusive" for comparison in pairs) <= 5
 
 
+@pytest.mark.slow
 def test_the_5_percent_gate_catches_at_least_90_of_100_slowdowns_of_10_percent(baselines, tmp_path):
     pairs = [compare(a, noisy(tmp_path / a.name, 2000 + int(a.name), 1.1, requests=500)) for a in baselines]
     assert sum(bool(comparison.regressions(0.05)) for comparison in pairs) >= 90
@@ -59,6 +61,7 @@ def test_t_quantiles_match_the_tables(probability, freedom, tabled):
     assert t_quantile(probability, freedom) == pytest.approx(tabled, rel=0.002)
 
 
+@pytest.mark.slow
 def test_repeats_reveal_drift_that_single_runs_mistake_for_a_change(tmp_path):
     def alarms(repeats):
         runs = [noisy(tmp_path / f"{repeats}-{n}", n, requests=100, repeats=repeats, drift=0.25) for n in range(40)]

@@ -24,6 +24,7 @@ def moved(folder):
 
 @pytest.mark.parametrize("noise", [0.01, 0.03, 0.1])
 @pytest.mark.parametrize("count", [5, 12, 40])
+@pytest.mark.slow
 def test_100_flat_series_raise_at_most_5_alarms(count, noise):
     assert sum(bool(find_moves(noisy(seed, count, noise))) for seed in range(100)) <= 5
 

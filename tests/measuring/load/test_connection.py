@@ -55,6 +55,7 @@ def test_a_response_survives_any_split(more, fewer):
     assert outcome(cut(WHOLE, {*ENDS, *more} - fewer)) == (18, 18)
 
 
+@pytest.mark.slow
 def test_a_corrupt_byte_anywhere_has_one_outcome_however_the_reads_fall():
     for at in range(ENDS[6], ENDS[10]):
         for junk in (b'"', b"\n", b"0", b"\\"):

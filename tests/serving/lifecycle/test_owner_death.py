@@ -33,6 +33,7 @@ def start_owner(stand, body, fault=""):
     return owner
 
 
+@pytest.mark.slow
 def test_nothing_is_left_when_the_owner_is_killed_at_random_moments(stand):
     owner, began = start_owner(stand, "time.sleep(0.05)"), time.monotonic()
     assert owner.wait(60) == 0
