@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import os
+import signal
 import subprocess
 import sys
 import tarfile
@@ -13,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support import TXI, need
+from tests.support import TXI, need, signal_all
 
 SUPPORT = Path(__file__).parent
 BASE_IMAGE = os.environ.get("TXI_TEST_BASE_IMAGE", "python:3.11-slim")
@@ -103,9 +104,7 @@ class Stand:
         for process in list(found):
             with suppress(psutil.Error):  # Apptainer's FUSE helpers have none of the user's variables.
                 found.update(process.children(recursive=True))
-        for process in found:
-            with suppress(psutil.Error):
-                process.kill()
+        signal_all(found, signal.SIGKILL)
         for container in self.containers():
             with suppress(Exception):
                 self.client.api.remove_container(container["Id"], force=True)

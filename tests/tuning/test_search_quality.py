@@ -20,7 +20,6 @@ def results():
     return [judged(draw_case(seed), grid) for seed, grid in GRIDS.items()]
 
 
-@pytest.mark.slow
 def test_it_comes_within_5_percent_of_the_full_grid_in_9_of_10():
     assert len(results()) >= 20 and {row["kind"] for row in results()} == set(KINDS)
     assert fmean(row["share"] >= 0.95 for row in results()) >= 0.9

@@ -181,20 +181,12 @@ def test_a_forwarded_secret_is_masked_by_later_commands_and_is_part_of_the_confi
     assert txi("check", "--name", "tiny", "--task", "embed").returncode == 2
 
 
-def test_a_port_is_taken_while_its_server_still_loads(in_process):
+def test_a_port_is_neither_given_nor_chosen_while_its_server_still_loads(in_process, monkeypatch):
     port = free_port()
     loading = in_process.spawn("up", *in_process.args("silent"), "--port", port)
     wait_for(in_process.servers)
     second = txi("up", *in_process.args(), "--name", "second", "--port", port)
     assert (second.returncode, f"has port {port}" in second.stderr) == (3, True)
-    loading.terminate()
-    loading.communicate(timeout=30)
-
-
-def test_the_port_of_a_server_that_still_loads_is_not_chosen_for_another(in_process, monkeypatch):
-    port = free_port()
-    loading = in_process.spawn("up", *in_process.args("silent"), "--port", port)
-    wait_for(in_process.servers)
     # After a minute the kernel may offer that port again. Here it does so at once.
     offers, create = [port], socket.create_server
     monkeypatch.setattr(socket, "create_server", lambda address: create((address[0], offers.pop() if offers else 0)))
