@@ -37,10 +37,12 @@ def record_reference(
     probes: int = PROBES,
     deadline: float | None = None,
     any_length: bool = False,
+    quotes: bool = False,
 ) -> Recording:
     """The server's answers at the run's length and load. `deadline` is a time of `time.monotonic`.
 
-    With `any_length`, the run's length is only a default, and txi chooses how long the long probes are.
+    With `any_length`, the run's length is only a default, and txi chooses how long the long probes are. With `quotes`,
+    results may quote a dataset's prompts and the answers to them, which otherwise takes `save_outputs`.
     """
     target, workload = server.target, run.workload
     if has_random_weights(server):
@@ -48,9 +50,10 @@ def record_reference(
     rows = [row for row in first_rows(workload.dataset, _READ_ROWS) if not row.skipped]
     chat = workload.api == "chat" or target.chat_only or needs_chat(workload.extra_body)
     chat = chat or (not workload.api and any(row.prefers_chat or needs_chat(row.fields) for row in rows))
-    prober = replace(_prober(server, run, reporter, deadline), chat=chat and target.job == "generate")
+    prober = replace(_prober(server, run, reporter, deadline, quotes), chat=chat and target.job == "generate")
     own = _own_probes(rows, prober, probes)
     recording = record(prober, probes, None if any_length else _context_tokens(workload, target, rows, own), own)
+    recording.dataset = str(workload.dataset.absolute()) if workload.dataset and own else None
     if dropped := sorted(workload.extra_body.keys() & _NOT_GREEDY):
         recording.notes.append(f"Probes are short and greedy, so extra_body's {', '.join(dropped)} was not sent.")
     if workload.dataset and not own:
@@ -69,6 +72,7 @@ def judge_candidate(
     probes: int | None = None,
     concurrency: int | None = None,
     deadline: float | None = None,
+    quotes: bool = False,
 ) -> Verification:
     """Send the recording's probes, or the first of them. `run` gives the candidate's own load and extra fields."""
     if server.target.job != recording.job:
@@ -76,7 +80,9 @@ def judge_candidate(
         return Verification(reason=jobs, tolerance=tolerance)
     if has_random_weights(server):
         return Verification(reason=RANDOM_WEIGHTS, tolerance=tolerance, job=recording.job)
-    prober = _prober(server, run or RunConfig(server=server.config), reporter, deadline)
+    prober = _prober(server, run or RunConfig(server=server.config), reporter, deadline, quotes)
+    if recording.dataset:  # The probes can be another variant's.
+        prober = replace(prober, quotes=quotes or bool(run and run.workload.save_outputs))
     batch_size = min(recording.batch_size, limits.batch_limit(server.target) or recording.batch_size)
     concurrency = concurrency or (prober.concurrency if run else recording.concurrency)
     prober = replace(prober, chat=recording.chat, concurrency=concurrency, batch_size=batch_size)
@@ -84,6 +90,8 @@ def judge_candidate(
     server.check_alive("while its answers were checked")
     result = judge(recording, answers, tolerance)
     result.concurrency = prober.at_once
+    if not prober.quotes:
+        result.worst = []
     return result
 
 
@@ -97,7 +105,7 @@ def concurrency_of(run: RunConfig) -> int:
     return max(cap or _UNCAPPED_CONCURRENCY for cap in caps)
 
 
-def _prober(server: ReadyServer, run: RunConfig, reporter: Reporter, deadline: float | None) -> Prober:
+def _prober(server: ReadyServer, run: RunConfig, reporter: Reporter, deadline: float | None, quotes: bool) -> Prober:
     return Prober(
         server.target,
         concurrency=concurrency_of(run),
@@ -106,6 +114,7 @@ def _prober(server: ReadyServer, run: RunConfig, reporter: Reporter, deadline: f
         timeout_s=run.load.request_timeout,
         deadline=math.inf if deadline is None else deadline,
         reporter=reporter,
+        quotes=quotes or run.workload.save_outputs or not run.workload.dataset,
     )
 
 

@@ -3,16 +3,15 @@
 from contextlib import suppress
 from dataclasses import dataclass
 
-import msgspec
-
 from txi_backend.api.answers import judge_candidate, record_reference
 from txi_backend.api.ready_server import ReadyServer
 from txi_backend.api.trial import Trial
 from txi_backend.client.quality.recording import Recording
+from txi_backend.client.quality.storage import load_recording, save_recording
 from txi_backend.client.quality.verdict import judge
-from txi_backend.core.files import write_atomically
 from txi_backend.core.types import Reporter
 from txi_backend.core.verification import Verification
+from txi_backend.errors import InputError
 from txi_backend.measuring.workloads.workload import longest_request
 
 ANSWERS = "answers.json"
@@ -31,8 +30,8 @@ class MatrixAnswers:
         """Read the recording that an earlier attempt or another job has saved."""
         first = self.trials[0]
         if first.report.complete and first.report.verification and first.report.verification.passed:
-            with suppress(OSError, msgspec.DecodeError):
-                self.recording = msgspec.json.decode((first.folder / ANSWERS).read_bytes(), type=Recording)
+            with suppress(InputError):  # The first variant then records them again.
+                self.recording = load_recording(first.folder / ANSWERS)
 
     def resume(self) -> None:
         """Reopen the trials that still lack a verdict against the saved recording."""
@@ -61,9 +60,9 @@ class MatrixAnswers:
         runs = [variant.run_for(job) for variant in sharing if variant.demand == own.demand]
         run = max(runs, key=lambda run: longest_request(run.workload, job) or 0)
         self.recording = record_reference(server, run, reporter)
-        write_atomically(trial.folder / ANSWERS, msgspec.json.encode(self.recording))
+        save_recording(trial.folder / ANSWERS, self.recording)
         result = judge(self.recording, self.recording.repeats, self.tolerance)
-        result.is_reference = True
+        result.is_reference, result.worst = True, []
         if result.passed:
             result.verdict, result.reason = "same", f"The reference. It agrees with itself on {result.agreement:.1%}."
         return result

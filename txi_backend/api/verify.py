@@ -112,11 +112,13 @@ def compare_sides(
     with _serving(first, "reference", reporter) as server:
         any_length = not _states_length(source.workload)
         usable = _within(server, second, any_length)
-        recording = record_reference(usable, first.variant.run, reporter, probes=probes, any_length=any_length)
+        recording = record_reference(
+            usable, first.variant.run, reporter, probes=probes, any_length=any_length, quotes=True
+        )
     if not recording.probes:
         return Verification(reason=recording.problem or "", tolerance=share, job=first.job)
     with _serving(second, "candidate", reporter) as server:
-        return judge_candidate(recording, server, reporter, run=second.variant.run, tolerance=share)
+        return judge_candidate(recording, server, reporter, run=second.variant.run, tolerance=share, quotes=True)
 
 
 def _suits_running(name: str) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate, combinations, takewhile
 
 from txi_backend.client.quality.probes import Answer, Probe
+from txi_backend.core.secrets import mask
 from txi_backend.core.types import TaskKind
 from txi_backend.core.verification import Example
 from txi_backend.protocols.logprobs import Position
@@ -45,7 +46,8 @@ def compare(
 
 
 def _shown(probe: Probe) -> str:
-    text = str(probe.messages[-1].get("content")) if probe.messages else probe.texts[0]
+    # Masked before the cut, which could otherwise leave half a secret.
+    text = mask(str(probe.messages[-1].get("content")) if probe.messages else probe.texts[0])
     return text if len(text) <= _SHOWN else f"{text[: _SHOWN // 4]} ... {text[-_SHOWN * 3 // 4 :]}"
 
 

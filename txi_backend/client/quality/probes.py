@@ -64,6 +64,8 @@ class Prober:
     timeout_s: float = 300
     deadline: float = math.inf
     reporter: Reporter = field(default_factory=Reporter)
+    quotes: bool = True
+    """Whether a server's error may be kept in its own words, which can repeat the prompt."""
 
     @property
     def at_once(self) -> int:
@@ -110,6 +112,8 @@ class Prober:
                 return [Answer(error=str(error), timed_out=True)] * len(batch) if left_s > self.timeout_s else []
             except RequestError as error:
                 problem, cause = str(error), error.cause if isinstance(error, ReplyError) else None
+                if cause and not self.quotes:
+                    problem = f"{cause}; --save-outputs keeps the server's message"
             if cause == "invalid_request" and len(batch) > 1:
                 return [answer for probe in batch for answer in self.ask([probe])]
             if cause == "invalid_request" and not (logprobs and self.target.job == "generate"):

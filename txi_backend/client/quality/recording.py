@@ -38,6 +38,8 @@ class Recording(Struct):
     notes: list[str] = []
     problem: str | None = None
     """Why no candidate can pass against this recording."""
+    dataset: str | None = None
+    """The file that some of the probes came from. Their text, and the answers to them, are the user's."""
 
 
 def record(prober: Prober, count: int, context_tokens: int | None, own: Sequence[Probe] = ()) -> Recording:
