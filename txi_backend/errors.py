@@ -1,6 +1,10 @@
 """The failures that txi reports. Each message names the cause and the next step; each class has an exit code."""
 
-from typing import Any
+from typing import Any, Literal
+
+Cause = Literal["setup", "memory", "kv_cache", "busy_gpu", "unknown"]
+"""Why a server failed: it cannot run with these settings, it ran out of memory, its KV cache was too small, or
+something else used its GPU. Any other failure is `unknown`: it may be an accident, and says nothing of the settings."""
 
 
 class TxiError(Exception):
@@ -22,9 +26,9 @@ class LaunchError(TxiError, RuntimeError):
 
     exit_code = 3
 
-    def __init__(self, message: str, *, log: str = "") -> None:
+    def __init__(self, message: str, *, log: str = "", cause: Cause = "unknown") -> None:
         super().__init__(message)
-        self.log = log
+        self.log, self.cause = log, cause
 
 
 class RequestError(TxiError, RuntimeError):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from txi_backend.core.http import NoAnswer, TimedOut, get, request_headers
 from txi_backend.core.types import Reporter
-from txi_backend.errors import LaunchError
+from txi_backend.errors import Cause, LaunchError
 from txi_backend.protocols import prometheus
 from txi_backend.protocols.servers import SERVERS
 from txi_backend.serving.diagnosis import diagnose
@@ -59,10 +59,12 @@ def died(server: Instance, ended: Exit, when: str) -> LaunchError:
     found = diagnose(engine, ended.code, ended.oom_killed, log)
     code = "" if ended.code is None else f" with code {ended.code}"
     message = f"{engine} exited{code} {when}.\n  Likely cause: {found.cause}\n  Next step: {found.remedy}"
-    return failure(server, message, log, found.evidence)
+    return failure(server, message, log, found.evidence, found.kind)
 
 
-def failure(server: Instance, message: str, log: str | None = None, evidence: str = "") -> LaunchError:
+def failure(
+    server: Instance, message: str, log: str | None = None, evidence: str = "", cause: Cause = "unknown"
+) -> LaunchError:
     """The error with the end of the log, which is read now because the server is about to be removed.
 
     `evidence` is the line that shows the cause. It is put first if the end of the log does not hold it.
@@ -73,7 +75,9 @@ def failure(server: Instance, message: str, log: str | None = None, evidence: st
         lines = [evidence, "...", *lines]
     tail = "".join(f"\n    {line}" for line in lines)
     return LaunchError(
-        message + (f"\n  End of the server log:{tail}" if tail else "\n  The server log is empty."), log=log
+        message + (f"\n  End of the server log:{tail}" if tail else "\n  The server log is empty."),
+        log=log,
+        cause=cause,
     )
 
 
