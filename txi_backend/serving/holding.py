@@ -4,7 +4,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
 
@@ -34,8 +34,10 @@ def _hold(
     deadline = time.monotonic() + (ttl_s or float("inf"))
     in_thread(_copy_log)
     # The owner has said the plan's notes, and gets the warnings with the lease.
-    with launched(Reporter(progress=reporter.progress)) as running:
+    with launched(Reporter(progress=reporter.progress)) as running, ExitStack() as ending:
         server, launch = running.server, running.launch
+        if lifetime:
+            ending.callback(server.drain)
         everywhere = launch.publish_host in ("0.0.0.0", "::")
         url = f"http://{socket.gethostname()}:{launch.port}" if everywhere else server.url
         seconds = {step: running.seconds[step] for step in ("start", "ready")}

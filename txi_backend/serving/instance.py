@@ -68,6 +68,9 @@ class Instance(ABC):
     def remove(self) -> None:
         """Remove the server and everything that it left. This does nothing if it is already gone."""
 
+    def drain(self) -> None:  # noqa: B027 (a scheduler does this as part of `remove`)
+        """Stop an endpoint that has been in use, and give its open requests up to `lease.stop_s` to finish."""
+
     def usage(self) -> AbstractContextManager[Usage]:
         """A context that yields a function, which reads the server's `cpu_percent` and `memory_bytes`."""
         return nullcontext(lambda: {"cpu_percent": None, "memory_bytes": None})

@@ -4,7 +4,7 @@ import csv
 import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +52,12 @@ class ModelTransfer:
     commit: str | None = None
 
 
+DRAIN_S = 120
+"""How long a deployed server that is told to stop may take to finish its open requests."""
+_EXIT_S = 30
+SCRATCH_VARIABLE = "TXI_SCRATCH"
+"""Names a private folder that goes with a server, for the files of its `wrapper`. A container uses its own /tmp."""
+
 LONGEST_WORK_S = 7 * 86400.0
 """Every batch job has a time limit, so this one stands for a server that should have none."""
 
@@ -83,6 +89,9 @@ class Launch:
     args: tuple[str, ...]
     port: int
     """Where the server listens, in its container or on the host."""
+    wrapper: tuple[str, ...] = ()
+    """A shell script that starts `program`, which is then never empty. See `wrapped`."""
+    drain_s: int = DRAIN_S
     publish_host: str = "127.0.0.1"
     publish_port: int | None = None
     """None lets the daemon pick."""
@@ -117,11 +126,26 @@ class Launch:
     """What to submit, for a runtime that `submits`."""
     tokens_per_s_bound: float | None = None
     """The most that the GPUs' memory bandwidth allows one stream, if they are known cards."""
-    sized: Mapping[str, int] = field(default_factory=dict)
-    """The limits that txi chose for the benchmark's load, by the names of their settings."""
+    sized: Mapping[str, int | str] = field(default_factory=dict)
+    """The settings that txi chose for the load and the memory, with which an endpoint gets the same launch.
+
+    A flag without a setting of its own is `engine_args.NAME`.
+    """
+    context_tokens: int | None = None
+    """The longest request that the plan expects the server to take."""
     notes: tuple[str, ...] = ()
     """The choices that txi made for the user, with the reasons."""
     warnings: tuple[Notice, ...] = ()
+
+    @property
+    def stop_s(self) -> int:
+        """How long after SIGTERM a deployed server is killed."""
+        return self.drain_s + _EXIT_S
+
+
+def wrapped(launch: Launch) -> Launch:
+    """The launch as a runtime performs it, with its wrapper in front of its program."""
+    return replace(launch, wrapper=(), program=(*launch.wrapper, *launch.program))
 
 
 def make_workspace(launch: Launch) -> None:

@@ -56,6 +56,8 @@ class Lease(msgspec.Struct, frozen=True):
     gpus: tuple[str, ...] = ()
     warnings: tuple[Notice, ...] = ()
     tokens_per_s_bound: float | None = None
+    stop_s: int = 5
+    """How long `Instance.drain` waits. Servers of releases without this field were not set up to drain."""
 
 
 def current_user() -> str:
@@ -149,6 +151,7 @@ def new_lease(launch: Launch, lifetime: Lifetime | None) -> Lease:
         gpus=tuple(gpu.key for gpu in launch.placement.gpus),
         warnings=launch.warnings,
         tokens_per_s_bound=launch.tokens_per_s_bound,
+        stop_s=launch.stop_s,
     )
 
 

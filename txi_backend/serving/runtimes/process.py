@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -20,11 +21,12 @@ from txi_backend.core.types import Reporter
 from txi_backend.errors import LaunchError
 from txi_backend.serving.facts import OPEN_FILES
 from txi_backend.serving.instance import Exit, Instance, Usage, followed, local_url
-from txi_backend.serving.launch import Launch
+from txi_backend.serving.launch import SCRATCH_VARIABLE, Launch, wrapped
 from txi_backend.serving.lease import Lease, ProcessId, claim, has_ended, identify, this_machine
 from txi_backend.serving.runtimes.base import Runtime
 from txi_backend.serving.runtimes.process_tree import (
     SERVER_MARK,
+    ask_to_end,
     end_tree,
     find_tree,
     remove_segments,
@@ -33,7 +35,8 @@ from txi_backend.serving.runtimes.process_tree import (
 )
 from txi_backend.serving.state import state_dir, write_private
 
-_STOP_GRACE_S, _ABANDONED_GRACE_S = 5.0, 0.5
+_STOP_GRACE_S, _ABANDONED_GRACE_S = 1.5, 0.5
+"""How long a server may take to end once no request matters any more. An endpoint in use is drained first."""
 
 
 class _Entry(msgspec.Struct):
@@ -127,7 +130,10 @@ class Process(Instance):
         for folder in filter(None, (self._entry.scratch, str(self._folder))):
             shutil.rmtree(folder, ignore_errors=True)
 
-    def stop(self) -> None:
+    def drain(self) -> None:
+        self.stop(drain_s=self.lease.stop_s)
+
+    def stop(self, drain_s: float = 0) -> None:
         # A session's id is the pid of its first process, which is not reused while any process of the session lives.
         first = self._process
         ours = first and first.machine == this_machine() and identify(first.pid).born in (first.born, "")
@@ -135,6 +141,8 @@ class Process(Instance):
         if self._entry.earlier_segments is not None:
             pids = [process.pid for process in find_tree(SERVER_MARK, self.lease.token, session)]
             segments = segments_mapped_by(pids, writable=True) - self._entry.earlier_segments
+        if drain_s and session:
+            ask_to_end(SERVER_MARK, self.lease.token, session, drain_s)
         grace_s = _ABANDONED_GRACE_S if self.lease.terms is None and has_ended(self.lease.owner) else _STOP_GRACE_S
         left = end_tree(SERVER_MARK, self.lease.token, session, leader_grace_s=grace_s)
         remove_segments(segments)
@@ -189,8 +197,11 @@ class ProcessRuntime(Runtime):
         entry = _Entry(lease, url, None, set(shared_segments()), launch.runtime, scratch if launch.image else None)
         write_private(folder / "entry.json", msgspec.json.encode(entry))
         own = {"PYTHONUNBUFFERED": "1", **launch.env, **launch.secret_env, SERVER_MARK: lease.token}
-        (name, *args), env = self.command(launch, lease.token, own)
-        program = Path(shutil.which(name) or name).absolute()
+        if not launch.image:
+            own[SCRATCH_VARIABLE] = str(folder)
+            launch = replace(launch, program=(_located(launch.program[0]), *launch.program[1:]))
+        (name, *args), env = self.command(wrapped(launch), lease.token, own)
+        program = _located(name)
         raise_open_files(OPEN_FILES)
         try:
             with (folder / "server.log").open("ab") as log:
@@ -216,6 +227,11 @@ class ProcessRuntime(Runtime):
             with suppress(OSError, msgspec.DecodeError):
                 found.append(Process(msgspec.json.decode(path.read_bytes(), type=_Entry)))
         return found
+
+
+def _located(program: str) -> str:
+    """The program's absolute path, since the server has another working folder and may have another PATH."""
+    return str(Path(shutil.which(program) or program).absolute())
 
 
 def _check_port(launch: Launch) -> None:

@@ -77,6 +77,17 @@ def end_tree(
     return [process.pid for process in stubborn]
 
 
+def ask_to_end(mark: str, token: str, session: int, timeout_s: float) -> None:
+    """Send SIGTERM to the server's first process alone, so that its workers go on working, and wait for its end."""
+    members = find_tree(mark, token, session)
+    with suppress(psutil.Error, OSError):
+        first = [process for process in members if process.pid == session]
+        if first and first[0].name() == "srun":  # At SIGTERM it would kill its task, which Slurm started elsewhere.
+            tasks = [process for process in members if os.getsid(process.pid) != session]
+            first = sorted(tasks, key=psutil.Process.create_time)[:1]
+        _signal(first, SIGTERM, timeout_s)
+
+
 def shared_segments() -> dict[int, Path]:
     """The files in /dev/shm by inode. A semaphore is mapped under a temporary name, so names would not match."""
     with suppress(OSError), os.scandir(_SHARED_MEMORY) as entries:

@@ -37,12 +37,12 @@ from txi_backend.serving.runtimes.offhost.transfer import explain_upload
 _DEADLINE = "/dev/shm/.txi-deadline"
 _RENEW = f'printf "%(%s)T $1\\n" -1 >{_DEADLINE}'
 """A shell command that writes its argument, the seconds left, with the current time on that machine's clock."""
-_GUARD = f"""{_RENEW}; shift
+_GUARD = f"""{_RENEW}; stop_s=$2; shift 2
 ulimit -Sn hard
 while sleep 1; do
   read -r since left <{_DEADLINE} && printf -v now "%(%s)T" -1 && ((now > since + left)) || continue
   echo "txi: its time is up, or its owner has fallen silent" >&2
-  kill -KILL $$
+  kill -TERM $$; sleep $stop_s; kill -KILL $$
 done &
 exec "$@"
 """
@@ -145,7 +145,8 @@ def with_time_limit(client: DockerClient, launch: Launch, lease: Lease) -> Launc
     """
     with explained("inspect the image"):
         program = launch.program or client.images.get(str(launch.image)).attrs["Config"].get("Entrypoint")
-    guard = ("bash", "-c", _GUARD, "txi-guard", str(math.ceil(allowance_s(lease))))
+    stop_s = lease.stop_s if lease.terms else 0
+    guard = ("bash", "-c", _GUARD, "txi-guard", str(math.ceil(allowance_s(lease))), str(stop_s))
     return replace(launch, program=(*guard, *(program or ())))
 
 

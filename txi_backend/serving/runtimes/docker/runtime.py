@@ -20,7 +20,7 @@ from txi_backend.errors import LaunchError
 from txi_backend.serving.facts import Host, Inventory
 from txi_backend.serving.images import is_ours
 from txi_backend.serving.instance import Instance
-from txi_backend.serving.launch import Launch
+from txi_backend.serving.launch import Launch, wrapped
 from txi_backend.serving.lease import Lease
 from txi_backend.serving.runtimes.base import Runtime, Unreachable
 from txi_backend.serving.runtimes.docker import remote, spec
@@ -83,6 +83,7 @@ class DockerRuntime(Runtime):
         ensure_image(self.client, str(launch.image), reporter)
 
     def start(self, launch: Launch, lease: Lease, inherit: Sequence[int]) -> Container:
+        launch = wrapped(launch)
         if self.client.remote:  # `bring_up` starts the container, once its model has been transferred.
             self._create(remote.with_time_limit(self.client, launch, lease), lease)
         else:

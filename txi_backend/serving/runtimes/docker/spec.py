@@ -24,6 +24,7 @@ from txi_backend.serving.launch import (
     exported_args,
     make_workspace,
     masked_env,
+    wrapped,
 )
 from txi_backend.serving.lease import default_name
 
@@ -106,7 +107,7 @@ def export(form: str, launches: Sequence[Launch]) -> str:
 
 def docker_command(launch: Launch, lifetime: Sequence[Sequence[str]] = ()) -> str:
     """The launch as a `docker run` command for a POSIX shell. The options in `lifetime` replace `--rm`."""
-    image, settings = _image(launch), host_options(launch)
+    image, settings, program = _image(launch), host_options(launch), wrapped(launch).program
     options = [*lifetime, ("--publish", _port_binding(launch))]
     options += [("--mount", _mount_option(mount)) for mount in launch.mounts]
     options += [("--env", f"{name}={value}") for name, value in masked_env(launch).items()]
@@ -116,12 +117,12 @@ def docker_command(launch: Launch, lifetime: Sequence[Sequence[str]] = ()) -> st
     options += [("--shm-size", launch.shm_size)] if launch.shm_size else []
     options += [("--memory", launch.memory_limit)] if launch.memory_limit else []
     options += [("--ulimit", f"nofile={launch.open_files}")] if launch.open_files else []
-    options += [("--entrypoint", word) for word in launch.program[:1]]
+    options += [("--entrypoint", word) for word in program[:1]]
     # Secrets are passed by name, so no process list shows them. The check stops a server from starting without its key.
     required = "".join(f': "${{{name}:?}}" && ' for name in launch.secret_env if name.isidentifier())
     quoted = exported_args(launch, shlex.quote, '"${%s:?}"')
     lines = [f"{required}docker run {'--detach' if lifetime else '--rm'} --init", *map(shlex.join, options)]
-    lines += [shlex.quote(image), *map(" ".join, by_flag([*map(shlex.quote, launch.program[1:]), *quoted]))]
+    lines += [shlex.quote(image), *map(" ".join, by_flag([*map(shlex.quote, program[1:]), *quoted]))]
     return " \\\n  ".join(lines)
 
 
@@ -147,7 +148,7 @@ def compose_yaml(services: Mapping[str, Any], launches: Sequence[Launch]) -> str
 def compose_service(launch: Launch) -> dict[str, Any]:
     service = {
         "image": _image(launch),
-        "entrypoint": list(launch.program),
+        "entrypoint": list(wrapped(launch).program),
         "command": list(launch.args),
         "environment": masked_env(launch),
         "ports": [_port_binding(launch)],
@@ -214,11 +215,13 @@ def deployment(form: str, launch: Launch, name: str) -> str:
     if form == "compose":
         service = compose_service(launch) | {
             "restart": _RESTART,
+            "stop_grace_period": f"{launch.stop_s}s",
             "healthcheck": {"test": ["CMD-SHELL", probe], **times},
             "logging": {"driver": "json-file", "options": _LOG_LIMITS},
         }
         return compose_yaml({name: service}, [launch])
-    options = [("--name", name), ("--restart", _RESTART), ("--health-cmd", probe)]
+    options = [("--name", name), ("--restart", _RESTART), ("--stop-timeout", str(launch.stop_s))]
+    options += [("--health-cmd", probe)]
     options += [(f"--health-{key.replace('_', '-')}", str(value)) for key, value in times.items()]
     options += [("--log-driver", "json-file"), *(("--log-opt", f"{key}={size}") for key, size in _LOG_LIMITS.items())]
     return docker_command(launch, options) + "\n"

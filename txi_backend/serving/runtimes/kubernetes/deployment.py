@@ -6,6 +6,8 @@ from txi_backend.serving.launch import Launch, secret_args
 from txi_backend.serving.runtimes.kubernetes.manifests import Object, documents, server_pod
 
 _PERIOD_S = 5
+_UNLISTING_S = 5
+"""A pod still gets new requests for a moment after it is told to stop, until its Service has dropped it."""
 
 
 def deployment(form: str, launch: Launch, name: str) -> str:
@@ -37,11 +39,14 @@ def _pod(launch: Launch, name: str) -> Object:
     ]
     pod: Object = server_pod(launch, "API_KEY", secrets) | {
         "restartPolicy": "Always",
-        "terminationGracePeriodSeconds": 60,
+        "terminationGracePeriodSeconds": _UNLISTING_S + launch.stop_s,
     }
     [server] = pod["containers"]
     probe = server["startupProbe"] | {"periodSeconds": _PERIOD_S}
     server["startupProbe"] = probe | {"failureThreshold": math.ceil(launch.startup_timeout_s / _PERIOD_S)}
     server["readinessProbe"] = probe | {"failureThreshold": 3}
-    server["livenessProbe"] = probe | {"periodSeconds": 30, "failureThreshold": 10}
+    # Every engine has /health. SGLang's /ready would miss a hung scheduler, and fails during a deliberate pause.
+    alive = {"httpGet": probe["httpGet"] | {"path": "/health"}, "periodSeconds": 30, "failureThreshold": 10}
+    server["livenessProbe"] = probe | alive
+    server["lifecycle"] = {"preStop": {"exec": {"command": ["sleep", str(_UNLISTING_S)]}}}
     return pod

@@ -177,7 +177,7 @@ class KubernetesInstance(OffHostInstance):
     def remove(self) -> None:
         self.disconnect()
         self.cluster.delete_job(self.anchor)
-        deadline = time.monotonic() + REMOVAL_TIMEOUT_S
+        deadline = time.monotonic() + REMOVAL_TIMEOUT_S + (self.lease.stop_s if self.lease.terms else 0)
         for kind in ("jobs", "services", "pods"):  # The GPU is free only when the pod has gone.
             while self.cluster.find(kind, labelSelector=self._selector):
                 if time.monotonic() > deadline:

@@ -15,7 +15,7 @@ import msgspec
 from txi_backend.config.server import KubernetesConfig
 from txi_backend.core.secrets import mask
 from txi_backend.serving.images import image_tag, is_ours
-from txi_backend.serving.launch import DOWNLOADS, Launch, Mount, exported_args, secret_args
+from txi_backend.serving.launch import DOWNLOADS, Launch, Mount, exported_args, secret_args, wrapped
 from txi_backend.serving.lease import Lease, default_name
 from txi_backend.serving.runtimes.offhost import transfer
 
@@ -85,7 +85,7 @@ def service(launch: Launch, name: str, labels: Mapping[str, str]) -> Object:
     return {"apiVersion": "v1", "kind": "Service", "metadata": _metadata(name, labels, SERVER), "spec": spec}
 
 
-def server_job(launch: Launch, labels: Mapping[str, str]) -> Object:
+def server_job(launch: Launch, labels: Mapping[str, str], *, is_endpoint: bool = False) -> Object:
     token = labels[TOKEN]
     secrets = [_from_secret(name, token, key=f"server.{name}") for name in launch.secret_env]
     secrets += [_from_secret(name, token) for name in dict.fromkeys(secret_args(launch, KEY).values())]
@@ -94,6 +94,8 @@ def server_job(launch: Launch, labels: Mapping[str, str]) -> Object:
     stage["env"] += [_from_secret(name, token, optional=True) for name in ("HF_TOKEN", "HF_ENDPOINT")]
     stage["volumeMounts"] = [_in_cache(mount) for mount in transfer.VOLUMES]
     pod = server_pod(launch, KEY, secrets) | {"initContainers": [stage]}
+    if is_endpoint:
+        pod["terminationGracePeriodSeconds"] = launch.stop_s
     return _job(f"txi-{token}", labels, SERVER, pod, launch.replicas)
 
 
@@ -111,7 +113,7 @@ def server_pod(launch: Launch, key: str, secrets: Sequence[Object]) -> Object:
     probe = {"httpGet": {"path": launch.health_path, "port": launch.port}, "timeoutSeconds": 30}
     server = _image(str(launch.image)) | {
         "name": SERVER,
-        "command": [literal(word) for word in launch.program],
+        "command": [literal(word) for word in wrapped(launch).program],
         "args": exported_args(launch, literal, "$(%s)", key),
         "env": [*({"name": name, "value": literal(value)} for name, value in env.items()), *secrets],
         "ports": [{"name": "http", "containerPort": launch.port}],

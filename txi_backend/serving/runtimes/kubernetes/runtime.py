@@ -107,7 +107,8 @@ class KubernetesRuntime(Runtime):
         if values:
             cluster.create(manifests.owned(manifests.secret(labels, values), anchor))
         cluster.create(manifests.owned(manifests.service(launch, anchor["metadata"]["name"], labels), anchor))
-        instance.job = cluster.create(manifests.owned(manifests.server_job(launch, labels), anchor))
+        job = manifests.server_job(launch, labels, is_endpoint=bool(lease.terms))
+        instance.job = cluster.create(manifests.owned(job, anchor))
         return instance
 
     def instances(self, token: str | None = None) -> list[KubernetesInstance]:

@@ -2,10 +2,12 @@
 
 import re
 import shlex
+from dataclasses import replace
 
+from txi_backend.config.slurm import clock_seconds, flag_of
 from txi_backend.core.secrets import mask
 from txi_backend.serving.devices.discovery import VISIBILITY_VARIABLES
-from txi_backend.serving.launch import Launch, by_flag, exported_args
+from txi_backend.serving.launch import SCRATCH_VARIABLE, Launch, Mount, by_flag, exported_args, wrapped
 from txi_backend.serving.runtimes import apptainer
 from txi_backend.serving.runtimes.slurm import node, scheduler
 
@@ -19,6 +21,7 @@ _SCRATCH, _CACHE = "\0scratch\0", "\0cache\0"
 
 def server_script(launch: Launch, name: str, expected_s: float | None) -> str:
     options = scheduler.sbatch_options(launch.runtime_config, launch.placement.count, expected_s)
+    options += _early_signal(launch, options)
     lines = ["#!/bin/bash", *(f"#SBATCH {_directive(option)}" for option in (f"--job-name={name}", *options))]
     lines += ["set -euo pipefail", "umask 077", ""]
     lines += _requirements(launch)
@@ -36,8 +39,37 @@ def server_script(launch: Launch, name: str, expected_s: float | None) -> str:
         *variables,
         "",
         f'echo "The server will be at http://{"127.0.0.1" if local else "$(hostname)"}:{launch.port}"',
+        'echo "To let its open requests finish, stop it with: scancel --batch --signal=TERM $SLURM_JOB_ID"',
+        " \\\n  ".join(_command(wrapped(launch), names)) + " &",
     ]
-    return "\n".join([*lines, " \\\n  ".join(_command(launch, names)), ""])
+    return "\n".join([*lines, *_until_stopped(launch), ""])
+
+
+def _early_signal(launch: Launch, options: list[str]) -> list[str]:
+    """At its time limit Slurm signals every process at once, so the script asks to be told in time to drain.
+
+    The signal may come a minute early, so a job that is too short for that gets none.
+    """
+    given = {flag_of(option): option.partition("=")[2] for option in options}
+    is_short = (clock_seconds(given.get("--time", "")) or float("inf")) < 2 * (launch.stop_s + 60)
+    return [] if is_short or "--signal" in given else [f"--signal=B:TERM@{launch.stop_s}"]
+
+
+def _until_stopped(launch: Launch) -> list[str]:
+    """Lines that wait for the server, and pass SIGTERM on to its first process alone."""
+    first = '"$(cat "$scratch/pid")"' if launch.image and node.uses_pyxis(launch) else '"$server"'
+    return [
+        "server=$!",
+        "stop() {",
+        "  trap '' TERM",
+        f'  kill -TERM {first} || kill -TERM "$server"',
+        "  SECONDS=0",
+        f'  while ((SECONDS < {launch.stop_s})) && kill -0 "$server" 2>/dev/null; do sleep 0.2; done',
+        "  exit 0",
+        "}",
+        "trap stop TERM",
+        'wait "$server"',
+    ]
 
 
 def _directive(option: str) -> str:
@@ -94,6 +126,7 @@ def _variables(launch: Launch) -> tuple[list[str], list[str]]:
         values[name] = '"$API_KEY"' if value == launch.api_key else f'"${{{name}:?set it before you submit}}"'
     lines += [f'[ -z "${{{name}+set}}" ] || export {prefix}{name}="${name}"' for name in passed]
     if not launch.image:
+        values[SCRATCH_VARIABLE] = '"$scratch"'
         values |= {name: f'"$cache"/{name.lower()}' for name in node.COMPILE_CACHES}
     return lines + [f"export {prefix}{name}={value}" for name, value in values.items()], [*values, *passed]
 
@@ -103,7 +136,10 @@ def _command(launch: Launch, variables: list[str]) -> list[str]:
     if not launch.image:
         front = list(launch.program)
     elif node.uses_pyxis(launch):
-        front = node.pyxis_command(launch, variables)
+        # At SIGTERM srun would kill the server, so the server leaves its process id where the script finds it.
+        program = ("sh", "-c", 'echo $$ > /txi-job/pid && exec "$@"', "sh", *launch.program)
+        mounts = (*launch.mounts, Mount(_SCRATCH, "/txi-job", read_only=False))
+        front = node.pyxis_command(replace(launch, program=program, mounts=mounts), variables)
     else:
         front = apptainer.container_command(launch, _SCRATCH)
     args = exported_args(launch, str, "\0{%s:?set it before you submit}\0")

@@ -1,0 +1,58 @@
+"""Shell scripts that start a server and make up for what its engine lacks. The server's command follows each.
+
+They need nothing of txi, so they are the same in every runtime and export. Keys reach them only as variables.
+"""
+
+from pathlib import Path
+
+from txi_backend.serving.instance import local_url
+from txi_backend.serving.launch import SCRATCH_VARIABLE
+
+VLLM_MIDDLEWARE = "txi_gate.RequireKey"
+
+_PRIVATE_FOLDER = f'folder=$(mktemp -d "${{{SCRATCH_VARIABLE}:-/tmp}}/txi-XXXXXXXX")'
+
+
+def vllm_gate() -> tuple[str, ...]:
+    """Let vLLM import `VLLM_MIDDLEWARE`."""
+    script = f"""set -e
+{_PRIVATE_FOLDER}
+printf %s "$1" > "$folder/txi_gate.py"
+shift
+PYTHONPATH="$folder${{PYTHONPATH:+:$PYTHONPATH}}" exec "$@"
+"""
+    return ("sh", "-c", script, "sh", Path(__file__).with_name("vllm_gate.py").read_text())
+
+
+def sglang_key(variable: str) -> tuple[str, ...]:
+    """Give SGLang the key in a file that only its user can read. YAML takes a block's text as it is."""
+    script = f"""set -e
+{_PRIVATE_FOLDER}
+(umask 077; printf 'api-key: |2-\\n  %s\\n' "${{{variable}:?}}" > "$folder/key.yaml")
+exec "$@" --config "$folder/key.yaml"
+"""
+    return ("sh", "-c", script, "sh")
+
+
+def llamacpp_drain(address: str, port: int, drain_s: int) -> tuple[str, ...]:
+    """Hold SIGTERM back while llama-server has open requests, which it would drop. Its images keep it in /app."""
+    host = local_url(address, port).removeprefix("http://").rpartition(":")[0].strip("[]")
+    script = f"""is_busy() {{
+  {{ printf 'GET /metrics HTTP/1.0\\r\\nAuthorization: Bearer %s\\r\\n\\r\\n' "$LLAMA_API_KEY" >&3
+    grep -Eq '^llamacpp:requests_(processing|deferred) [^0]' <&3; }} 3<>/dev/tcp/{host}/{port}
+}}
+stop() {{
+  trap '' TERM INT
+  SECONDS=0
+  while ((SECONDS < {drain_s})) && is_busy 2>/dev/null; do sleep 0.2; done
+  sleep 0.1
+  kill -TERM $server
+  wait $server
+  exit
+}}
+PATH="$PATH:/app" "$@" &
+server=$!
+trap stop TERM INT
+wait $server
+"""
+    return ("bash", "-c", script, "bash")
