@@ -229,8 +229,10 @@ class ServerFacts(Struct):
     """How many GPUs txi gave the server, over all its replicas and also on another machine. None if it is not known."""
     on_this_host: bool | None = None
     """Whether the server ran on the machine that `Report.host` describes. None if txi did not launch it."""
-    raised_limits: dict[str, int] = {}
-    """The server settings that txi raised so that the load fitted. A deployment needs them to hold the same load."""
+    raised_limits: dict[str, bool | int | str] = {}
+    """The server settings that txi chose for the launch. With them, an endpoint gets the same launch."""
+    context_tokens: int | None = None
+    """The longest request that the server takes, in tokens."""
 
 
 class Startup(Struct):
