@@ -1,15 +1,16 @@
 """The cache folder, atomic writes, file locks and the limit on open files."""
 
-import fcntl
 import os
 import resource
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from txi_backend.errors import InputError
+
+FOLDER_LOCK = ".txi.lock"
 
 
 def cache_dir() -> Path:
@@ -55,28 +56,28 @@ def locked(
 ) -> Iterator[None]:
     """Hold an exclusive lock on a folder or a lock file, or after `wait_s` raise `busy`, by default a `TimeoutError`.
 
-    While another process holds the lock, `waiting` is called with the seconds waited so far. The kernel frees a lock
-    when its holder dies. A lock file is created if needed and never removed, since that could admit two holders.
+    While another process holds the lock, `waiting` is called with the seconds waited so far. The lock ends when its
+    holder dies. A folder is locked through a file in it, since NFS locks only files that are open for writing.
     """
-    is_folder, began = path.is_dir(), time.monotonic()
-    descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_WRONLY | os.O_CREAT, 0o666)
-    try:
+    from filelock import FileLock, Timeout  # The watchdog imports this module, and must start quickly.
+
+    file, began = path / FOLDER_LOCK if path.is_dir() else path, time.monotonic()
+    with ExitStack() as stack:
         while True:
             try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                stack.enter_context(FileLock(file, timeout=min(wait_s, 0.1)))
                 break
-            except BlockingIOError:
+            except Timeout:
                 if (waited_s := time.monotonic() - began) >= wait_s:
                     raise busy or TimeoutError from None
-            except OSError:
-                if is_folder:  # Some network file systems cannot lock a folder.
-                    break
-                raise
+            except OSError as error:
+                raise InputError(
+                    f"cannot lock {file}: {error.strerror}; use a folder that you can write to, and that allows locks"
+                ) from None
             waiting(waited_s)
-            time.sleep(0.1)
+        if file != path:  # It is removed while still held, and filelock takes no lock on a removed file.
+            stack.callback(file.unlink, missing_ok=True)
         yield
-    finally:
-        os.close(descriptor)
 
 
 def raise_open_files(wanted: int) -> int:
