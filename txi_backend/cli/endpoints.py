@@ -166,7 +166,7 @@ def down(
     everything: Annotated[bool, typer.Option("--all", help="Remove every server that txi started for you.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Remove endpoints.
+    """Remove endpoints. Open requests get up to two minutes to finish.
 
     \b
     Examples:
@@ -187,6 +187,8 @@ def down(
     removed = []
     for server in servers:
         try:
+            if server.lease.terms:
+                server.drain()
             remove(server)
             removed.append(server)
         except LaunchError as error:

@@ -24,6 +24,8 @@ def sweep(runtimes: Iterable[Runtime], reporter: Reporter) -> int:
         for server in runtime.instances():
             if is_abandoned(server.lease, started=server.started) or _stopped_before_a_reboot(server):
                 with suppress(LaunchError):  # A server that cannot be removed must not block a new launch.
+                    if server.lease.terms and server.started:  # Its watchdog may be draining it now.
+                        server.drain()
                     remove(server)
                     removed += 1
                     reporter.say(f"Removed {server.lease.name}, which was abandoned or had expired")

@@ -168,6 +168,8 @@ def _main(spec: dict[str, Any]) -> None:
     while time.monotonic() - began < _DAEMON_AWAY_S:
         with suppress(LaunchError):
             for server in find():
+                if KEEP in heard:
+                    server.drain()
                 server.remove()
                 in_flight = False
             if not in_flight or time.monotonic() - began > _CREATE_IN_FLIGHT_S:

@@ -162,7 +162,9 @@ def _idle(request: GpuRequest, pool: list[Gpu], inventory: Inventory, claimed: f
             return gpus
     busy = "".join(f"\n  {_why_busy(gpu, claimed)}" for gpu in usable if not is_idle(gpu, claimed))
     shortage = "No GPU is idle" if request.needed == 1 else f"Fewer than {request.needed} GPUs are idle"
-    raise LaunchError(f"{shortage}. Wait, share one by naming it with --device-ids, or use --device cpu.{busy}")
+    raise LaunchError(
+        f"{shortage}. Wait, share one by naming it with --device-ids, or use --device cpu.{busy}", cause="busy_gpu"
+    )
 
 
 def _least_busy(gpus: Sequence[Gpu], count: int, claimed: frozenset[str]) -> list[Gpu]:
@@ -231,7 +233,8 @@ def _ignored(ask: Ask, winner: str) -> Notice:
 def _check_usable(config: ServerConfig, gpus: list[Gpu], claimed: frozenset[str], own_devices: bool) -> list[Notice]:
     busy = [_why_busy(gpu, claimed) for gpu in gpus if not is_idle(gpu, claimed)]
     if busy and config.busy_gpu == "error":
-        raise LaunchError(f"{' '.join(busy)} Wait, name another GPU, or set busy_gpu to warn to share it.")
+        advice = "Wait, name another GPU, or set busy_gpu to warn to share it."
+        raise LaunchError(f"{' '.join(busy)} {advice}", cause="busy_gpu")
     warnings = [Notice("gpu_busy", f"{use} The model may not fit, and timings may suffer.") for use in busy]
     if denied := next((gpu.denied for gpu in gpus if gpu.denied), None):
         if not own_devices:
@@ -251,7 +254,8 @@ def _checked(request: GpuRequest, placement: Placement, warnings: list[Notice]) 
 def _too_few(request: GpuRequest, count: int) -> str:
     return (
         f"There are more shards than GPUs: the shards need {request.needed}, and the server would have {count}. "
-        "Lower num_shard or pipeline_parallel, drop sharded, or give it more GPUs."
+        "Lower num_shard, pipeline_parallel or the parallel sizes in engine_args, drop sharded, "
+        "or give it more GPUs."
     )
 
 

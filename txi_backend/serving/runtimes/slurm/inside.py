@@ -19,6 +19,7 @@ from txi_backend.core.concurrency import handled
 from txi_backend.core.secrets import remember
 from txi_backend.core.types import Reporter
 from txi_backend.errors import LaunchError, TxiError
+from txi_backend.serving.launch import DRAIN_S
 from txi_backend.serving.runtimes.offhost.instance import grace_s
 from txi_backend.serving.runtimes.slurm import folder as files
 from txi_backend.serving.runtimes.slurm import scheduler
@@ -82,7 +83,7 @@ class _Owner:
             if files.STOP.encode() in heard or (files.KEEP.encode() not in heard and now - heard_at > silence_s):
                 self.why_stopped = files.STOP
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
-        deadline = time.monotonic() + 2 * _SAVING_S
+        deadline = time.monotonic() + _SAVING_S + DRAIN_S
         while time.monotonic() < deadline:
             self._tick()
         os._exit(1)  # The server's own watchdog removes it.

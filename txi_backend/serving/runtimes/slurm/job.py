@@ -231,7 +231,7 @@ class Job(Instance):
         if not self.started and has_ended(self.lease.owner):
             time.sleep(2)  # The owner's sbatch may still be on its way.
         if self._has_begun():
-            deadline = time.monotonic() + _STOP_WAIT_S
+            deadline = time.monotonic() + _STOP_WAIT_S + (self.lease.stop_s if self.lease.terms else 0)
             while self.folder.exists() and not self._ended() and not self._is_over() and time.monotonic() < deadline:
                 time.sleep(0.1)
         if not (self._ended() and self._leaves_queue(2)):
