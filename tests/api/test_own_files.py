@@ -4,12 +4,19 @@ import json
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
 from tests.support import txi
+from tests.support.runs import write_run
 from tests.support.scripted import Scripted
 from txi_backend import InputError, LaunchError, TxiError, benchmark, benchmark_matrix
 from txi_backend.api import run as runner
+from txi_backend.api import saved_runs
+from txi_backend.cli.app import app
 from txi_backend.measuring import folder as files
+from txi_backend.measuring.compare.changes import compare_all
+from txi_backend.measuring.compare.history import read_history
+from txi_backend.measuring.tune_result import TuneResult, save_tune
 from txi_backend.serving.runtimes.process import free_port
 
 MINE = '{"prompt": "Name a fish"}\n'
@@ -114,3 +121,51 @@ def test_report_does_not_replace_a_page_that_txi_did_not_write(url, tmp_path):
     done = txi("report", tmp_path, "--format", "html")
     assert (done.returncode, "not a page that txi wrote" in done.stderr) == (2, True)
     assert Path(tmp_path, files.PAGE).read_text() == MINE
+
+
+@pytest.mark.parametrize("content", ['{"learning_rate": 0.1}', '{"format": 1, "model": "x"}', "[1]", "notes", ""])
+def test_a_users_json_hides_no_run(tmp_path, content):
+    runs = [write_run(tmp_path / name, [(1, [1] * 10)], variant={"name": name}) for name in "ab"]
+    (tmp_path / "coverage").mkdir()
+    for name in ("tune.json", "report.json", "coverage/report.json"):
+        (tmp_path / name).write_text(content)
+    history = read_history([tmp_path])
+    assert (len(history.trends), history.notes) == (2, [])
+    assert files.find_runs([tmp_path]) == runs and saved_runs.tune_folder([tmp_path], None) is None
+    assert len(files.load_reports(tmp_path)) == len(compare_all(tmp_path, tmp_path)) == 2
+    with pytest.raises(InputError):
+        files.load_report(tmp_path)
+
+
+def test_a_tune_is_known_even_when_cut_short_or_reordered(tmp_path):
+    save_tune(tmp_path, TuneResult())
+    text = (tmp_path / "tune.json").read_text()
+    for content in (text, text[:80], json.dumps(json.loads(text), sort_keys=True)):
+        (tmp_path / "tune.json").write_text(content)
+        assert saved_runs.tune_folder([tmp_path], None) == tmp_path
+
+
+def test_a_users_report_in_a_folder_below_blocks_neither_a_run_nor_its_resume(url, tmp_path):
+    (tmp_path / "coverage").mkdir()
+    (tmp_path / "coverage" / files.REPORT).write_text(MINE)
+    assert all(benchmark_matrix(config(url), out=tmp_path, resume=resume)[0].complete for resume in (False, True))
+    interrupt(tmp_path)
+    (tmp_path / files.CONFIG).write_text(MINE)
+    with pytest.raises(InputError, match="not a file that txi wrote"):
+        benchmark_matrix(config(url), out=tmp_path, resume=True)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [("report", form) for form in ("markdown", "csv", "json", "optimum", "vllm")]
+    + [("history", form) for form in ("html", "markdown", "csv", "json")],
+    ids="-".join,
+)
+def test_an_export_into_a_folder_replaces_only_an_earlier_export(tmp_path, command):
+    run, out = write_run(tmp_path / "run", [(1, [1] * 10)]), tmp_path / "out"
+    words = [command[0], str(run), "--format", command[1], "--out", str(out)]
+    assert [CliRunner().invoke(app, words).exit_code for _ in range(2)] == [0, 0]
+    for path in contents(out):
+        path.write_text(MINE)
+    assert CliRunner().invoke(app, words).exit_code
+    assert set(contents(out).values()) == {MINE.encode()}

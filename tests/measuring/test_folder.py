@@ -36,7 +36,7 @@ def test_out_takes_a_missing_or_empty_folder_once(tmp_path):
             files.create_folder(out, "m", {})
 
 
-@pytest.mark.parametrize("existing", ["report.json", "config.yaml", "server.log", "variant/report.json"])
+@pytest.mark.parametrize("existing", ["report.json", "config.yaml", "server.log"])
 def test_out_never_overwrites(tmp_path, existing):
     file = tmp_path / existing
     file.parent.mkdir(exist_ok=True)
@@ -45,6 +45,13 @@ def test_out_never_overwrites(tmp_path, existing):
         with pytest.raises(InputError, match="give --out a new"):
             files.create_folder(out, "m", {})
     assert file.read_text() == "mine"
+
+
+def test_out_is_never_a_matrixs_folder(tmp_path):
+    (tmp_path / "variant").mkdir()
+    files.save_report(tmp_path / "variant", Report())
+    with pytest.raises(InputError, match="already holds a run"):
+        files.create_folder(tmp_path, "m", {})
 
 
 def test_a_saved_report_loads_and_holds_no_secret(tmp_path):

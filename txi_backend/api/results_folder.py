@@ -14,6 +14,7 @@ from txi_backend.api.variants import Variant
 from txi_backend.config.run import RunConfig
 from txi_backend.config.saving import fingerprints
 from txi_backend.core.files import locked
+from txi_backend.core.own_files import is_saved_config
 from txi_backend.errors import InputError
 from txi_backend.measuring import folder as files
 from txi_backend.measuring.compare.ranking import rank
@@ -43,7 +44,7 @@ class ResultsFolder:
             self.root / f"{number:0{digits}}-{files.folder_name('', each.settings)}" if each.settings else self.root
             for number, each in enumerate(variants, len(self.trials) + 1)
         ]
-        if are_all and (others := {path.parent for path in self.root.rglob(files.REPORT)} - set(folders)):
+        if are_all and (others := {*files.runs_in(self.root, 0), *files.runs_in(self.root)} - set(folders)):
             raise InputError(f"{min(others)} is a run of another config; repeat the same command, or drop --resume")
         trials = [
             Trial(variant, folder, _earlier_report(folder, variant.run), kept=self.kept)
@@ -88,6 +89,8 @@ def open_results(
             root.mkdir(parents=True, exist_ok=True)
         else:
             root = files.create_folder(out, "matrix" if is_matrix else known[0].run.server.model_name, naming)
+        if is_new:
+            stack.callback(_remove_if_empty, root)
         busy = InputError(f"another txi is still writing {root}; wait for it, or stop it first")
         stack.enter_context(locked(root, busy=busy))  # A resume cuts files short, so it must not meet a live run.
         results = ResultsFolder(root, kept)
@@ -102,15 +105,17 @@ def open_results(
             elif all(trial.is_empty for trial in results.trials) and not (is_matrix and resume):
                 for name in (*files.STORED, files.PAGE):
                     (root / name).unlink(missing_ok=True)
-                if is_new:
-                    with suppress(OSError):
-                        root.rmdir()
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def latest_folder(wanted: Collection[str], *, matrix: bool) -> Path:
     """The newest default folder that holds runs with these fingerprints, and no other."""
     for folder in sorted(Path("txi-runs").glob("*"), reverse=True):
-        reports = list(folder.glob(f"*/{files.REPORT}" if matrix else files.REPORT))
+        reports = files.runs_in(folder, int(matrix))
         with suppress(InputError):
             if reports and all(files.load_report(report).fingerprint in wanted for report in reports):
                 return folder
@@ -125,14 +130,16 @@ class _Output(msgspec.Struct):
 
 def _earlier_report(folder: Path, run: RunConfig) -> Report | None:
     """The report of an earlier attempt at this run. Refuses a folder with files that are not provably the run's own."""
-    if not (folder / files.REPORT).exists():
+    if not files.is_run(folder):
         files.check_unused(folder)
         return None
     earlier = files.load_report(folder)
     if earlier.fingerprint not in fingerprints(run):
         raise InputError(f"{folder} holds a run of another config; repeat the same command, or drop --resume")
-    if not earlier.complete:
+    if not earlier.complete or earlier.variant:  # --verify opens a finished variant again.
         files.check_replaceable(folder / files.PAGE)
+        if (config := folder / files.CONFIG).exists() and not is_saved_config(config):
+            raise InputError(f"{config} is not a file that txi wrote; move it away, or drop --resume")
         _check_lines(folder / files.RECORDS, Record)
         _check_lines(folder / files.SAMPLES, Sample)
         if run.workload.save_outputs:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from txi_backend.core.files import write_atomically
+from txi_backend.core.own_files import MARKDOWN_MARK, is_export, is_tune
 from txi_backend.core.types import Say
 from txi_backend.errors import InputError
 from txi_backend.measuring import folder as files
@@ -27,7 +28,7 @@ def run_folders(runs: list[Path], out: Path | None) -> list[Path]:
 def tune_folder(runs: list[Path], out: Path | None) -> Path | None:
     """The folder of the tune that these paths name, if they name one alone. Refuses an `out` that is its result."""
     folder = runs[0].parent if runs[0].name == TUNE else runs[0]
-    if len(runs) > 1 or not (folder / TUNE).is_file():
+    if len(runs) > 1 or not is_tune(folder / TUNE):
         return None
     if out and out.resolve() in {(folder / name).resolve() for name in (TUNE, BEST)}:
         raise InputError(f"{out} is part of the tune, and would be lost; give --out another file")
@@ -45,7 +46,7 @@ def tune_export(form: str, folder: Path) -> str:
 
 def write_tune_export(form: str, folder: Path, out: Path, say: Say) -> None:
     name = "report.md" if form == "markdown" else "tune.jsonl"
-    write_texts({out / name if _is_folder(out) else out: tune_export(form, folder)}, say)
+    write_texts({out / name if _is_folder(out) else out: tune_export(form, folder)}, out, say)
 
 
 def page_path(runs: list[Path], out: Path | None) -> Path | None:
@@ -76,15 +77,18 @@ def write_export(form: str, folders: list[Path], out: Path, say: Say) -> None:
         texts = {out: export(form, folders)}
         if form == "optimum" and texts[out].count("\n") > 1:
             raise InputError("optimum-benchmark's file holds one stage, and there are several; give --out a folder")
-    write_texts(texts, say)
+    write_texts(texts, out, say)
 
 
-def write_texts(texts: dict[Path, str], say: Say) -> None:
+def write_texts(texts: dict[Path, str], out: Path, say: Say) -> None:
+    """Write these files. Unless `out` itself names it, a file is replaced only if txi wrote it."""
     for path in texts:
         files.check_replaceable(path)
+        if path != out and path.exists() and not (files.is_empty(path) or is_export(path)):
+            raise InputError(f"{path} is not an export that txi wrote, and would be lost; move it away")
     for path, text in texts.items():
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, text.encode())
+        write_atomically(path, text.encode(), MARKDOWN_MARK.encode() * (path != out and path.suffix == ".md"))
         say(f"Wrote {path}")
 
 

@@ -99,8 +99,9 @@ def compare(
         str | None,
         typer.Option(
             metavar="SHARE",
-            help="Exit 1 if a figure is judged worse and changed by more than this, such as 5%; if B is invalid where "
-            "A is valid; or if no figure has an interval. An inconclusive figure only gives a warning.",
+            help="Exit 1 if a figure is judged worse and changed by more than this, such as 5%; if B is invalid or "
+            "unfinished, or lacks a load or a variant of A; or if nothing can be judged. An inconclusive figure only "
+            "gives a warning.",
         ),
     ] = None,
     strict: Annotated[
@@ -124,7 +125,7 @@ def compare(
 
     form, share = _one_form(form, as_json), "5%" if strict and fail_on_regression is None else fail_on_regression
     threshold = None if share is None else parse_given_share(share, "--fail-on-regression")
-    comparisons = compare_all(a, b)
+    comparisons = compare_all(a, b, gated=threshold is not None)
     verdict = None if threshold is None else gate(comparisons, threshold, strict=strict)
     if form == "markdown":
         print(comparison_markdown(comparisons, verdict), end="")
@@ -174,7 +175,7 @@ def history(
         say(f"note: {note}")
     writers = {"markdown": over_time.history_markdown, "csv": over_time.history_csv}
     text = writers[form](found) if form in writers else mask(msgspec.json.encode(found).decode()) + "\n"
-    return write_texts({file: text}, say) if file else print(text, end="")
+    return write_texts({file: text}, out, say) if file and out else print(text, end="")
 
 
 def _one_form(form: Any, as_json: bool) -> Any:

@@ -8,6 +8,7 @@ from txi_backend.config.reading import Tree, overlaid, own_format, read_file
 from txi_backend.config.run import LoadConfig, WorkloadConfig
 from txi_backend.config.server import AttachConfig
 from txi_backend.core.display import flatten
+from txi_backend.core.own_files import is_report
 from txi_backend.core.types import Notice, Say
 
 LLAMA_STACK_KEYS = {"inference_config", "model_inference_config", "impl_config", "impl_type"}
@@ -36,7 +37,9 @@ def load_config(
     overrides, axes = dict(overrides or {}), axes or {}
     tree, notices = read_file(file) if file else {}, tuple[Notice, ...]()
     is_foreign = "server" not in tree and bool(tree.keys() & (LLAMA_STACK_KEYS | OPTIMUM_KEYS))
-    is_saved = "format" in tree or bool(file and file.with_name("report.json").exists() and file.name == "config.yaml")
+    is_saved = "format" in tree or bool(
+        file and file.name == "config.yaml" and is_report(file.with_name("report.json"))
+    )
     if file and is_foreign:
         from txi_backend.config.foreign.translate import translate
 

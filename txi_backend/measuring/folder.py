@@ -14,14 +14,17 @@ import msgspec
 
 from txi_backend.config.base import is_utf8
 from txi_backend.core.files import write_atomically
+from txi_backend.core.own_files import is_page, is_report, is_tune
 from txi_backend.core.secrets import mask, mask_tree
 from txi_backend.errors import InputError
 from txi_backend.measuring.naming import NAME
 from txi_backend.measuring.records import Record, Sample
 from txi_backend.measuring.results import FORMAT, Report
+from txi_backend.measuring.tune_result import BEST, TUNE
 
 REPORT = "report.json"
 PAGE = "report.html"
+HISTORY_PAGE = "history.html"
 RECORDS = "requests.jsonl"
 SAMPLES = "samples.jsonl"
 OUTPUTS = "outputs.jsonl"
@@ -49,7 +52,7 @@ def create_folder(out: Path | None, model: str, settings: Mapping[str, Any]) -> 
         if out is None:
             folder = _unused(folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{folder_name(model, settings)}")
         folder.mkdir(parents=True, exist_ok=True)
-        if (folder / REPORT).exists() or is_empty(folder / RECORDS) or any(folder.glob(f"*/{REPORT}")):
+        if is_run(folder) or is_empty(folder / RECORDS) or runs_in(folder):
             raise InputError(f"{folder} already holds a run; give --out a new folder, or remove that one")
         check_unused(folder)
         (folder / RECORDS).touch(exist_ok=False)
@@ -57,6 +60,15 @@ def create_folder(out: Path | None, model: str, settings: Mapping[str, Any]) -> 
         reason = "it is taken" if isinstance(error, FileExistsError) else error.strerror
         raise InputError(f"cannot keep the run in {folder}: {reason}; give --out a new or empty folder") from None
     return folder
+
+
+def is_run(folder: Path) -> bool:
+    return is_report(folder / REPORT)
+
+
+def runs_in(folder: Path, depth: int = 1) -> list[Path]:
+    """The run folders that lie this many levels below a folder."""
+    return sorted(file.parent for file in folder.glob("*/" * depth + REPORT) if is_report(file))
 
 
 def check_unused(folder: Path) -> None:
@@ -78,13 +90,13 @@ def has_records(folder: Path) -> bool:
 
 
 def check_replaceable(path: Path) -> None:
-    """Refuse to write a page or an export over a run's own file, or over a report.html that txi did not write."""
-    if path.name in STORED and path.exists() and all((path.parent / name).exists() for name in (REPORT, RECORDS)):
+    """Refuse to write a page or an export over a run's or a tune's own file, or over a user's own page."""
+    if path.name in STORED and path.exists() and is_run(path.parent) and (path.parent / RECORDS).exists():
         raise InputError(f"{path} is part of a run, and would be lost; give --out another file")
-    if path.name == PAGE and path.is_file() and not is_empty(path):
-        with path.open("rb") as file:
-            if b"<title>txi: " not in file.read(4096):
-                raise InputError(f"{path} is not a page that txi wrote, and would be lost; move it away")
+    if path.name in (TUNE, BEST) and path.exists() and is_tune(path.with_name(TUNE)):
+        raise InputError(f"{path} is part of a tune, and would be lost; give --out another file")
+    if path.name in (PAGE, HISTORY_PAGE) and path.is_file() and not (is_empty(path) or is_page(path)):
+        raise InputError(f"{path} is not a page that txi wrote, and would be lost; move it away")
 
 
 class _Staged(msgspec.Struct):
@@ -130,6 +142,8 @@ def load_report(path: str | os.PathLike[str]) -> Report:
         if (version := msgspec.json.decode(data, type=_Versioned).format) > FORMAT:
             raise InputError(f"{file} has format {version}, and this txi reads up to {FORMAT}; upgrade txi-backend")
         report = msgspec.json.decode(data, type=Report)
+        if not is_report(file):
+            raise InputError(f"{file} is not a txi report; give a folder that `txi bench` wrote")
         vars(report)["loaded_from"] = file.absolute().parent  # Its own `folder` says where it was first written.
         return report
     except OSError as error:
@@ -155,7 +169,7 @@ def report_files(path: Path) -> list[Path]:
     """The reports in a folder, down to those of the matrices in it."""
     if not path.exists():
         raise InputError(f"{path} does not exist; give a folder that `txi bench` wrote")
-    return [path] if path.is_file() else sorted(file for depth in range(3) for file in path.glob("*/" * depth + REPORT))
+    return [path] if path.is_file() else sorted(run / REPORT for depth in range(3) for run in runs_in(path, depth))
 
 
 def find_runs(paths: Iterable[Path]) -> list[Path]:
@@ -165,10 +179,10 @@ def find_runs(paths: Iterable[Path]) -> list[Path]:
         if not path.exists():
             raise InputError(f"{path} does not exist; give a folder that `txi bench` wrote")
         folder = path.parent if path.name == REPORT and path.is_file() else path
-        found = [folder] if (folder / REPORT).is_file() else [file.parent for file in folder.glob(f"*/{REPORT}")]
-        if not found:
-            raise InputError(f"{path} is not a run: no {REPORT} is in it; give a folder that `txi bench` wrote")
-        for run in sorted(found):
+        if not (found := [folder] if is_run(folder) else runs_in(folder)):
+            reason = f"its {REPORT} is not a txi report" if (folder / REPORT).exists() else f"no {REPORT} is in it"
+            raise InputError(f"{path} is not a run: {reason}; give a folder that `txi bench` wrote")
+        for run in found:
             runs.setdefault(run.resolve(), run)
     return list(runs.values())
 

@@ -8,10 +8,11 @@ import pytest
 from tests.support import txi
 from tests.support.runs import HOSTILE, write_nights, write_run
 from tests.support.scripted import Scripted
-from txi_backend.measuring.compare.change_points import find_moves
+from txi_backend.measuring.compare.change_points import find_moves, is_steady
 from txi_backend.measuring.compare.history import read_history
 from txi_backend.measuring.folder import load_report, save_report
 from txi_backend.measuring.records import StageLoad
+from txi_backend.measuring.reports.over_time import history_markdown
 
 
 def noisy(seed, count=20, noise=0.02):
@@ -104,3 +105,35 @@ def test_bad_paths_are_refused_and_no_run_is_overwritten(tmp_path):
     report = write_run(tmp_path / "run") / "report.json"
     assert "would be lost" in txi("history", tmp_path, "--json", "--out", report).stderr
     assert "would hold html" in txi("history", tmp_path, "--out", tmp_path / "runs.csv").stderr
+
+
+def told(folder, factors, **fields_by_night):
+    for night, factor in enumerate(factors):
+        fields = {"label": f"night {night}", **fields_by_night.get(f"night{night}", {})}
+        write_run(folder / str(night), [(4, [factor] * 20)] if factor else [], **fields)
+    return history_markdown(read_history([folder]))
+
+
+@pytest.mark.parametrize(
+    "factors", [[1, 1.35, 1.2, 1.6], [1.6, 1.2, 1.35, 1], [1, 1.4, 0.8, 1.3, 0.9, 1], [1, 1.1, 1, 1.3]]
+)
+def test_noisy_runs_are_never_called_steady(tmp_path, factors):
+    text = told(tmp_path, factors)
+    assert "Too noisy to tell" in text and "Nothing moved" not in text
+
+
+def test_quiet_runs_are_called_steady():
+    assert sum(is_steady(noisy(seed, 10, 0.015)) for seed in range(100)) >= 95
+
+
+@pytest.mark.parametrize("factors", [[1, 1], [1, 1, 1, 1], [1, 1.35, 1.2, 1.6], [1, 1.1, 1.21, 1.33, 1.46, 1.61]])
+def test_a_change_of_set_up_is_listed_whatever_the_figures_do(tmp_path, factors):
+    change = {f"night{len(factors) - 1}": {"host": {"cores": 4}}}
+    assert "host.cores from" in told(tmp_path, factors, **change)
+
+
+def test_the_change_before_a_failed_start_is_listed_and_nothing_else(tmp_path):
+    told(
+        tmp_path, [1, None], night1={"complete": False, "config": {"server": {"model": "acme/llm", "quantize": "fp8"}}}
+    )
+    assert [found.setting for found in read_history([tmp_path]).trends[0].runs[1].changed] == ["server.quantize"]

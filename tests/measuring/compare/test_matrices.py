@@ -30,17 +30,16 @@ def test_variants_are_paired_by_their_settings(tmp_path):
 
 def test_a_variant_that_no_longer_starts_is_a_regression(tmp_path):
     done = txi("compare", matrix(tmp_path / "a", fp8=1, awq=1), matrix(tmp_path / "bb", fp8=1, awq=None), *GATE)
-    assert done.returncode == 1 and "B measured nothing: out of memory" in done.stdout
+    assert done.returncode == 1 and "measured nothing (out of memory)" in " ".join(done.stdout.split())
 
 
 def test_strict_fails_where_a_regression_cannot_be_ruled_out(tmp_path):
     a, b = matrix(tmp_path / "a", fp8=1, awq=1), matrix(tmp_path / "bb", fp8=1, awq=1, new=1)
-    short, fewer = matrix(tmp_path / "ccc", 16, 0.2, fp8=1, awq=1), matrix(tmp_path / "dddd", fp8=1, new=1)
+    short = matrix(tmp_path / "ccc", 16, 0.2, fp8=1, awq=1)
     assert txi("compare", a, b, "--strict").returncode == 0
-    for doubtful in ((short, short), (a, fewer)):
-        assert txi("compare", *doubtful, *GATE).returncode == 0
-        done = txi("compare", *doubtful, "--strict")
-        assert done.returncode == 1 and "over 5% cannot be ruled out" in done.stderr
+    assert txi("compare", short, short, *GATE).returncode == 0
+    done = txi("compare", short, short, "--strict")
+    assert done.returncode == 1 and "over 5% cannot be ruled out" in done.stderr
 
 
 def test_markdown_opens_with_the_verdict_and_keeps_text_as_text(tmp_path):
@@ -56,7 +55,7 @@ def test_a_name_pairs_variants_and_one_without_a_common_load_hides_no_other(tmp_
         write_run(tmp_path / side / "2", [(load, [1] * 50)], variant={"name": "moved"})
     write_run(tmp_path / "b" / "3", variant={"server.dtype": "half"})
     done = txi("compare", tmp_path / "a", tmp_path / "b", *GATE)
-    assert "Regression. prod:" in done.stderr and "Not judged: no load is in both" in done.stdout
+    assert "Regression. prod:" in done.stderr and "B cannot be compared: no load is in both" in done.stdout
 
 
 def test_matrices_without_a_common_variant_are_refused(tmp_path):

@@ -12,11 +12,14 @@ from math import comb, exp, lgamma, log, log1p
 
 import numpy as np
 
+from txi_backend.measuring.compare.intervals import t_quantile
 from txi_backend.measuring.compare.series import Column
 
 FEWEST_RUNS = 4
 LEAST_MOVE = 0.05
 """A smaller move is not marked, however steady the runs are."""
+STEADY = 0.1
+"""A figure is steady only if its runs rule out a move of this size."""
 RISK = 0.03
 """The most that the chance of a false alarm can be, over all the figures of a history."""
 _MOST_STEPS = 12
@@ -56,6 +59,21 @@ def find_moves(values: Column, risk: float = RISK, least_noise: float = 0.002) -
         if back.at == away.at + 1 and (away.after > away.before) != (back.after > back.before):
             return find_moves(np.where(np.arange(len(values)) == known[away.at], np.nan, values), risk, least_noise)
     return [replace(move, at=int(known[move.at])) for move in moves]
+
+
+def is_steady(values: Column) -> bool:
+    """Whether a series rules out a move of `STEADY`, which is more than that no move was found in it.
+
+    The 90% interval of its drift must lie within that, and so must the step between the means on both sides of any run.
+    """
+    logs = np.log(values[~np.isnan(values)])
+    if (count := len(logs)) < FEWEST_RUNS:
+        return bool(count < 2 or np.ptp(logs) < log1p(STEADY))
+    places = np.linspace(-0.5, 0.5, count)
+    drift = places @ logs / (places @ places)
+    error = np.sqrt(np.sum((logs - logs.mean() - drift * places) ** 2) / (count - 2) / (places @ places))
+    step = max(abs(logs[cut:].mean() - logs[:cut].mean()) for cut in range(1, count))
+    return bool(max(step, abs(drift) + t_quantile(0.95, count - 2) * error) < log1p(STEADY))
 
 
 def _fits(logs: Column, least_noise: float) -> Iterator[tuple[float, list[Move]]]:

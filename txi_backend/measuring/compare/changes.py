@@ -1,12 +1,12 @@
 """Pairs two results load by load, and judges each figure's change from A to B."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 
 from txi_backend.core.display import amount
+from txi_backend.core.own_files import is_report
 from txi_backend.core.secrets import mask_tree
 from txi_backend.errors import InputError
 from txi_backend.measuring.compare.intervals import DRIFT, Finding, pooled
@@ -20,13 +20,17 @@ from txi_backend.measuring.compare.sides import (
     judge_figure,
     read_run,
 )
-from txi_backend.measuring.folder import REPORT, load_report
+from txi_backend.measuring.folder import is_run, load_report, runs_in
 from txi_backend.measuring.naming import lasting_names
 from txi_backend.measuring.records import StageLoad
 from txi_backend.measuring.results import Report, grouped
 from txi_backend.measuring.wording import load_phrase
 
 ENOUGH_REPEATS = 3
+
+
+class Incomparable(InputError):
+    """Both results can be read, but B has nothing to set against A."""
 
 
 class Difference(Struct):
@@ -70,13 +74,15 @@ class Comparison(Struct):
     changes: list[Change]
     notes: list[str]
     verdict: Finding
-    """It is `worse` if any change is worse, or else `better` if any is better."""
+    """It is `worse` if B has a failure or any change is worse, or else `better` if any is better."""
     other_tool: bool = False
     """Whether a side is another tool's file, which records only some of its settings."""
     variant: str | None = None
     """The variant's name, if two matrices were compared."""
     in_baseline: bool = True
     """False for a variant that A did not measure, and that therefore cannot have regressed."""
+    failures: list[str] = []
+    """Why B counts as a regression whatever its figures are: it did not do all that A did."""
 
     def regressions(self, threshold: float) -> list[Change]:
         """The changes that are surely for the worse, and measured at more than `threshold` (0.05 is 5%)."""
@@ -87,8 +93,13 @@ class Comparison(Struct):
 def compare(a: Path, b: Path, pairs: int = 1) -> Comparison:
     """Compare two results, each a run folder, its report.json, or another tool's file. `pairs` share the risk."""
     first, second = _read(a), _read(b)
+    for path, side, error in (a, first, InputError), (b, second, Incomparable):
+        if not side.stages:
+            raise error(f"{path} measured nothing ({side.error}); repeat that run")
     if first.generates != second.generates:
-        raise InputError(f"only one of {a} and {b} generates text, so their figures do not compare; pick two of a kind")
+        raise Incomparable(
+            f"only one of {a} and {b} generates text, so their figures do not compare; pick two of a kind"
+        )
     notes = [*first.notes, *second.notes]
     if first.tool != second.tool:
         notes += DEFINITIONS.get(first.tool, []) + DEFINITIONS.get(second.tool, [])
@@ -102,45 +113,72 @@ def compare(a: Path, b: Path, pairs: int = 1) -> Comparison:
     if first.capacity or second.capacity:
         found = [load_phrase(side.capacity) if side.capacity else "none" for side in (first, second)]
         notes.append(f"Capacity: {found[0]} in A, {found[1]} in B. It has no interval, and is not judged.")
-    verdicts = {change.verdict for change in changes}
-    verdict: Finding = "worse" if "worse" in verdicts else "better" if "better" in verdicts else "inconclusive"
+    verdicts, failures = {change.verdict for change in changes}, _failures(first, second)
+    worse = "worse" in verdicts or failures
+    verdict: Finding = "worse" if worse else "better" if "better" in verdicts else "inconclusive"
     other_tool = not first.tool == second.tool == "txi"
     notes = list(dict.fromkeys(notes))
-    return Comparison(str(a), str(b), differences(first, second), changes, notes, verdict, other_tool)
+    return Comparison(
+        str(a), str(b), differences(first, second), changes, notes, verdict, other_tool, failures=failures
+    )
 
 
-def compare_all(a: Path, b: Path) -> list[Comparison]:
-    """Compare two results, or two matrices variant by variant. A variant that B lacks counts as not judged."""
+def _failures(first: Side, second: Side) -> list[str]:
+    failures = [] if second.complete else [f"B did not finish: {second.error.rstrip('.')}."]
+    if second.complete and not (second.valid and (second.searched or all(stage.valid for stage in second.stages))):
+        failures.append("B is not valid.")
+    loads_a, loads_b = ({stage.load: None for stage in side.stages} for side in (first, second))
+    # A search chooses its own loads, and another tool's file may state none.
+    missing = [load_phrase(load) for load in loads_a if load and load not in loads_b]
+    if missing and not first.searched and None not in loads_b:
+        failures.append(f"B did not run {', '.join(missing)}.")
+    if first.capacity and second.searched and not second.capacity:
+        failures.append("B met the SLO at no load.")
+    return failures
+
+
+def compare_all(a: Path, b: Path, *, gated: bool = False) -> list[Comparison]:
+    """Compare two results, or two matrices variant by variant.
+
+    A variant of A that B lacks, or that cannot be compared, is a failure. If `gated`, so is such a B as a whole.
+    """
     before, after = _variants(a), _variants(b)
-    if not (before and after) or len(before) == len(after) == 1:
-        return [compare(a, b)]
-    if not (shared := before.keys() & after.keys()):
-        raise InputError(f"no variant is in both (A: {'; '.join(before)}; B: {'; '.join(after)}); name one run of each")
+    try:
+        if not (before and after) or len(before) == len(after) == 1:
+            return [compare(a, b)]
+        if not (shared := before.keys() & after.keys()):
+            listed = f"A: {'; '.join(before)}; B: {'; '.join(after)}"
+            raise Incomparable(f"no variant is in both ({listed}); name one run of each")
+    except Incomparable as error:
+        if not gated:
+            raise
+        return [_failed(a, b, f"B cannot be compared: {error}.")]
     found = []
     for name in before | after:
-        measured = [bool(name in side and side[name][1].stages) for side in (before, after)]
-        if all(measured):
+        if not (name in before and before[name][1].stages):
+            note = f"{'Only B' if name in after and after[name][1].stages else 'Neither side'} measured this variant."
+            found.append(Comparison(str(a), str(b), [], [], [note], "inconclusive", in_baseline=False))
+        elif name not in after:
+            found.append(_failed(a, b, "B lacks this variant."))
+        else:
             try:
                 found.append(compare(before[name][0], after[name][0], len(shared)))
             except InputError as error:
-                found.append(Comparison(str(a), str(b), [], [], [f"Not judged: {error}."], "inconclusive"))
-        elif measured[0] and name in after:
-            changes = [Change(load, "valid", 1, 0, None, verdict="worse") for load in before[name][1].by_load()]
-            reason = (after[name][1].error or "it was stopped").partition("\n")[0]
-            found.append(Comparison(str(a), str(b), [], changes, [f"B measured nothing: {reason}"], "worse"))
-        else:
-            note = f"{'Only A' if measured[0] else 'Only B' if measured[1] else 'Neither side'} measured this variant."
-            found.append(Comparison(str(a), str(b), [], [], [note], "inconclusive", in_baseline=measured[0]))
+                found.append(_failed(a, b, f"B cannot be compared: {error}."))
         found[-1].variant = name
     return found
 
 
+def _failed(a: Path, b: Path, reason: str) -> Comparison:
+    return Comparison(str(a), str(b), [], [], [], "worse", failures=[reason])
+
+
 def _variants(path: Path) -> dict[str, tuple[Path, Report]]:
     """A matrix's runs by name, or none if the path is not a matrix."""
-    reports = {file.parent: load_report(file) for file in sorted(path.glob(f"*/{REPORT}"))}
+    reports = {run: load_report(run) for run in runs_in(path)}
     found = dict(zip(lasting_names([report.variant for report in reports.values()]), reports.items(), strict=True))
     is_matrix = len(found) == len(reports) and all(report.variant for report in reports.values())
-    return found if is_matrix and not (path / REPORT).exists() else {}
+    return found if is_matrix and not is_run(path) else {}
 
 
 def _unlike_work(first: Side, second: Side) -> list[str]:
@@ -157,14 +195,9 @@ def _unlike_work(first: Side, second: Side) -> list[str]:
 
 
 def _read(path: Path) -> Side:
-    if (optimum := path / "benchmark_report.json").is_file() and not (path / REPORT).exists():
+    if (optimum := path / "benchmark_report.json").is_file() and not is_run(path):
         return read_other_tool(optimum)
-    if not path.is_file():
-        return read_run(path)
-    ours = path.name == REPORT
-    with suppress(OSError), path.open("rb") as file:  # Either reader explains a file that cannot be read.
-        ours = ours or file.read(64).lstrip(b"{ \r\n").startswith(b'"format"')
-    return read_run(path) if ours else read_other_tool(path)
+    return read_other_tool(path) if path.is_file() and not is_report(path) else read_run(path)
 
 
 def _method(side: Side) -> str:
@@ -192,7 +225,7 @@ def _pairs(first: Side, second: Side, notes: list[str]) -> list[tuple[StageLoad,
         return [(load_a or load_b or StageLoad(), stages_a, stages_b)]
     listed = [", ".join(load_phrase(load) for load in side if load) for side in (a, b)]
     if not a.keys() & b.keys():
-        raise InputError(f"no load is in both (A: {listed[0]}; B: {listed[1]}); run both with the same load")
+        raise Incomparable(f"no load is in both (A: {listed[0]}; B: {listed[1]}); run both with the same load")
     for name, side, other in ("A", a, b), ("B", b, a):
         if alone := [load_phrase(load) for load in side if load and load not in other]:
             notes.append(f"Only {name} ran {', '.join(alone)}.")
@@ -221,7 +254,7 @@ def _changes(first: Side, second: Side, notes: list[str], pairs: int) -> list[Ch
             if comparable and before.variance is not None and after.variance is not None:
                 judged.append((changes[-1], a, b))
     if not changes:
-        raise InputError("the two results have no figure in common; compare runs of the same job")
+        raise Incomparable("the two results have no figure in common; compare runs of the same job")
     for change, a, b in judged:
         found = judge_figure(change.metric, a, b, len(judged) * pairs)
         change.low, change.high, change.verdict = found.low, found.high, found.verdict

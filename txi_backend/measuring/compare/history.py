@@ -9,12 +9,13 @@ from msgspec import Struct
 
 from txi_backend.config.slo import parse_objective
 from txi_backend.core.metrics import METRICS
+from txi_backend.core.own_files import is_tune
 from txi_backend.errors import InputError
 from txi_backend.measuring import wording
-from txi_backend.measuring.compare.change_points import RISK, find_moves, independent_count
+from txi_backend.measuring.compare.change_points import RISK, find_moves, independent_count, is_steady
 from txi_backend.measuring.compare.changes import Difference, differences
 from txi_backend.measuring.compare.ranking import rank
-from txi_backend.measuring.compare.sides import side_of
+from txi_backend.measuring.compare.sides import config_side, side_of
 from txi_backend.measuring.folder import load_report, report_files
 from txi_backend.measuring.naming import lasting_names
 from txi_backend.measuring.records import StageLoad
@@ -43,7 +44,7 @@ class Point(Struct):
     status: str
     figures: dict[str, float]
     changed: list[Difference] = []
-    """What differs in the set-up from the last run before it that has figures."""
+    """What differs in the set-up from the last run before it that measured anything."""
     moved: list[Shift] = []
 
 
@@ -54,6 +55,8 @@ class Trend(Struct):
     load: StageLoad | None
     figures: list[str]
     runs: list[Point]
+    noisy: list[str] = []
+    """The figures in which no move was found, but which vary too much to rule one out."""
 
 
 class History(Struct):
@@ -82,7 +85,9 @@ def read_history(paths: Sequence[Path]) -> History:
         for figure, values in zip(trend.figures, own, strict=True):
             # A capacity is a whole number, so a small one moves in large steps by chance.
             coarse = 0.3 / np.nanmedian(values) if figure == CAPACITY and np.nanmax(values) % 1 == 0 else 0
-            for move in find_moves(values, RISK / tests, max(0.002, float(coarse))):
+            moves = find_moves(values, RISK / tests, max(0.002, float(coarse)))
+            trend.noisy += [] if moves or is_steady(values) else [figure]
+            for move in moves:
                 worse = (move.after > move.before) == (figure != CAPACITY and not figure.startswith("throughput"))
                 trend.runs[move.at].moved.append(Shift(figure, move.before, move.after, worse, move.gradual))
     return History(trends, notes)
@@ -95,11 +100,11 @@ def _reports(paths: Sequence[Path], notes: list[str]) -> Iterator[tuple[Path, Re
         found = report_files(path)
         notes += [] if found else [f"{path} holds no run."]
         files |= {file.resolve(): file for file in found}
-    for tune in sorted({file.parent.parent for file in files.values() if (file.parent.parent / TUNE).exists()}):
-        notes.append(f"{tune} is a tune, whose trials are left out.")
+    tunes = {above for above in {file.parent.parent for file in files.values()} if is_tune(above / TUNE)}
+    notes += [f"{tune} is a tune, whose trials are left out." for tune in sorted(tunes)]
     for file in files.values():
         try:
-            yield from [] if (file.parent.parent / TUNE).exists() else [(file.parent, load_report(file))]
+            yield from [] if file.parent.parent in tunes else [(file.parent, load_report(file))]
         except InputError as error:
             notes.append(f"Left out: {error}.")
 
@@ -124,10 +129,17 @@ def _trends(name: str, runs: list[tuple[Path, Report]]) -> Iterator[Trend]:
             values = {figure: _value(stage, figure, load) for figure in figures} if stage and stage.valid else {}
             status = wording.stage_status(stage) if stage else "no capacity" if report.complete else "failed"
             known = {figure: value for figure, value in values.items() if value}
-            changed = differences(side_of(last), side_of(report)) if last and known else []
+            changed = _changed(last, report) if last else []
             points.append(Point(str(folder), report.started_at or "", report.label, status, known, changed))
-            last = report if known else last
+            last = report if report.stages else last
         yield Trend(name, load, [figure for figure in figures if any(figure in p.figures for p in points)], points)
+
+
+def _changed(last: Report, report: Report) -> list[Difference]:
+    if report.stages:
+        return differences(side_of(last), side_of(report))
+    # Its config lacks the values that txi fills in once a server answers.
+    return [found for found in differences(config_side(last), config_side(report)) if found.b is not None]
 
 
 def _stage(report: Report, load: StageLoad | None) -> Stage | None:

@@ -49,6 +49,10 @@ class Side:
     lengths: dict[str, float | None] = field(default_factory=dict)
     """The mean `input` and `output` tokens of a request."""
     seed_drawn: bool = False
+    valid: bool = True
+    searched: bool = False
+    error: str = ""
+    """Why it is not complete, if it is not."""
 
 
 def with_uncertainty(
@@ -117,9 +121,6 @@ def read_run(path: Path) -> Side:
     if len(runs) > 1:
         raise InputError(f"{path} holds {len(runs)} runs; name one of them, such as {runs[0]}")
     report = load_report(runs[0])
-    if not report.stages:
-        reason = (report.error or "it was stopped").partition("\n")[0]
-        raise InputError(f"{path} measured nothing ({reason}); repeat that run")
     recorded = {
         index: measure(report.stages[index], series(records))
         for index, records in stage_records(runs[0], len(report.stages))
@@ -140,7 +141,15 @@ def side_of(report: Report) -> Side:
     generates, stages = wording.job(report) == "generate", [measure(stage, None) for stage in report.stages]
     lengths = {"input": report.workload.avg_isl, "output": report.workload.avg_osl}
     setup = _setup(report)
-    return Side("txi", generates, setup, stages, report.complete, report.capacity, [], lengths, report.seed_drawn)
+    side = Side("txi", generates, setup, stages, report.complete, report.capacity, [], lengths, report.seed_drawn)
+    error = (report.error or "it was stopped").partition("\n")[0]
+    return replace(side, valid=report.valid, searched=wording.searched(report), error=error)
+
+
+def config_side(report: Report) -> Side:
+    """Only what was asked for, which is all that a run shows whose server never started."""
+    asked = {name: value for name, value in flatten(_with_defaults(report.config)) if name != "label"}
+    return replace(side_of(report), setup=asked, stages=[])
 
 
 def _with_lag(figures: dict[str, Estimate], stage: Stage) -> dict[str, Estimate]:

@@ -56,7 +56,7 @@ def print_comparison(comparison: Comparison, console: Console) -> None:
         print_table(table, console)
     console.print()
     print_labelled("note", comparison.notes, "yellow", console)
-    if comparison.changes:
+    if comparison.changes or comparison.failures:
         print_verdict(comparison_verdict(comparison), console)
 
 
@@ -65,13 +65,16 @@ def comparison_markdown(comparisons: Sequence[Comparison], gate: Verdict | None)
     blocks = ["## Benchmark comparison", markdown.verdict(gate) if gate else ""]
     for comparison in comparisons:
         blocks.append(f"### {markdown.text(comparison.variant)}" if comparison.variant else "")
-        blocks.append(markdown.verdict(comparison_verdict(comparison)) if comparison.changes else "")
+        if comparison.changes or comparison.failures:
+            blocks.append(markdown.verdict(comparison_verdict(comparison)))
         blocks.append(markdown.text(f"A is {comparison.a}, and B is {comparison.b}. {_sameness(comparison)}"))
         blocks += [*map(markdown.table, _tables(comparison)), markdown.bullets("Note: ", comparison.notes)]
     return markdown.joined(blocks)
 
 
 def comparison_verdict(comparison: Comparison) -> Verdict:
+    if comparison.failures:
+        return Verdict("bad", "B is worse", " ".join(comparison.failures))
     verdicts = [change.verdict for change in comparison.changes]
     counts = ", ".join(f"{verdicts.count(name)} {name}" for name in ("worse", "better", "inconclusive"))
     detail = f"Figures: {counts}. The intervals hold together with {1 - RISK:.0%} confidence."
@@ -87,8 +90,8 @@ def comparison_verdict(comparison: Comparison) -> Verdict:
 def gate(comparisons: Sequence[Comparison], threshold: float, *, strict: bool) -> Verdict:
     """The verdict of the worst variant. With `strict`, a regression that cannot be ruled out fails too."""
     verdicts = [(each.variant, gate_verdict(each, threshold)) for each in comparisons if each.in_baseline]
-    if not any(each.changes for each in comparisons):
-        return Verdict("bad", "Nothing was judged", "No variant was measured at the same load on both sides.")
+    if not verdicts:
+        return Verdict("bad", "Nothing was judged", "A measured none of its variants.")
     worst = max((verdict for _, verdict in verdicts), key=lambda verdict: ("good", "warn", "bad").index(verdict.tone))
     details = [f"{name}: {v.detail}" if name else v.detail for name, v in verdicts if v.tone == worst.tone]
     if strict and worst.tone == "warn":
@@ -99,10 +102,10 @@ def gate(comparisons: Sequence[Comparison], threshold: float, *, strict: bool) -
 def gate_verdict(comparison: Comparison, threshold: float) -> Verdict:
     """The verdict of --fail-on-regression, where `bad` fails. A comparison that could show no regression fails too."""
     limit = f"{threshold * 100:g}%"
+    if comparison.failures:
+        return Verdict("bad", "Regression", " ".join(comparison.failures))
     if worse := comparison.regressions(threshold):
         return Verdict("bad", "Regression", f"B is worse by more than {limit} in {len(worse)} of the figures.")
-    if not comparison.changes:
-        return Verdict("warn", f"No regression over {limit} was shown", " ".join(comparison.notes))
     judged = [change for change in comparison.changes if change.worst is not None]
     advice = "Run more requests, or add --repeats 3."
     if not judged:

@@ -8,7 +8,7 @@ from rich.console import Console
 
 from txi_backend.core.display import counted, number, printable, setting
 from txi_backend.measuring import wording
-from txi_backend.measuring.compare.change_points import FEWEST_RUNS, LEAST_MOVE
+from txi_backend.measuring.compare.change_points import FEWEST_RUNS, LEAST_MOVE, STEADY
 from txi_backend.measuring.compare.history import History, Point, Trend
 from txi_backend.measuring.reports import markdown
 from txi_backend.measuring.reports.comparison import metric_label
@@ -17,8 +17,6 @@ from txi_backend.measuring.reports.exports import csv_text
 from txi_backend.measuring.reports.tables import Table, filled, from_columns
 from txi_backend.measuring.reports.terminal import print_labelled, print_table, print_verdict
 from txi_backend.measuring.wording import Verdict
-
-_MOST_NAMED = 4
 
 
 def print_history(history: History, console: Console) -> None:
@@ -118,19 +116,31 @@ def _changes(run: Point) -> list[str]:
 
 
 def _verdicts(trend: Trend) -> Iterator[Verdict]:
-    """One for each run at which a figure moved, and one if the newest run has no figures."""
+    """One for each run at which a figure moved or the set-up changed, and then those about the whole series."""
     valid = [run for run in trend.runs if run.figures]
-    for run in valid:
+    for run in trend.runs:
+        if run.changed and all(shift.gradual for shift in run.moved):  # The verdict on a step names the changes.
+            yield Verdict("warn", f"The set-up changed at {_run_name(run)}", f"{'; '.join(_changes(run))}.")
         if run.moved:
             yield _about_move(run, is_last=run is valid[-1])
     if len(valid) < FEWEST_RUNS:
         detail = f"It takes {FEWEST_RUNS} valid runs to tell a move from noise, and this set-up has {len(valid)}."
         yield Verdict("warn", "Too few runs", detail)
+    elif trend.noisy:
+        ranges = " ".join(_range_of(figure, valid) for figure in trend.noisy)
+        advice = f"A move of {STEADY:.0%} can be neither shown nor ruled out; that takes longer runs, or more of them."
+        yield Verdict("warn", "Too noisy to tell", f"{ranges} {advice}")
     elif not any(run.moved for run in valid):
         detail = f"Over {len(valid)} valid runs, no figure shifted by {LEAST_MOVE:.0%} or more beyond its noise."
         yield Verdict("good", "Nothing moved", detail)
     if not (newest := trend.runs[-1]).figures:
         yield Verdict("bad", "The newest run has no figures", f"`txi report {newest.folder}` says why.")
+
+
+def _range_of(figure: str, runs: list[Point]) -> str:
+    values = [run.figures[figure] for run in runs if figure in run.figures]
+    ends = f"the newest run is {values[-1] / values[0] - 1:+.0%} against the first"
+    return f"{metric_label(figure)} lies between {number(min(values))} and {number(max(values))}, and {ends}."
 
 
 def _about_move(run: Point, *, is_last: bool) -> Verdict:
@@ -143,8 +153,7 @@ def _about_move(run: Point, *, is_last: bool) -> Verdict:
     headline = "Worse" if worse else "Better"
     if all(shift.gradual for shift in run.moved):
         return Verdict("bad" if worse else "good", f"{headline} over the whole series", " ".join(moves))
-    more = [f"{len(changes) - _MOST_NAMED} more, which the CSV lists"] * (len(changes) > _MOST_NAMED)
-    cause = f"The set-up changed then: {'; '.join(changes[:_MOST_NAMED] + more)}."
+    cause = f"The set-up changed then: {'; '.join(changes)}."
     moves.append(cause if changes else "Nothing that txi records changed in the set-up then.")
     moves += ["Only this one run shows it so far."] * is_last
     return Verdict("bad" if worse else "good", f"{headline} from {_run_name(run)}", " ".join(moves))
