@@ -1,26 +1,66 @@
-"""`txi export`: a config's server as a command or a file that runs it without txi."""
+"""A config's server as it is deployed: for `txi up`, `run` and `check`, and as an export that runs without txi."""
 
 import re
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from txi_backend.config.server import AttachConfig, ServerConfig
-from txi_backend.core.types import Reporter
+from txi_backend.api.variants import demand_of
+from txi_backend.config.given import for_task
+from txi_backend.config.run import RunConfig
+from txi_backend.config.server import ServerConfig
+from txi_backend.core.types import Demand, Reporter, TaskKind
 from txi_backend.errors import InputError
-from txi_backend.measuring.folder import load_report
+from txi_backend.measuring.folder import CONFIG, load_report
+from txi_backend.measuring.reports.deploy import open_inputs
+from txi_backend.measuring.results import Report
+from txi_backend.measuring.tune_result import BEST
 from txi_backend.serving.devices.discovery import discover
 from txi_backend.serving.launch import Launch, explained_args, make_workspace
 from txi_backend.serving.lease import default_name
 from txi_backend.serving.models.cards import find_card
-from txi_backend.serving.plan.elsewhere import plan_lasting
+from txi_backend.serving.plan.elsewhere import Traffic, plan_lasting, sized_for
 from txi_backend.serving.runtimes import RUNTIMES, Traits, exporter_of
 
 _NAME = re.compile(r"[a-z]([a-z0-9-]{0,61}[a-z0-9])?")
 """What a Kubernetes Service may be called, which is stricter than the other formats."""
 
 
+def deployed(run: RunConfig, source: Path | None) -> RunConfig:
+    """The run whose server has all that its workload and load need. `source` is the config's file."""
+    if isinstance(run.server, ServerConfig) and (traffic := _traffic(run, source)):
+        return run.model_copy(update={"server": sized_for(run.server, traffic)})
+    return run
+
+
+def _traffic(run: RunConfig, source: Path | None) -> Traffic | None:
+    """What the config says of its traffic. None if it has only a server."""
+    if not (run.preset or run.workload.model_fields_set or run.load.model_fields_set):
+        return None
+    if (dataset := run.workload.dataset) and not Path(dataset).exists():
+        if not (source and source.name == BEST):  # A best.yaml holds what its workload needed.
+            raise InputError(
+                f"the server's launch depends on the workload, and its dataset {dataset} is not here. Bring the "
+                "file, or add --set workload.dataset=null for a server without what the dataset needs"
+            )
+        return None
+    report = _report_beside(source)
+
+    def demand(job: TaskKind) -> Demand:
+        return replace(demand_of([for_task(run, job, frozenset())], job), measures=False)
+
+    return Traffic(demand, open_inputs(report) if report else 0)
+
+
+def _report_beside(source: Path | None) -> Report | None:
+    if source and source.name == CONFIG:
+        with suppress(InputError):
+            return load_report(source.parent)
+    return None
+
+
 def export_server(
-    config: ServerConfig | AttachConfig,
+    run: RunConfig,
     form: str,
     reporter: Reporter,
     *,
@@ -32,13 +72,13 @@ def export_server(
     if not (runtime := exporter_of(form)):
         formats = ", ".join(known for traits in RUNTIMES.values() for known in traits.formats)
         raise InputError(f"there is no format {form!r}; use one of {formats}")
-    if not isinstance(config, ServerConfig):
+    if not isinstance(config := run.server, ServerConfig):
         raise InputError("txi did not launch that config's server, so it cannot export it; name a model")
     if name is not None and not _NAME.fullmatch(name):
         raise InputError(f"{name!r} cannot name a deployment; use up to 63 small letters, digits and inner dashes")
     if assume_gpu is None and (assume_gpu := _gpus_of_run(config, source)):
         reporter.say(f"This machine has no GPU, so the export is for the run's: --assume-gpu {assume_gpu}")
-    launch = plan_lasting(config, runtime, assume_gpu)
+    launch = plan_lasting(config, runtime, assume_gpu, _traffic(run, source))
     for notice in launch.warnings:
         reporter.warn(notice)
     make_workspace(launch)
@@ -51,12 +91,11 @@ def export_server(
 
 def _gpus_of_run(config: ServerConfig, source: Path | None) -> str | None:
     """The GPUs of the run that saved this config, as `--assume-gpu` takes them. None if this machine has its own."""
-    if source and source.name == "config.yaml" and config.device != "cpu" and config.gpus != 0:
-        with suppress(InputError):
-            gpus = load_report(source.parent).server.devices
-            if gpus and not discover(config.host_root, {}).gpus and not (config.device_ids or config.gpus):
-                card = find_card(str(gpus[0].get("name")))
-                return f"{card.key}:{len(gpus)}" if card else None
+    report = _report_beside(source)
+    gpus = report.server.devices if report and config.device != "cpu" and config.gpus != 0 else []
+    if gpus and not discover(config.host_root, {}).gpus and not (config.device_ids or config.gpus):
+        card = find_card(str(gpus[0].get("name")))
+        return f"{card.key}:{len(gpus)}" if card else None
     return None
 
 

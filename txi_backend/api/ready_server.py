@@ -90,7 +90,8 @@ def connected(
     with launched(config, reporter, demand=demand, model=model, lifetime=lifetime) as running:
         launch, server, began = running.launch, running.server, time.monotonic()
         choices = {"engine": launch.engine, "runtime": launch.runtime, "image": launch.image, "task": launch.model.task}
-        resolved = config.model_copy(update=choices | {"revision": launch.model.revision or config.revision})
+        named = {"served_name": launch.sized.get("served_name", config.served_name)}
+        resolved = config.model_copy(update=choices | named | {"revision": launch.model.revision or config.revision})
         try:
             ready = _own_server(resolved, server, launch.api_key, launch.placement.gpus)
             first_request(ready.target, config.first_request_timeout)
@@ -104,6 +105,10 @@ def connected(
             ) from None
         startup = Startup(**running.seconds, first_request=time.monotonic() - began)
         ready.facts.gpus, ready.facts.raised_limits = launch.placement.count * launch.replicas, {**launch.sized}
+        # Some servers state no limit, and llama.cpp states a longer one than its encoders take.
+        stated = ready.facts.context_tokens
+        limits = (stated, launch.context_tokens if not stated or launch.model.job != "generate" else None)
+        ready.facts.context_tokens = min(filter(None, limits), default=None)
         ready.facts.on_this_host = not launch.transfers and not traits_of(launch.runtime).scheduled
         if ready.facts.prefix_caching is None:
             ready.facts.prefix_caching = _launched_with_cache(config, demand, running.warnings)
@@ -144,6 +149,7 @@ def _launched_with_cache(config: ServerConfig, demand: Demand | None, warnings: 
 def _facts(target: Target, **known: Any) -> ServerFacts:
     """What a report says about the server. What txi knows from a launch overrides what the server says."""
     said = {name: getattr(target, name) for name in ("engine", "version", "model", "job", "url")}
+    said["context_tokens"] = target.max_total_tokens or target.max_input_tokens
     return ServerFacts(**said | known, prefix_caching=False if target.engine in ("builtin", "tei") else None)
 
 

@@ -27,8 +27,8 @@ def export(
 ) -> None:
     """Write the server of a config as a deployment that runs without txi.
 
-    It is the server that `txi up` would start: it has none of a benchmark's limits, and never expires. It holds no
-    secret, and downloads a Hub model itself.
+    It is the server that `txi up` would start: it has what the config's workload needs, and never expires. It holds
+    no secret, and downloads a Hub model itself.
 
     \b
     Examples:
@@ -43,9 +43,9 @@ def export(
 
     if out and given.config and out.resolve() == given.config.resolve():
         raise InputError(f"{out} is the config, and would be lost; give --out another file")
-    config = single_run(given).server
+    run = single_run(given, form)
     with reporting() as reporter:
-        text = export_server(config, form, reporter, name=name, assume_gpu=assume_gpu, source=given.config)
+        text = export_server(run, form, reporter, name=name, assume_gpu=assume_gpu, source=given.config)
     if out:
         write_atomically(out, text.encode())
         say(f"Wrote {out}")

@@ -92,3 +92,5 @@ class Demand:
     beam_width: int | None = None
     tools: bool = False
     """Whether requests offer tools, for which some engines need a parser."""
+    measures: bool = True
+    """False for the same traffic on a deployed server, which keeps the model's own sampling and end of text."""

@@ -125,6 +125,8 @@ class Host:
     """Where the engines' caches go, if `cache` is on a network file system."""
     has_generic_images: bool = False
     """Whether it has only the images that another machine fetched for it, without knowing its GPUs' generation."""
+    memory_bytes: int | None = None
+    """The main memory of the machine that runs the server, if that is this one."""
 
     @property
     def assumed(self) -> bool:

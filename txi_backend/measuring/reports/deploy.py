@@ -7,14 +7,15 @@ from pathlib import Path
 
 import yaml
 
+from txi_backend.config.deployed import best_settings
 from txi_backend.config.reading import overlaid, read_file
 from txi_backend.core.display import value_at
 from txi_backend.core.files import write_atomically
-from txi_backend.errors import InputError
 from txi_backend.measuring.compare.ranking import Ranking
 from txi_backend.measuring.folder import CONFIG
 from txi_backend.measuring.results import Report
 from txi_backend.measuring.tune_result import BEST
+from txi_backend.measuring.workloads.limits import BATCH_SIZE
 
 _HEADING = b"# Written by txi. The best variant of this matrix is "
 
@@ -30,7 +31,10 @@ def save_winner(root: Path, ranking: Ranking) -> None:
     (root / BEST).unlink(missing_ok=True)
     best = ranking.groups[0].best if ranking.groups else None
     if best and best.folder and was_launched(best.report) and (best.folder / CONFIG).is_file():
-        tree = overlaid(read_file(best.folder / CONFIG), _raised_limits(best.report))
+        tree = read_file(best.folder / CONFIG)
+        own_flags = value_at(tree, "server.engine_args") or {}
+        tree = overlaid(tree, best_settings(best.report.server.raised_limits, own_flags, open_inputs(best.report)))
+        del tree["server"]["no_weights"]
         settings = yaml.safe_dump(tree, sort_keys=False, allow_unicode=True).encode()
         write_atomically(root / BEST, _heading(best.folder), settings)
 
@@ -42,18 +46,18 @@ def config_of(run: Path) -> Path:
 
 def commands(config: Path, report: Report) -> dict[str, str]:
     """The commands that serve a run's set-up, by their purpose. A server that was already running has none."""
-    try:
-        saved = read_file(config)
-    except InputError:
+    if not config.is_file():
         return {}
-    missing = {name: value for name, value in _raised_limits(report).items() if value_at(saved, name) is None}
-    options = shlex.join(["-c", str(config), *(w for name in missing for w in ("--set", f"{name}={missing[name]}"))])
+    options = shlex.join(["-c", str(config)])
     served = {"Deploy it": f"txi export {options} --format compose", "Or start it here": f"txi up {options}"}
     return served if was_launched(report) else {}
 
 
-def _raised_limits(report: Report) -> dict[str, int]:
-    return {f"server.{name}": value for name, value in report.server.raised_limits.items()}
+def open_inputs(report: Report) -> int:
+    """The most inputs that the run had open at once, at its capacity if it has one."""
+    stages = [stage for stage in report.stages if stage.load == report.capacity] or report.stages
+    requests = max((stage.client.peak_in_flight or 0 for stage in stages), default=0)
+    return requests * int(value_at(report.config, "workload.batch_size") or (BATCH_SIZE if report.server.job != "generate" else 1))
 
 
 def _heading(run: Path) -> bytes:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
 
+from txi_backend.config.deployed import UNCAPPED
 from txi_backend.core.types import Demand, Dialect, Notice, TaskKind
 from txi_backend.errors import InputError
 from txi_backend.protocols.servers import SERVERS
@@ -16,13 +17,13 @@ from txi_backend.serving.engines.knobs import Knob
 from txi_backend.serving.engines.support import Support
 from txi_backend.serving.facts import ModelInfo, Placement, Vendor
 from txi_backend.serving.models.budget import EngineMemory
+from txi_backend.serving.models.fit import context_length
 from txi_backend.serving.mounts import ModelMounts
 
 Flags = dict[str, str | None]
 """The value of each flag, which is None for a switch that takes no value."""
 
 OWN_SAMPLING_NOTE = "The sampling defaults in the model's generation_config.json are off, so only txi's settings apply."
-_UNCAPPED_CONCURRENCY = 65536
 _TEMPLATE_TOKENS = 256
 
 
@@ -92,8 +93,15 @@ class Draft:
     warnings: list[Notice] = field(default_factory=list)
     mapped: dict[str, str] = field(default_factory=dict)
     """The setting that each flag of `map` stands for."""
-    sized: dict[str, int] = field(default_factory=dict)
-    """The limits that txi chose for the benchmark, as the settings that would give an endpoint the same."""
+    room_tokens: int | None = None
+    """The longest request for which the KV cache has room, if that is known."""
+    longest_request: int | None = None
+    """A limit on a request's length that the flags set, beside the model's context and `max_total_tokens`."""
+
+    @property
+    def measures(self) -> bool:
+        """Whether a benchmark measures this server, so that only txi's settings may shape its replies."""
+        return bool(self.demand and self.demand.measures)
 
     @property
     def model(self) -> ModelInfo:
@@ -136,12 +144,18 @@ class Draft:
             self.user_flags.get(flag) or self.user_flags.get("--" + flag[2:].replace("-", "_")) or self.flags.get(flag)
         )
 
+    def is_replaced(self, flag: str) -> bool:
+        """Whether `engine_args` has this flag, in any spelling or negated."""
+        names = (each.replace("_", "-").removeprefix("--").removeprefix("no-") for each in (flag, *self.user_flags))
+        return next(names) in set(names)
+
     def name_model(self, flag: str, special: str = "") -> None:
         """Set the name that clients send. `special` is a character that has a meaning of its own in such a name."""
         if (name := self.take("served_name")) and special and special in name:
             raise InputError(f"{self.title} gives {special!r} a meaning of its own in a name. Change served_name.")
         usual = self.model.name.replace(special, "-") if special else self.model.name
         self.put(flag, name or usual, owner=name and "served_name")
+        self.mapped[flag] = "served_name"
 
     def pin_revision(self, flag: str, model: ModelInfo | None = None) -> None:
         """Name the commit of the model, or of this tokenizer, if the server downloads it itself."""
@@ -162,9 +176,10 @@ class Draft:
         """Raise a limit that the benchmark would run into, unless the user set it."""
         if needed is not None and needed > default and flag not in self.flags:
             self.put(flag, needed)
-            if flag in self.mapped and flag not in self.user_flags:
-                self.sized[self.mapped[flag]] = needed
             self.reasons[flag] = f"{flag} is {needed}, so that this limit does not hold the load back."
+
+    def limit_context(self, tokens: int) -> None:
+        self.longest_request = min(tokens, self.longest_request or tokens)
 
     def refuse_if_pinned(self, code: str, problem: str) -> None:
         """Refuse what the pinned version is known to get wrong. Another version may differ, so it gets a warning."""
@@ -182,7 +197,7 @@ class Draft:
         if asked is None and self.demand and self.demand.shared_prefixes:
             self.reasons[switch] = "Prefix caching is left on, since the prompts share prefixes."
             return None
-        if asked is None and self.demand:
+        if asked is None and self.measures:
             self.reasons[switch] = "Prefix caching is off, so that no prompt skips its prefill."
             return False
         if asked is not None:
@@ -199,7 +214,7 @@ class Draft:
         """How many requests to admit: twice the concurrency, since one can arrive before the last is released."""
         if self.demand is None:
             return None
-        return 2 * self.concurrency if self.concurrency else _UNCAPPED_CONCURRENCY
+        return 2 * self.concurrency if self.concurrency else UNCAPPED
 
     @property
     def request_tokens(self) -> int | None:
@@ -227,6 +242,11 @@ class Draft:
         config = self.model.configs.get("config.json", {})
         text = config.get("text_config")
         return {**config, **text} if isinstance(text, dict) else config
+
+
+def holding_context(steps: tuple[int, ...], model: ModelInfo, default: int) -> tuple[int, ...]:
+    """Of the sizes of a step that is also the longest input, those that take as long an input as the default does."""
+    return tuple(step for step in steps if step >= min(context_length(model) or default, default))
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from txi_backend import __version__
 from txi_backend.core.types import Notice, TaskKind
-from txi_backend.serving.engines.base import Draft, Engine
+from txi_backend.serving.engines.base import Draft, Engine, holding_context
 from txi_backend.serving.engines.knobs import Knob, doubling
 from txi_backend.serving.facts import ModelInfo, Placement
 from txi_backend.serving.images import image_tag
@@ -58,7 +58,7 @@ def _knobs(model: ModelInfo, placement: Placement) -> Iterator[Knob]:
     if model.job == "generate":
         yield Knob("max_batch_tokens", doubling(512, 16384), default=4096)
     else:
-        yield Knob("max_batch_tokens", doubling(1024, 65536), default=16384)
+        yield Knob("max_batch_tokens", holding_context(doubling(1024, 65536), model, 16384), default=16384)
     if placement.vendor is None:
         yield Knob("dtype", ("bfloat16",))
 

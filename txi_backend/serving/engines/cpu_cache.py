@@ -17,6 +17,7 @@ def size_cpu_cache(draft: Draft, flag: str, length_flag: str) -> tuple[int, int 
     """The cache's size in bytes, and in tokens if the model's layers are known. The caller passes it as `flag`.
 
     It holds the benchmark's whole load if that is known, and always one request as long as `length_flag` allows.
+    Without that flag it holds the model's whole context, as far as the usual size goes.
     """
     stated = draft.flag_value(length_flag) or ""
     limit = int(stated) if stated.isdecimal() else None
@@ -25,6 +26,7 @@ def size_cpu_cache(draft: Draft, flag: str, length_flag: str) -> tuple[int, int 
     if cache and cache.bytes_per_token:
         size = _size(draft, cache, limit)
         tokens = size // cache.bytes_per_token
+        draft.limit_context(cache.longest_request(size))
     draft.reasons[flag] = (
         f"The KV cache takes {show_bytes(size)} of the host's memory. Set gpu_memory_fraction to give it more."
     )
@@ -36,7 +38,8 @@ def _size(draft: Draft, cache: KvCache, limit: int | None) -> int:
     wanted = (draft.concurrency or _USUAL_REQUESTS) * cache.request_bytes(tokens + _BLOCK_TOKENS)
     load_is_known = draft.concurrency and draft.request_tokens
     one_request = cache.request_bytes((limit or draft.request_tokens or 0) + 2 * _BLOCK_TOKENS)
-    size = max(_SMALLEST, one_request, min(wanted, _LARGEST if load_is_known else _USUAL))
+    whole_context = 0 if limit else min(cache.request_bytes((draft.context or 0) + 2 * _BLOCK_TOKENS), _USUAL)
+    size = max(_SMALLEST, one_request, whole_context, min(wanted, _LARGEST if load_is_known else _USUAL))
     if load_is_known and size < wanted:
         message = (
             f"The load needs {show_bytes(wanted)} of KV cache, but txi reserves only {show_bytes(size)} of the host's "

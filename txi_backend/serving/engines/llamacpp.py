@@ -5,7 +5,7 @@ from urllib.parse import quote
 
 from txi_backend.core.types import Notice
 from txi_backend.errors import InputError
-from txi_backend.serving.engines.base import Draft, Engine, Hardware
+from txi_backend.serving.engines.base import Draft, Engine, Hardware, holding_context
 from txi_backend.serving.engines.knobs import Knob, doubling
 from txi_backend.serving.engines.support import (
     Support,
@@ -20,8 +20,10 @@ VERSION = "b9246"
 _QUANTIZED_CACHE_TYPES = ("q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1")
 CACHE_TYPES = ("f32", "f16", "bf16", *_QUANTIZED_CACHE_TYPES)
 _DEFAULT_SLOTS, _MAX_SLOTS = 4, 256
-_SLOT_TOKENS = 4096
-"""The context per slot if the requests' length is unknown. The model's whole context per slot would seldom fit."""
+_USUAL_TOKENS = 4096
+"""The cache per slot if the requests' length is unknown. The model's whole context per slot would seldom fit."""
+_LARGEST_BATCH = 8192
+"""An encoder's memory grows with the square of its batch, so only a workload or a setting raises it further."""
 _UNCAPPED_POOL_TOKENS = 32768
 
 
@@ -86,29 +88,44 @@ def _kv_cache(draft: Draft) -> None:
 def _slots(draft: Draft) -> None:
     if int(draft.flags.get("--parallel") or 0) > _MAX_SLOTS:
         raise InputError(f"llama.cpp runs at most {_MAX_SLOTS} requests at once. Lower max_batch_size.")
-    asked, users_slots = draft.take("max_total_tokens"), draft.user_flags.get("--parallel", "")
-    known = asked or draft.request_tokens
-    length = known or min(draft.context or _SLOT_TOKENS, _SLOT_TOKENS)
-    if draft.model.job != "generate":
-        # An encoder's input must fit one physical batch.
-        draft.make_room("--batch-size", draft.request_tokens, 2048)
+    asked = draft.take("max_total_tokens")
+    length = asked or draft.request_tokens or min(draft.context or _USUAL_TOKENS, _USUAL_TOKENS)
+    if draft.model.job != "generate":  # An encoder's input must fit one physical batch.
+        longest = max(draft.request_tokens or 0, asked or min(draft.context or 0, _LARGEST_BATCH))
+        draft.make_room("--batch-size", longest, 2048)
         draft.put("--ubatch-size", draft.flags.get("--batch-size", 2048))
-    elif draft.demand and not users_slots and "--parallel" not in draft.flags:
+        if (batch := draft.flag_value("--ubatch-size") or "").isdecimal():
+            draft.limit_context(int(batch))
+    elif draft.demand and not draft.flag_value("--parallel"):
         slots = min(draft.concurrency or max(_UNCAPPED_POOL_TOKENS // length, _DEFAULT_SLOTS), _MAX_SLOTS)
         draft.make_room("--parallel", slots, _DEFAULT_SLOTS)
         if not draft.concurrency:
             limit = f"The load has no cap, but llama.cpp runs {slots} requests at once and queues the rest."
             draft.reasons.pop("--parallel", None)
             draft.warnings.append(Notice("batch_limit", f"{limit} Set max_batch_size to try another number."))
-    if known or "--parallel" in draft.flags:
-        # The context is one pool, which an explicit number of slots divides evenly.
-        draft.flags.setdefault("--parallel", str(_DEFAULT_SLOTS))
-        slots = int(users_slots if users_slots.isdecimal() else draft.flags["--parallel"] or 0)
-        draft.put("--ctx-size", length * slots, owner=asked and "max_total_tokens")
-        if known and not asked and "--ctx-size" not in draft.user_flags:
-            draft.sized["max_total_tokens"] = length
-        advice = "" if known else " Set max_total_tokens for longer requests."
-        draft.reasons["--ctx-size"] = f"--ctx-size is {length * slots}: {slots} slots of {length} tokens.{advice}"
+    stated = draft.flag_value("--parallel") or ""
+    slots = int(stated) if stated.isdecimal() else _DEFAULT_SLOTS
+    if asked:  # With a stated number of slots, llama.cpp divides its cache evenly among them.
+        draft.put("--parallel", slots)
+        draft.put("--ctx-size", asked * slots, owner="max_total_tokens")
+        draft.reasons["--ctx-size"] = f"--ctx-size is {asked * slots}: {slots} slots of {asked} tokens."
+    else:
+        _shared_cache(draft, slots * length if stated or draft.request_tokens else 0, has_own_slots=bool(stated))
+
+
+def _shared_cache(draft: Draft, load_tokens: int, *, has_own_slots: bool) -> None:
+    """Give all slots one cache, which holds the whole load, and alone a request of the longest context that fits."""
+    draft.put("--kv-unified", has_own_slots)
+    if has_own_slots and "--cache-ram" in draft.flags:
+        draft.put("--cache-ram", 1)  # At 0, idle slots keep their tokens in the shared cache and slow the others down.
+    context = draft.context or _UNCAPPED_POOL_TOKENS
+    room = draft.room_tokens or (_UNCAPPED_POOL_TOKENS if has_own_slots else context)
+    size = max(load_tokens, min(context, room))
+    if (has_own_slots or size != context) and not draft.flag_value("--ctx-size"):
+        draft.put("--ctx-size", size)
+        draft.reasons["--ctx-size"] = (
+            f"--ctx-size is {size}: the slots share one KV cache, and a request may have {min(size, context)} tokens."
+        )
 
 
 def _devices(draft: Draft) -> None:
@@ -124,7 +141,7 @@ def _devices(draft: Draft) -> None:
 
 def _knobs(model: ModelInfo, placement: Placement) -> Iterator[Knob]:
     if model.job != "generate":
-        yield Knob("max_batch_tokens", doubling(512, 8192), default=2048)
+        yield Knob("max_batch_tokens", holding_context(doubling(512, 8192), model, _LARGEST_BATCH), default=2048)
         yield Knob("max_batch_size", doubling(1, 64), default=_DEFAULT_SLOTS)
     else:
         yield Knob("max_batch_size", doubling(1, _MAX_SLOTS), default=_DEFAULT_SLOTS)
@@ -155,6 +172,8 @@ ENGINE = Engine(
         "-m": "--model",
         "-c": "--ctx-size",
         "-np": "--parallel",
+        "-kvu": "--kv-unified",
+        "-no-kvu": "--no-kv-unified",
         "-b": "--batch-size",
         "-ub": "--ubatch-size",
         "-sm": "--split-mode",

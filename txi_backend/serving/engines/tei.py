@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from txi_backend.core.types import Notice
 from txi_backend.errors import InputError
-from txi_backend.serving.engines.base import Draft, Engine, Hardware
+from txi_backend.serving.engines.base import Draft, Engine, Hardware, holding_context
 from txi_backend.serving.engines.knobs import Knob, doubling
 from txi_backend.serving.engines.support import (
     Support,
@@ -113,7 +113,7 @@ def _require_tokenizer(draft: Draft) -> None:
 
 
 def _knobs(model: ModelInfo, placement: Placement) -> Iterator[Knob]:
-    yield Knob("max_batch_tokens", doubling(4096, 131072), default=16384)
+    yield Knob("max_batch_tokens", holding_context(doubling(4096, 131072), model, 16384), default=16384)
 
 
 ENGINE = Engine(

@@ -2,11 +2,11 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from txi_backend.core.types import Notice
 from txi_backend.errors import InputError
-from txi_backend.serving.engines.base import Draft, Engine, Hardware
+from txi_backend.serving.engines.base import Draft, Engine, Hardware, holding_context
 from txi_backend.serving.engines.knobs import Knob, doubling, fp8_knobs
 from txi_backend.serving.engines.support import (
     Support,
@@ -114,17 +114,18 @@ def _describe(draft: Draft) -> None:
 
 def _prefills_in_chunks(draft: Draft) -> bool:
     """Whether TGI splits a long prompt over several steps, as its own flash models do on a recent NVIDIA GPU."""
-    kind = draft.model.model_type
-    flash = kind in catalog("tgi")["model_types"] and kind not in _NOT_FLASH
     return (
-        flash
-        and "vision_config" not in draft.architecture
-        and draft.hardware.vendor == "nvidia"
-        and min(draft.hardware.capabilities, default=8.0) >= 8.0
+        _chunks_by_default(draft.model, draft.hardware.vendor, draft.hardware.gpu_archs)
         and draft.flag_value("--speculate") in (None, "0")
         and draft.user_env.get("ATTENTION") != "paged"
         and draft.user_env.get("PREFILL_CHUNKING", "1").lower() in ("1", "true")
     )
+
+
+def _chunks_by_default(model: ModelInfo, vendor: Vendor | None, archs: Collection[str]) -> bool:
+    flash = model.model_type in catalog("tgi")["model_types"] and model.model_type not in _NOT_FLASH
+    is_recent = vendor == "nvidia" and all(float(arch) >= 8 for arch in archs)
+    return flash and is_recent and "vision_config" not in model.configs.get("config.json", {})
 
 
 def _prefix_caching(draft: Draft) -> None:
@@ -176,7 +177,7 @@ def _model_folder(draft: Draft) -> str:
         else:
             reasons.append("TGI does not read chat_template.jinja")
             files["tokenizer_config.json"] = json.dumps(tokenizer)
-    if draft.demand and draft.demand.ignore_eos:
+    if draft.demand and draft.demand.ignore_eos and draft.measures:
         reasons.append("replies reach their full length only if TGI knows no end-of-text token")
         # The shards stop at the tokenizer's token or the generation config's. The router needs the real one for chat.
         endless = {"eos_token": None, "add_eos_token": False}
@@ -198,7 +199,10 @@ def _model_folder(draft: Draft) -> str:
 
 def _knobs(model: ModelInfo, placement: Placement) -> Iterator[Knob]:
     yield from fp8_knobs(model, placement)
-    yield Knob("max_batch_tokens", doubling(1024, 16384), default=4096)
+    # Without chunked prefill a step is also the longest request, so a smaller one would shorten the context.
+    chunks = _chunks_by_default(model, placement.vendor, {gpu.arch for gpu in placement.gpus if gpu.arch})
+    steps = doubling(1024, 16384)
+    yield Knob("max_batch_tokens", steps if chunks else holding_context(steps, model, 4096), default=4096)
     yield Knob("engine_args.waiting_served_ratio", (1.2,), default=0.3)
     yield Knob("engine_args.max_waiting_tokens", (5, 40), default=20)
     if placement.vendor:

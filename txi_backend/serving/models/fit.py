@@ -22,6 +22,12 @@ _TEMPLATE_TOKENS = 512
 """Room for what a chat template adds to the load's longest request."""
 _DOUBT = 0.6
 """A doubtful size is taken to be at least this share of its estimate."""
+_SAFE_SHARE = 0.95
+"""The room for the cache is an estimate, so a context is sized for this share of it."""
+_HOST_SHARE = 0.5
+"""On a CPU, the cache may take this share of the memory that the weights leave."""
+_BUFFER_BYTES = 2**29
+"""On a GPU, a long context also needs larger buffers for attention."""
 _OVERRIDE = "To try anyway, pass --no-check-fit (check_fit: false)."
 
 
@@ -37,7 +43,7 @@ class Fit:
     room_bytes: int | None = None
     """What the engine has left for the cache. It is negative if the weights do not fit, and None without GPU sizes."""
     shorter_context: int | None = None
-    """If the model's whole context does not fit but the load does, the max_total_tokens to launch with instead."""
+    """If the model's whole context does not fit but the load does, the longest that fits, to launch with instead."""
     tokens_per_s_bound: float | None = None
     """The most tokens per second that memory bandwidth allows one stream. None if a GPU is not a known card."""
 
@@ -86,6 +92,19 @@ def estimate(
         fit = _noted(replace(fit, tokens_per_s_bound=bound), speed)
     problems = [problem for problem in (_uneven_heads(model, shards), fit.refusal) if problem]
     return replace(fit, refusal=" ".join(problems + [_OVERRIDE] * config.check_fit)) if problems else fit
+
+
+def room_for_context(fit: Fit, host_memory: int | None) -> int | None:
+    """The longest request for which the cache has room on the GPUs, or in `host_memory` on a CPU. None if unknown."""
+    if host_memory and fit.weights:
+        room = int((host_memory - fit.weights.size_bytes) * _HOST_SHARE)
+    else:
+        room = (fit.room_bytes or 0) - _BUFFER_BYTES
+    return max(_safe_length(fit.cache, room), _SHORT_REQUEST) if fit.cache and room > 0 else None
+
+
+def _safe_length(cache: KvCache, room: int) -> int:
+    return cache.longest_request(int(room * _SAFE_SHARE)) // 256 * 256
 
 
 def can_shard(model: ModelInfo, shards: int) -> bool:
@@ -168,8 +187,9 @@ def _check_cache(
     remedy = "add shards, quantize, or set kv_cache_dtype: fp8"
     if not required:
         return _warned(fit, "tight_fit", f"{problem} Use shorter requests or a lower max_total_tokens, {remedy}.")
-    if load_tokens and not config.max_total_tokens and load_tokens + _TEMPLATE_TOKENS <= longest:
-        fit = replace(fit, shorter_context=load_tokens + _TEMPLATE_TOKENS)
+    least = load_tokens + _TEMPLATE_TOKENS if load_tokens else _SHORT_REQUEST
+    if not config.max_total_tokens and least <= longest:
+        fit = replace(fit, shorter_context=max(least, _safe_length(cache, room)))
     problem += f" The engine does not start without room for one such request. Lower max_total_tokens, {remedy}."
     is_sure = fit.weights and not fit.weights.doubt and not cache.doubt
     if is_sure and needed > room + budget.best_case - budget.usable:

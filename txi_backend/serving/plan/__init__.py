@@ -3,16 +3,19 @@
 from dataclasses import replace
 from pathlib import PurePosixPath
 
+from txi_backend.config.deployed import with_chosen
 from txi_backend.config.server import ServerConfig
 from txi_backend.core.types import Demand, Notice
 from txi_backend.errors import InputError
 from txi_backend.serving.engines.base import Draft
 from txi_backend.serving.facts import Host, ModelInfo
 from txi_backend.serving.launch import DOWNLOADS, Launch, Mount
-from txi_backend.serving.models.fit import estimate
+from txi_backend.serving.models.budget import with_flags
+from txi_backend.serving.models.fit import context_length, estimate, room_for_context
 from txi_backend.serving.mounts import ModelMounts, with_volumes
 from txi_backend.serving.plan import command, gpus
 from txi_backend.serving.plan.choice import choose_engine, choose_image
+from txi_backend.serving.plan.needs import settings_for
 from txi_backend.serving.plan.network import check_connections, published
 from txi_backend.serving.runtimes.offhost.transfer import ROOT, VOLUMES, relocated
 
@@ -45,30 +48,41 @@ def plan(
     cache = (host.local_cache or host.cache) / "engines" / engine.name
     seen, transfers = (model, ()) if runtime.shares_files or portable else relocated(model)
     here = ModelMounts(model, runtime.uses_image, host.cache, portable)
-    draft = Draft(
-        title=engine.title,
-        settings=command.given_settings(resolved, model),
-        # On another machine the volumes are mounted whole, so paths are the same inside the container.
-        checkpoint=ModelMounts(seen, False, ROOT) if transfers else here,
-        hardware=hardware,
-        shards=shards,
-        demand=demand,
-        in_container=runtime.uses_image,
-        own_network=runtime.own_network,
-        address="0.0.0.0" if runtime.own_network else address,
-        port=engine.port if runtime.own_network else port or host.free_port,
-        spare_port=host.spare_port,
-        cache=PurePosixPath(engine.cache_target if runtime.uses_image else cache),
-        user_flags=command.flag_values(config.engine_args, engine),
-        user_env=command.variable_values(config.environment, host.environ),
-        pinned=runtime.uses_image and (not config.image or (portable and config.image == engine.image(hardware))),
-        env={**command.OFFLINE, **(placement.container_env if runtime.own_devices else placement.process_env)},
-        notes=list(choice.notes),
-        warnings=[*choice.warnings, *model.warnings, *placement.warnings],
-    )
-    gpus.explain(config, runtime, placement, draft)
-    check_connections(config, runtime, engine, draft)
-    engine.describe(draft)
+    user_flags = command.flag_values(config.engine_args, engine)
+    memory = host.memory_bytes if runtime.shares_files and not placement.vendor else None
+    room = room_for_context(estimate(resolved, engine.memory, model, placement, None, user_flags), memory)
+
+    def described(config: ServerConfig, demand: Demand | None, room: int | None) -> Draft:
+        draft = Draft(
+            title=engine.title,
+            settings=command.given_settings(config, model),
+            # On another machine the volumes are mounted whole, so paths are the same inside the container.
+            checkpoint=ModelMounts(seen, False, ROOT) if transfers else replace(here, mounts=[]),
+            hardware=hardware,
+            shards=shards,
+            demand=demand,
+            room_tokens=room,
+            in_container=runtime.uses_image,
+            own_network=runtime.own_network,
+            address="0.0.0.0" if runtime.own_network else address,
+            port=engine.port if runtime.own_network else port or host.free_port,
+            spare_port=host.spare_port,
+            cache=PurePosixPath(engine.cache_target if runtime.uses_image else cache),
+            user_flags=command.flag_values(config.engine_args, engine),
+            user_env=command.variable_values(config.environment, host.environ),
+            pinned=runtime.uses_image and (not config.image or (portable and config.image == engine.image(hardware))),
+            env={**command.OFFLINE, **(placement.container_env if runtime.own_devices else placement.process_env)},
+            notes=list(choice.notes),
+            warnings=[*choice.warnings, *model.warnings, *placement.warnings],
+        )
+        gpus.explain(config, runtime, placement, draft)
+        check_connections(config, runtime, engine, draft)
+        engine.describe(draft)
+        return draft
+
+    draft = described(resolved, demand, room)
+    deployed = described(resolved, demand and replace(demand, measures=False), room)
+    sized = settings_for(deployed, lambda chosen: described(with_chosen(resolved, chosen), None, None))
     if here.is_downloaded(model) or here.is_downloaded(model.tokenizer or model):
         del draft.env["HF_HUB_OFFLINE"]
         draft.env |= dict.fromkeys(("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"), f"{draft.cache}/hub")
@@ -96,7 +110,7 @@ def plan(
     if fit.shorter_context and config.check_fit:
         shorter = config.model_copy(update={"max_total_tokens": fit.shorter_context})
         launch = plan(shorter, host, model, demand, portable=portable)
-        note = f"max_total_tokens is {fit.shorter_context}, because the model's whole context would not fit in memory."
+        note = f"max_total_tokens is {fit.shorter_context}, the longest that fits. The model's whole context does not."
         sized = {**launch.sized, "max_total_tokens": fit.shorter_context}
         return replace(launch, notes=(*launch.notes, note), sized=sized)
     if fit.refusal and config.check_fit:
@@ -105,6 +119,8 @@ def plan(
         draft.warnings.append(Notice("may_not_fit", fit.refusal))
 
     # 5. Freeze the draft. The runtime then refuses what it cannot do, and adds what only it needs.
+    limit = with_flags(config, user_flags)[0].max_total_tokens
+    lengths = (limit or context_length(model), draft.longest_request)
     entrypoint = draft.entrypoint or engine.entrypoint
     launch = Launch(
         engine=engine.name,
@@ -132,7 +148,8 @@ def plan(
         replicas=config.replicas,
         runtime_config=getattr(config, runtime.name, None),
         tokens_per_s_bound=fit.tokens_per_s_bound,
-        sized=draft.sized,
+        sized=sized,
+        context_tokens=min(filter(None, lengths), default=None),
         notes=(*draft.notes, *draft.reasons.values(), *fit.lines),
         warnings=tuple(dict.fromkeys((*draft.warnings, *fit.warnings))),
     )

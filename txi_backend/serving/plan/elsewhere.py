@@ -1,13 +1,17 @@
-"""Plans that look at no device and no container engine: for `txi plan --assume-gpu`, and for `txi export`."""
+"""Plans for another machine or a later time: for `txi plan --assume-gpu`, and for a server that is deployed."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
+from txi_backend.config.deployed import for_deployment, with_chosen
 from txi_backend.config.server import ServerConfig
 from txi_backend.core.display import show_bytes
 from txi_backend.core.files import cache_dir
 from txi_backend.core.secrets import is_secret_name
-from txi_backend.core.types import Demand, Notice
+from txi_backend.core.types import Demand, Notice, TaskKind
 from txi_backend.errors import InputError
 from txi_backend.serving.devices.discovery import discover
 from txi_backend.serving.devices.request import read_request
@@ -52,7 +56,35 @@ def plan_assumed(
     return replace(launch, warnings=(*launch.warnings, Notice("assumed_hardware", message)))
 
 
-def plan_lasting(config: ServerConfig, runtime: Traits, assume_gpu: str | None = None) -> Launch:
+class Traffic(NamedTuple):
+    """What a config's workload and load ask of a server that is deployed."""
+
+    demand: Callable[[TaskKind], Demand]
+    open_inputs: int = 0
+    """The most inputs that were open at once, if it has been measured."""
+
+
+def sized_for(config: ServerConfig, traffic: Traffic) -> ServerConfig:
+    """The config with all that a benchmark of this traffic would get on this machine."""
+    host, _ = observe(config)
+    model = inspect_model(config, cache_dir())
+    launch = plan(with_api_key(config), _idle(host, host.inventory), model, traffic.demand(model.job))
+    return _with_needs(config, launch, traffic)
+
+
+def _with_needs(config: ServerConfig, launch: Launch, traffic: Traffic) -> ServerConfig:
+    return with_chosen(config, for_deployment(launch.sized, traffic.open_inputs))
+
+
+def _idle(host: Host, inventory: Inventory) -> Host:
+    """The server starts later, so a GPU that is in use now, perhaps by the one that it replaces, counts as idle."""
+    idle = tuple(replace(gpu, used_bytes=0, holders=()) for gpu in inventory.gpus)
+    return replace(host, inventory=replace(inventory, gpus=idle))
+
+
+def plan_lasting(
+    config: ServerConfig, runtime: Traits, assume_gpu: str | None = None, traffic: Traffic | None = None
+) -> Launch:
     """Plan for this runtime, whichever the config names, with the GPUs of this machine or those of `assume_gpu`."""
     if config.replicas > 1 and (runtime.submits or not runtime.scheduled):
         raise InputError("replicas needs --format kubernetes. For one server, add --set server.replicas=1.")
@@ -72,14 +104,14 @@ def plan_lasting(config: ServerConfig, runtime: Traits, assume_gpu: str | None =
     }
     lasting = config.model_copy(update=settings)
     if assume_gpu is not None:
-        launch = plan_assumed(lasting, assume_gpu, model, portable=runtime.portable)
+        planned = partial(plan_assumed, text=assume_gpu, model=model, portable=runtime.portable)
     else:
         host, _ = observe(lasting)
         inventory = discover(config.host_root, os.environ) if is_service and uses_gpus_here else host.inventory
-        # It starts later, so a GPU that is in use now, perhaps by the server that it replaces, counts as idle.
-        idle = tuple(replace(gpu, used_bytes=0, holders=()) for gpu in inventory.gpus)
-        host = replace(host, inventory=replace(inventory, gpus=idle))
-        launch = plan(lasting, host, model, portable=runtime.portable)
+        planned = partial(plan, host=_idle(host, inventory), model=model, portable=runtime.portable)
+    if traffic:
+        lasting = _with_needs(lasting, planned(lasting, demand=traffic.demand(model.job)), traffic)
+    launch = planned(lasting)
     launch = replace(launch, publish_port=port, warnings=(*launch.warnings, *_doubts(config, launch, runtime)))
     launch = _from_environment(launch, by_name)
     return _portable(launch, config) if runtime.portable else launch

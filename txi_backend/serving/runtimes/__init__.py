@@ -165,6 +165,7 @@ def observe(config: ServerConfig) -> tuple[Host, dict[str, Runtime]]:
     if wanted[0].sees_gpus:
         inventory = discover(config.host_root, os.environ)
         host = replace(host, inventory=inventory, free_port=free_port(), spare_port=free_port())
+        host = replace(host, memory_bytes=os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
         wanted.insert(0, PROCESS)  # Its servers may hold GPUs, and it is the fallback of `auto`.
     if config.runtime == "auto" and asks_for_image(config) and APPTAINER not in wanted:
         wanted.append(APPTAINER)
