@@ -12,9 +12,8 @@ from txi_backend.config.server import ServerConfig
 from txi_backend.core.types import Demand, Reporter, TaskKind
 from txi_backend.errors import InputError
 from txi_backend.measuring.folder import CONFIG, load_report
-from txi_backend.measuring.reports.deploy import open_inputs
+from txi_backend.measuring.reports.deploy import is_best, open_inputs
 from txi_backend.measuring.results import Report
-from txi_backend.measuring.tune_result import BEST
 from txi_backend.serving.devices.discovery import discover
 from txi_backend.serving.launch import Launch, explained_args, make_workspace
 from txi_backend.serving.lease import default_name
@@ -38,16 +37,16 @@ def _traffic(run: RunConfig, source: Path | None) -> Traffic | None:
     if not (run.preset or run.workload.model_fields_set or run.load.model_fields_set):
         return None
     if (dataset := run.workload.dataset) and not Path(dataset).exists():
-        if not (source and source.name == BEST):  # A best.yaml holds what its workload needed.
-            raise InputError(
-                f"the server's launch depends on the workload, and its dataset {dataset} is not here. Bring the "
-                "file, or add --set workload.dataset=null for a server without what the dataset needs"
-            )
-        return None
+        if source and is_best(source):  # It holds what its workload needed.
+            return None
+        raise InputError(
+            f"the server's launch depends on the workload, whose dataset {dataset} is not here. Bring that file, or "
+            "remove the config's workload and load for a server without what they need"
+        )
     report = _report_beside(source)
 
     def demand(job: TaskKind) -> Demand:
-        return replace(demand_of([for_task(run, job, frozenset())], job), measures=False)
+        return replace(demand_of([for_task(run, job)], job), measures=False)
 
     return Traffic(demand, open_inputs(report) if report else 0)
 

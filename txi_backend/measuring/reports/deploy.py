@@ -18,10 +18,16 @@ from txi_backend.measuring.tune_result import BEST
 from txi_backend.measuring.workloads.limits import BATCH_SIZE
 
 _HEADING = b"# Written by txi. The best variant of this matrix is "
+TUNE_HEADING = b"# The best set-up that `txi tune` found. Serve it with `txi up -c`.\n"
 
 
 def was_launched(report: Report) -> bool:
     return not (value_at(report.config, "server.url") or value_at(report.config, "server.name"))
+
+
+def is_best(config: Path) -> bool:
+    """Whether txi wrote this config for a winner, whatever the file is called now."""
+    return _first_line(config).startswith((_HEADING, TUNE_HEADING.rstrip()))
 
 
 def save_winner(root: Path, ranking: Ranking) -> None:
@@ -57,7 +63,8 @@ def open_inputs(report: Report) -> int:
     """The most inputs that the run had open at once, at its capacity if it has one."""
     stages = [stage for stage in report.stages if stage.load == report.capacity] or report.stages
     requests = max((stage.client.peak_in_flight or 0 for stage in stages), default=0)
-    return requests * int(value_at(report.config, "workload.batch_size") or (BATCH_SIZE if report.server.job != "generate" else 1))
+    batch = 1 if report.server.job == "generate" else value_at(report.config, "workload.batch_size") or BATCH_SIZE
+    return requests * int(batch)
 
 
 def _heading(run: Path) -> bytes:

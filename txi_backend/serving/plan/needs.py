@@ -34,7 +34,7 @@ def settings_for(wanted: Draft, plain: Callable[[dict[str, int | str]], Draft]) 
 def _name_of(draft: Draft) -> dict[str, int | str]:
     """A saved config names a local model by its whole path, so the name that clients used has to be kept beside it."""
     flag = next((flag for flag, setting in draft.mapped.items() if setting == "served_name"), None)
-    is_relative = not Path(draft.model.name).is_absolute() and Path(draft.model.name).exists()
+    is_relative = draft.model.source == "folder" and not Path(draft.model.name).is_absolute()
     if flag and is_relative and flag not in draft.owners and not draft.is_replaced(flag):
         return {"served_name": str(draft.flags[flag])}
     return {}
