@@ -14,6 +14,7 @@ from tests.support import txi
 from tests.support.models import gguf_file, model_folder
 from tests.support.runs import write_run
 from txi_backend.api.deployment import export_server
+from txi_backend.config.run import RunConfig
 from txi_backend.config.server import AttachConfig, ServerConfig
 from txi_backend.core.types import Reporter
 from txi_backend.errors import InputError
@@ -37,7 +38,7 @@ def exported(form="compose", gpu="h100", said=None, **settings):
     said = [] if said is None else said
     config = ServerConfig(**{"model": MODELS.get(settings.get("engine"), "acme/llm"), **settings})
     reporter = Reporter(said.append, warn=lambda notice: said.append(notice.message))
-    return export_server(config, form, reporter, assume_gpu=gpu)
+    return export_server(RunConfig(server=config), form, reporter, assume_gpu=gpu)
 
 
 def service(**settings):
@@ -64,7 +65,7 @@ def test_a_hub_model_is_downloaded_at_its_commit_and_nothing_is_of_this_machine_
     assert [part for part in (*ours, str(tmp_path.parent), "bind") if part in text] == []
 
 
-def test_a_saved_run_is_exported_without_its_limits_and_for_its_gpus(tmp_path):
+def test_a_saved_run_is_exported_with_its_slots_and_the_prefix_cache_and_for_its_gpus(tmp_path):
     gguf = gguf_file(tmp_path / "tiny.gguf")
     run = write_run(tmp_path / "run", server=ServerFacts(devices=[{"name": "NVIDIA H200"}] * 2))
     sections = {"workload": {"input_tokens": 24, "dataset": None}, "load": {"concurrency": 32}, "slo": "ttft.p50<1s"}
@@ -72,7 +73,7 @@ def test_a_saved_run_is_exported_without_its_limits_and_for_its_gpus(tmp_path):
     (run / "config.yaml").write_text(json.dumps({"format": 1, "server": server, **sections}))
     done = txi("export", "-c", run / "config.yaml", "--served-name", "chat", "--out", tmp_path / "compose.yaml")
     chat = yaml.safe_load((tmp_path / "compose.yaml").read_text())["services"]["chat"]
-    assert not {"--no-cache-prompt", "--ctx-size", "--parallel"} & set(chat["command"])
+    assert "--no-cache-prompt" not in chat["command"] and after(chat["command"], "--parallel") == ["32"]
     assert (after(chat["command"], "--alias"), chat["restart"]) == (["chat"], "unless-stopped")
     assert chat["deploy"]["resources"]["reservations"]["devices"][0]["count"] == 2
     assert "--assume-gpu h200:2" in done.stderr and "The model is local" in done.stderr

@@ -123,6 +123,7 @@ def _shared_cache(draft: Draft, load_tokens: int, *, has_own_slots: bool) -> Non
     size = max(load_tokens, min(context, room))
     if (has_own_slots or size != context) and not draft.flag_value("--ctx-size"):
         draft.put("--ctx-size", size)
+        draft.limit_context(size)
         draft.reasons["--ctx-size"] = (
             f"--ctx-size is {size}: the slots share one KV cache, and a request may have {min(size, context)} tokens."
         )
