@@ -179,9 +179,9 @@ def test_what_cannot_be_exported_is_refused(settings, problem):
 
 def test_a_server_at_a_url_and_a_bad_name_are_refused():
     with pytest.raises(InputError, match="did not launch"):
-        export_server(AttachConfig(url="http://127.0.0.1:1"), "compose", Reporter())
+        export_server(RunConfig(server=AttachConfig(url="http://127.0.0.1:1")), "compose", Reporter())
     with pytest.raises(InputError, match="cannot name a deployment"):
-        export_server(ServerConfig(model="acme/llm"), "compose", Reporter(), name="My Chat")
+        export_server(RunConfig(server=ServerConfig(model="acme/llm")), "compose", Reporter(), name="My Chat")
 
 
 @pytest.mark.parametrize(
