@@ -63,6 +63,7 @@ def up(
                 wait_until_healthy(server, config.connection_timeout, reporter)
                 with connected(AttachConfig(name=lifetime.name), reporter) as ready:
                     return ready, False
+            server.drain()
             remove(server)
             reporter.say(f"Removed the old {lifetime.name}")
         with connected(config, reporter, lifetime=lifetime) as ready:

@@ -10,7 +10,7 @@ import yaml
 from txi_backend.config.deployed import best_settings
 from txi_backend.config.reading import overlaid, read_file
 from txi_backend.core.display import value_at
-from txi_backend.core.files import write_atomically
+from txi_backend.measuring.best_file import replace_best
 from txi_backend.measuring.compare.ranking import Ranking
 from txi_backend.measuring.folder import CONFIG
 from txi_backend.measuring.results import Report
@@ -34,7 +34,7 @@ def save_winner(root: Path, ranking: Ranking) -> None:
     """Write the winner's config as best.yaml, with the limits that its load needed. A user's own file is left alone."""
     if os.path.lexists(root / BEST) and not _first_line(root / BEST).startswith(_HEADING):
         return
-    (root / BEST).unlink(missing_ok=True)
+    text = None
     best = ranking.groups[0].best if ranking.groups else None
     if best and best.folder and was_launched(best.report) and (best.folder / CONFIG).is_file():
         tree = read_file(best.folder / CONFIG)
@@ -42,7 +42,8 @@ def save_winner(root: Path, ranking: Ranking) -> None:
         tree = overlaid(tree, best_settings(best.report.server.raised_limits, own_flags, open_inputs(best.report)))
         del tree["server"]["no_weights"]
         settings = yaml.safe_dump(tree, sort_keys=False, allow_unicode=True).encode()
-        write_atomically(root / BEST, _heading(best.folder), settings)
+        text = _heading(best.folder) + settings
+    replace_best(root, text)
 
 
 def config_of(run: Path) -> Path:

@@ -16,6 +16,7 @@ from txi_backend.protocols.servers import SERVERS
 from txi_backend.serving.engines.knobs import Knob
 from txi_backend.serving.engines.support import Support
 from txi_backend.serving.facts import ModelInfo, Placement, Vendor
+from txi_backend.serving.launch import DRAIN_S
 from txi_backend.serving.models.budget import EngineMemory
 from txi_backend.serving.models.fit import context_length
 from txi_backend.serving.mounts import ModelMounts
@@ -81,6 +82,9 @@ class Draft:
     """It runs from the image that txi pins, and not from the user's own image or program."""
     entrypoint: tuple[str, ...] = ()
     """If set, this replaces the image's own entrypoint."""
+    wrapper: tuple[str, ...] = ()
+    """A script from `wrappers` that starts the server. An image then needs `entrypoint` too."""
+    drain_s: int = DRAIN_S
     health_path: str = "/health"
     positional: list[str] = field(default_factory=list)
     flags: Flags = field(default_factory=dict)

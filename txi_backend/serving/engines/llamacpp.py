@@ -13,6 +13,7 @@ from txi_backend.serving.engines.support import (
     catalog,
     unsupported,
 )
+from txi_backend.serving.engines.wrappers import llamacpp_drain
 from txi_backend.serving.facts import ModelInfo, Placement, Vendor
 
 VERSION = "b9246"
@@ -51,6 +52,7 @@ def _describe(draft: Draft) -> None:
         draft.put("--model", draft.checkpoint.path(), owner="model")
     draft.name_model("--alias", ",")  # llama.cpp would split a name with commas into several names.
     draft.listen("--host")
+    draft.wrapper = llamacpp_drain(draft.address, draft.port, draft.drain_s)
     draft.put("--metrics")
     draft.put("--embeddings", draft.model.job == "embed")
     draft.put("--reranking", draft.model.job == "rerank")
@@ -166,6 +168,7 @@ ENGINE = Engine(
     weights=("gguf",),
     port=8080,
     cuda_major=12,
+    entrypoint=("llama-server",),
     key_variable="LLAMA_API_KEY",
     reads_env=r"LLAMA_API_KEY|LLAMA_ARG_\w+",
     list_separator=",",

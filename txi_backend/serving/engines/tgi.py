@@ -98,6 +98,8 @@ def _describe(draft: Draft) -> None:
         draft.make_room("--max-batch-prefill-tokens", draft.request_tokens, default)
     draft.make_room("--payload-limit", draft.payload_bytes, 2_000_000)
     draft.put("--usage-stats", "off")
+    # After this time its launcher kills the router. An older image ignores the variable, but would refuse the flag.
+    draft.env["GRACEFUL_TERMINATION_TIMEOUT"] = str(draft.drain_s)
     _prefix_caching(draft)
 
     if draft.in_container:

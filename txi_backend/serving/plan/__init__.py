@@ -130,6 +130,8 @@ def plan(
         image=choice.image,
         program=entrypoint if runtime.uses_image and (entrypoint or runtime.runs_entrypoint) else engine.program,
         args=args,
+        wrapper=draft.wrapper,
+        drain_s=draft.drain_s,
         port=draft.port,
         publish_host=address,
         publish_port=port,
