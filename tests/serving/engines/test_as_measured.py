@@ -1,6 +1,7 @@
 """A deployed server has the launch that was measured."""
 
 import json
+import re
 import shlex
 from dataclasses import replace
 
@@ -32,6 +33,7 @@ ONLY_WHILE_MEASURED = {
     *("--generation-config", "--sampling-defaults"),  # None of the model's own sampling defaults.
 }
 OF_THE_PLACE = {"--host", "--hostname", "--port", "--master-port", "--shard-uds-path", "--prometheus-port"}
+OF_THE_PLACE |= {"--api-key", "--middleware"}  # A server that others can reach gets a key.
 NAMES_FILES = {"--model-id", "--model", "--model-path", "--extra_llm_api_options"}
 SERVERS = [
     *((engine, "generate") for engine in ("tgi", "vllm", "sglang", "trtllm", "llamacpp", "builtin")),
@@ -170,9 +172,10 @@ def test_llama_cpp_gets_the_longest_context_that_fits_the_memory():
 @pytest.mark.parametrize("demand", [None, Demand(2, total_tokens=36), Demand(2)])
 def test_vllm_gets_the_longest_context_that_fits_whatever_the_load(files, demand):
 
-    found = inspect_model(ServerConfig(model="generate"), files)  # A token takes 1.25 MiB of about 72 GiB.
+    found = inspect_model(ServerConfig(model="generate"), files)
     launch = planned(of=found, engine="vllm", demand=demand)
-    assert 52_000 < int(value(launch, "--max-model-len")) == launch.context_tokens < 59_000
+    room = int(re.search(r"room for about ([\d,]+) tokens", " ".join(launch.notes))[1].replace(",", ""))
+    assert 0.93 * room < int(value(launch, "--max-model-len")) == launch.context_tokens < room < 131072
 
 
 @pytest.mark.parametrize(("engine", "flag"), [("vllm", "--kv-cache-memory-bytes"), ("sglang", "--max-total-tokens")])

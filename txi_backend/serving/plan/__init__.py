@@ -120,7 +120,7 @@ def plan(
 
     # 5. Freeze the draft. The runtime then refuses what it cannot do, and adds what only it needs.
     limit = with_flags(config, user_flags)[0].max_total_tokens
-    lengths = (limit or context_length(model), draft.longest_request)
+    lengths = (limit, context_length(model), draft.longest_request)
     entrypoint = draft.entrypoint or engine.entrypoint
     launch = Launch(
         engine=engine.name,

@@ -16,19 +16,24 @@ def settings_for(wanted: Draft, plain: Callable[[dict[str, int | str]], Draft]) 
     chosen: dict[str, int | str] = {}
     for _ in range(_ROUNDS):  # One setting may change what the engine chooses for another.
         has = plain(chosen)
-        missing = [
-            flag
+        missing = dict(
+            _setting(wanted, flag)
             for flag, value in wanted.flags.items()
             if not (wanted.is_replaced(flag) or has.is_replaced(flag)) and has.flags.get(flag, False) != value
-        ]
-        # Settings come first, since other flags may follow from them.
-        if not (missing := [flag for flag in missing if flag in wanted.mapped] or missing):
+        )
+        if not missing:
             break
-        for flag in missing:
-            value = wanted.flags[flag]
-            name = wanted.mapped.get(flag) or f"engine_args.{flag.removeprefix('--')}"
-            chosen[name] = True if value is None else int(value) if value.isdecimal() else value
+        # Settings come before flags, which may follow from them.
+        chosen |= {name: value for name, value in missing.items() if "." not in name} or missing
     return chosen | _name_of(wanted)
+
+
+def _setting(draft: Draft, flag: str) -> tuple[str, int | str]:
+    """The setting that gives a flag its value. txi's own limits take only numbers."""
+    value, in_engine_args = draft.flags[flag], f"engine_args.{flag.removeprefix('--')}"
+    if value and value.isdecimal():
+        return draft.mapped.get(flag, in_engine_args), int(value)
+    return in_engine_args, True if value is None else value
 
 
 def _name_of(draft: Draft) -> dict[str, int | str]:
