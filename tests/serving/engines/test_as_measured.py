@@ -51,7 +51,7 @@ def files(tmp_path, monkeypatch):
     model_folder(tmp_path / "generate", **LONG, **LARGE, head_dim=128)
     (tmp_path / "generate/chat_template.jinja").write_text('<tool_call>{"arguments": 1}')
     model_folder(tmp_path / "embed", "embed", **LONG)
-    gguf_file(tmp_path / "generate.gguf", context_length=131072, block_count=80, embedding_length=4096)
+    gguf_file(tmp_path / "generate.gguf", context_length=131072)
     gguf_file(tmp_path / "embed.gguf", "bert", context_length=8192, pooling_type=1)
     row = {"messages": [{"role": "user", "content": "Hello"}], "tools": TOOLS}
     (tmp_path / "tools.jsonl").write_text(json.dumps(row))
@@ -71,14 +71,14 @@ def exported_flags(tree, form, gpu, first_flag):
     elif form == "kubernetes":
         words = next(yaml.safe_load_all(text))["spec"]["template"]["spec"]["containers"][0]["args"]
     else:
-        words = shlex.split(text[text.rindex(f" {first_flag} ") :].replace("\\\n", " ").partition("\n")[0])
+        words = shlex.split(text[[*re.finditer(rf"\s{first_flag} ", text)][-1].start() :].replace("\\\n", " ").strip().partition("\n")[0])
     return flags([word for word in words if word != "&"])
 
 
 @st.composite
 def configs(draw):
     engine, job = draw(st.sampled_from(SERVERS))
-    server = {"model": f"{job}.gguf" if engine == "llamacpp" else job, "engine": engine}
+    server = {"model": f"{job}.gguf" if engine == "llamacpp" else job, "engine": engine, "api_key": False}
     server |= draw(st.sampled_from([{}, {"max_batch_size": 24}, {"engine_args": ["--mine", "1"]}]))
     lengths = [{"input_tokens": 16}, {"input_tokens": 6000}]
     if job == "generate":
@@ -106,7 +106,7 @@ def test_every_export_has_the_measured_flags_but_for_the_listed_ones(files, case
     measured = flags(launch.args)
     if measured.get("--max-concurrent-requests") == [str(UNCAPPED)]:  # A deployed server refuses a flood.
         measured["--max-concurrent-requests"] = ["512"]
-    first = next(word for word in launch.args if word.startswith("--"))
+    first = next(word for word in launch.args if word.startswith("--") and "options" not in word)
     assert exported_flags(tree, form, gpu, first) == measured
 
     # A best.yaml needs neither the workload nor the folder that the tune ran in.

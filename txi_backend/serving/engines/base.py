@@ -15,7 +15,7 @@ from txi_backend.errors import InputError
 from txi_backend.protocols.servers import SERVERS
 from txi_backend.serving.engines.knobs import Knob
 from txi_backend.serving.engines.support import Support
-from txi_backend.serving.facts import ModelInfo, Placement, Vendor
+from txi_backend.serving.facts import Gpu, ModelInfo, Placement, Vendor
 from txi_backend.serving.launch import DRAIN_S
 from txi_backend.serving.models.budget import EngineMemory
 from txi_backend.serving.models.fit import context_length
@@ -97,6 +97,8 @@ class Draft:
     warnings: list[Notice] = field(default_factory=list)
     mapped: dict[str, str] = field(default_factory=dict)
     """The setting that each flag of `map` stands for."""
+    gpus: tuple[Gpu, ...] = ()
+    """The chosen GPUs, where they are known."""
     room_tokens: int | None = None
     """The longest request for which the KV cache has room, if that is known."""
     longest_request: int | None = None

@@ -61,6 +61,7 @@ def plan(
             hardware=hardware,
             shards=shards,
             demand=demand,
+            gpus=placement.gpus,
             room_tokens=room,
             in_container=runtime.uses_image,
             own_network=runtime.own_network,
