@@ -51,7 +51,7 @@ def files(tmp_path, monkeypatch):
     model_folder(tmp_path / "generate", **LONG, **LARGE, head_dim=128)
     (tmp_path / "generate/chat_template.jinja").write_text('<tool_call>{"arguments": 1}')
     model_folder(tmp_path / "embed", "embed", **LONG)
-    gguf_file(tmp_path / "generate.gguf", context_length=131072)
+    gguf_file(tmp_path / "generate.gguf", context_length=32768)
     gguf_file(tmp_path / "embed.gguf", "bert", context_length=8192, pooling_type=1)
     row = {"messages": [{"role": "user", "content": "Hello"}], "tools": TOOLS}
     (tmp_path / "tools.jsonl").write_text(json.dumps(row))

@@ -22,7 +22,7 @@ def test_prefix_caching_is_off_for_embeddings_too(engine, flag):
 @pytest.mark.parametrize(("tokens", "slots"), [(256, "64"), (None, "8"), (20000, "4")])
 def test_llamacpp_gets_slots_for_a_load_without_a_cap_and_the_report_names_them(tokens, slots):
     launch = planned(of=GGUF, demand=Demand(None, 1, tokens))
-    assert (value(launch, "--parallel") or "4") == slots
+    assert (value(launch, "--parallel") or "4") == slots  # That is llama.cpp's default.
     assert f"runs {slots} requests" in {each.code: each.message for each in launch.warnings}["batch_limit"]
     assert "batch_limit" not in codes(planned(of=GGUF, demand=Demand(None, 1, tokens), max_batch_size=2))
 

@@ -67,12 +67,13 @@ def test_the_room_is_what_vllm_had_on_an_h200(measured):
     assert "One request of 131,072 tokens needs 16.0 GiB" in small.refusal
 
 
-def test_a_benchmark_shortens_a_context_that_would_stop_vllm(measured):
+def test_a_context_that_would_stop_vllm_becomes_the_longest_that_fits(measured):
     settings = {"on": host("9.0"), "of": measured, "engine": "vllm", "gpu_memory_fraction": 0.28}
     launch = planned(demand=Demand(8, total_tokens=192), **settings)
-    assert (value(launch, "--max-model-len"), "tight_fit" in codes(launch)) == ("704", False)
-    assert "whole context would not fit" in launch.notes[-1]
-    for changes in ({}, {"demand": Demand(8, total_tokens=192), "max_total_tokens": 100_000}):
+    assert 52_000 < int(value(launch, "--max-model-len")) < 56_000 and "tight_fit" not in codes(launch)
+    assert "the longest that fits" in launch.notes[-1]
+    assert value(planned(**settings), "--max-model-len") == value(launch, "--max-model-len")
+    for changes in ({"demand": Demand(8, total_tokens=100_000)}, {"max_total_tokens": 100_000}):
         with pytest.raises(InputError, match=r"enough for 5\d,\d+ tokens.*Lower max_total_tokens"):
             planned(**settings, **changes)
     assert value(planned(**settings, engine_args={"max_model_len": 4096}), "--max-model-len") == "4096"
