@@ -26,7 +26,7 @@ x-health: &health
 
 x-builtin: &builtin
   <<: *endpoint
-  image: ${TXI_IMAGE:-txi-builtin:0.1.0}
+  image: ${TXI_IMAGE:-txi-builtin:0.2.0}
   pull_policy: never
   build:
     context: .

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from txi_backend.measuring.results import Report
     from txi_backend.tuning.run import tune
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "InputError",
     "LaunchError",

@@ -4,6 +4,7 @@ import pytest
 
 from tests.serving.engines.cases import codes, model, planned, value
 from txi_backend.core.types import Demand
+from txi_backend.errors import InputError
 
 TOOLS = Demand(4, tools=True)
 HERMES = model(chat_template=r"""{{ "<tool_call>\n{\"name\": n, \"arguments\": a}" }}""")
@@ -27,7 +28,12 @@ def test_sglang_picks_its_own_parser():
 
 @pytest.mark.parametrize(("engine", "key"), [("vllm", "tool-call-parser"), ("trtllm", "tool_parser")])
 def test_an_unknown_parser_is_asked_for(engine, key):
-    launch = planned(demand=TOOLS, engine=engine)
+    launch = planned(demand=TOOLS, engine=engine, runtime="process")
     assert any(f"--set server.engine_args.{key}=NAME" in notice.message for notice in launch.warnings)
     assert not any("tool" in word for word in launch.args)
     assert "no_tool_parser" not in codes(planned(demand=TOOLS, engine=engine, engine_args={key: "qwen3"}))
+
+
+def test_the_pinned_vllm_is_not_launched_for_tools_that_it_would_refuse():
+    with pytest.raises(InputError, match="tool-call-parser=NAME"):
+        planned(demand=TOOLS, engine="vllm")

@@ -27,7 +27,7 @@ def set_vllm_parser(draft: Draft) -> None:
         template = (draft.model.chat_template or str(stored or "")).replace("\\", "")
         parser = next((name for marks, name in _VLLM_PARSERS.items() if all(m in template for m in marks)), None)
         if not parser:
-            ask_for_parser(draft, flag, "refuses requests with tools")
+            draft.refuse_if_pinned("no_tool_parser", _asking(draft, flag, "refuses requests with tools"))
             return
         draft.put(flag, parser)
         draft.reasons[flag] = f"Requests offer tools, and the model's chat template has the format of {flag} {parser}."
@@ -35,8 +35,11 @@ def set_vllm_parser(draft: Draft) -> None:
 
 
 def ask_for_parser(draft: Draft, flag: str, otherwise: str) -> None:
-    message = (
+    draft.warnings.append(Notice("no_tool_parser", _asking(draft, flag, otherwise)))
+
+
+def _asking(draft: Draft, flag: str, otherwise: str) -> str:
+    return (
         f"Without {flag}, {draft.title} {otherwise}, and txi cannot tell which parser suits {draft.model.name}. "
         f"Add --set server.engine_args.{flag[2:]}=NAME, with the name that the model's page gives."
     )
-    draft.warnings.append(Notice("no_tool_parser", message))
