@@ -1,11 +1,11 @@
 """Plain Python calls to a running server. They block and use no event loop, so they also work inside a running one."""
 
 import threading
-import time
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any, overload
+from contextlib import closing, contextmanager
+from typing import Any, cast, overload
 
+from txi_backend.client.retries import Retries
 from txi_backend.core.concurrency import map_in_threads
 from txi_backend.core.http import Response, exchange, request_headers
 from txi_backend.core.secrets import remember
@@ -16,6 +16,7 @@ from txi_backend.protocols.replies import Reply, decode_reply
 from txi_backend.protocols.requests import Prompt, Request, Sampling, build_request, check_sampling, choose_api
 from txi_backend.protocols.servers import wire_facts
 from txi_backend.protocols.streams import open_stream
+from txi_backend.protocols.vectors import different_sizes
 
 Conversation = list[dict[str, Any]]
 Labels = list[dict[str, Any]]
@@ -24,7 +25,6 @@ _THREADS = 32
 _BATCH_SIZE = 32
 _BATCH_BYTES = 1_500_000
 """TGI and TEI take 2 MB by default; the rest is room for JSON's escapes."""
-_OVERLOAD_WAITS_S = (0.05, 0.2, 0.8)
 
 
 class Client:
@@ -40,7 +40,7 @@ class Client:
             self._batch = min(self._batch, self._at_once)
             self._at_once //= self._batch
         self._threads = min(_THREADS, self._at_once)
-        self._slots = threading.Semaphore(self._at_once)
+        self._slots, self._retries = threading.Semaphore(self._at_once), Retries()
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.target.model} at {self.url}>"
@@ -111,19 +111,31 @@ class Client:
         return self._build(content, sampling, api, stream)
 
     def send(self, request: Request) -> Reply:
-        """Send one request. If the server is overloaded, try again for about one second."""
-        waits_s = iter(_OVERLOAD_WAITS_S)
-        while True:
-            try:
-                with self._post(request) as response:
-                    return decode_reply(request.shape, b"".join(response.chunks), request.inputs, response.headers)
-            except ReplyError as error:
-                if error.cause != "overloaded" or not (wait_s := next(waits_s, 0)):
-                    raise
-            time.sleep(wait_s)
+        """Send one request. A rate limit is waited out, and an overloaded server is tried for about one second."""
+        return self._retries.call(lambda: self._send_once(request), self.timeout_s)
 
     def pieces(self, request: Request) -> Generator[str, None, Reply]:
         """Send one streamed request, and yield its text. The generator's return value is the whole reply."""
+
+        def start() -> tuple[str, Generator[str, None, Reply]] | Reply:
+            rest = self._pieces_once(request)
+            try:
+                return next(rest), rest
+            except StopIteration as end:
+                return cast(Reply, end.value)
+
+        if isinstance(started := self._retries.call(start, self.timeout_s), Reply):
+            return started
+        with closing(started[1]) as rest:
+            yield started[0]
+            return (yield from rest)
+
+    def _send_once(self, request: Request) -> Reply:
+        with self._post(request) as response:
+            body = b"".join(response.chunks)
+        return decode_reply(request.shape, body, request.inputs, response.headers, request.body)
+
+    def _pieces_once(self, request: Request) -> Generator[str, None, Reply]:
         stream, given = open_stream(request.shape, keep_text=True), 0
         texts = stream.texts if stream.texts is not None else []
         with self._post(request) as response:
@@ -176,6 +188,8 @@ class Client:
 
         batches = _batches(_texts(given), self._batch)
         results = [item for part in map_in_threads(send, batches, self._threads) for item in part]
+        if job == "embed" and len(sizes := sorted(set(map(len, results)))) > 1:
+            raise different_sizes(*sizes[:2])
         return results[0] if isinstance(given, str) else results
 
 

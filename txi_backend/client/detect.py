@@ -9,12 +9,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import quote, urlsplit
 
+from txi_backend.client.retries import Retries
 from txi_backend.core.display import value_at
 from txi_backend.core.http import NoAnswer, TimedOut, exchange, request_headers
 from txi_backend.core.secrets import is_secret_name, mask, remember
-from txi_backend.core.types import Dialect, Reporter, Target, TaskKind
+from txi_backend.core.types import Dialect, Reporter, Say, Target, TaskKind
 from txi_backend.errors import InputError, LaunchError
+from txi_backend.protocols.failures import ReplyError, body_error, status_error
 from txi_backend.protocols.fields import as_object
+from txi_backend.protocols.rate_limits import LONGEST_WAIT_S
 from txi_backend.protocols.servers import SERVERS, wire_facts
 
 _ROUTE = "chat/completions|completions|embeddings|models|rerank"
@@ -25,7 +28,10 @@ _POLL_S = 0.5
 _REFUSAL_S = 2.0
 """A server refuses the wrong kind of request at once; one that takes longer than this is working on it."""
 _LOADING = re.compile(rb"\bloading|starting|initiali[sz]ing|warming|not (yet )?(ready|loaded)", re.IGNORECASE)
+_EXPLAINED = (400, 402, 403, 422, 429, 500, 503, 529)
+"""The statuses whose body may tell a rate limit, a loading model or a wrong field from a route that is absent."""
 _GENERATION_ROUTES = {"completions": "/completions", "chat": "/chat/completions"}
+_COMPLETION_TRIAL = {"prompt": "Hello", "max_tokens": 1}
 _CHAT_TRIAL = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
 
 
@@ -77,28 +83,45 @@ class _Server:
     query: str
     headers: dict[str, str]
     timeout_s: float
+    retries: Retries
     statuses: dict[str, int] = field(default_factory=dict)
     refusals: dict[str, bytes] = field(default_factory=dict)
     location: str | None = None
     api_root: str = "/v1"
     renamed_length: set[str] = field(default_factory=set)
     """The routes that refused `max_tokens`, and named `max_completion_tokens`."""
+    trials: dict[str, bool | None] = field(default_factory=dict)
+    """Whether each route that was tried served a request. None if it was too slow or too busy to tell."""
 
     def ask(self, route: str, body: object = None, timeout_s: float | None = None) -> dict[str, Any]:
-        """The JSON object that the route answers with; empty when it has none."""
+        """The JSON object that the route answers with; empty when it has none. A rate limit is waited out."""
+        try:
+            return self.retries.call(lambda: self._ask_once(route, body, timeout_s or self.timeout_s), LONGEST_WAIT_S)
+        except ReplyError as error:
+            if body is None or error.limit_s:
+                advice = "wait for it to end, or have the limit raised"
+                raise NotReady(f"{self.url} turns requests away ({error})", advice) from None
+            self.statuses[route] = 429  # The route may be the right one. Its requests will show the limit.
+            return {}
+
+    def _ask_once(self, route: str, body: object, timeout_s: float) -> dict[str, Any]:
         data = None if body is None else json.dumps(body).encode()
-        url = self.url + route + self.query
-        with exchange(url, data, self.headers, timeout_s or self.timeout_s, 16 * 2**20) as response:
-            self.statuses[route] = response.status
+        with exchange(self.url + route + self.query, data, self.headers, timeout_s, 16 * 2**20) as response:
+            status = self.statuses[route] = response.status
             self.location = response.headers.get("location", self.location)
-            text = b"".join(response.chunks) if response.status == 200 else b""
-            self.refusals[route] = response.start() if response.status in (400, 422, 503) else b""
-        if response.status == 503 and _LOADING.search(self.refusals[route]):
+            text = b"".join(response.chunks) if status == 200 else b""
+            self.refusals[route] = response.start() if status in _EXPLAINED else b""
+        if status == 503 and _LOADING.search(self.refusals[route]):
             raise Loading(f"{self.url} says that it is still loading (HTTP 503)", "wait for it, or read its log")
         try:
-            return as_object(json.loads(text))
+            answer = as_object(json.loads(text))
         except (ValueError, RecursionError):
-            return {}
+            answer = {}
+        if status != 200 or answer.get("error"):
+            error = body_error(answer) if answer else status_error(status, self.refusals[route], response.headers)
+            if error.limit_s is not None:
+                raise error
+        return answer
 
     def optional(self, route: str, body: object = None) -> dict[str, Any]:
         try:
@@ -130,18 +153,19 @@ def detect(
     dialect: Dialect | None = None,
     timeout_s: float = 10,
     starting: bool = False,
+    say: Say = lambda line: None,
 ) -> Target:
     """Describe the server at `url`.
 
     `engine` and `dialect` are given for a server that txi launched, which may serve `model` under another name.
-    If no task is given and an OpenAI-style server states none, it is sent a request for one token, and a second one
-    on the chat route if its engine is unknown. With `starting`, a server whose /health fails is not ready.
+    If no task is given and an OpenAI-style server states none, it is sent a request for one token. A generator of
+    an unknown engine gets one on each of its routes. With `starting`, a server whose /health fails is not ready.
     """
     remember(api_key, *(value for name, value in headers.items() if is_secret_name(name)))
     sent = request_headers(api_key, headers)
 
     def at(address: Address) -> Target:
-        server = _Server(address.url, address.query, sent, timeout_s)
+        server = _Server(address.url, address.query, sent, timeout_s, Retries(say))
         if starting:
             server.optional("/health")
             if server.statuses.pop("/health", None) == 503:
@@ -248,14 +272,12 @@ def _openai(
     own_length = value_at(about, facts.context_field)
     if server.first_answer(facts.task_routes).get("is_generation"):
         job = job or "generate"
-    asks = bool(answered) or not job
     job = job or answered or _try_jobs(server, model, engine) or "generate"
     completions, chat = (server.api_root + route for route in _GENERATION_ROUTES.values())
-    if asks and job == "generate" and not engine and chat not in server.statuses:
-        _takes(server, chat, {"model": model, **_CHAT_TRIAL})  # Only a refusal tells which length field it wants.
+    tried = job == "generate" and (not engine or completions in server.trials)
+    chat_only = tried and _only_chats(server, model, engine)
     if job == "generate" and {server.statuses.get(route) for route in (completions, chat)} - {404, 405} == {503}:
         raise _unknown(server)
-    chat_only = job == "generate" and server.statuses.get(completions) in (404, 405)
     return Target(
         server.url,
         "openai",
@@ -264,7 +286,7 @@ def _openai(
         engine,
         _text(about.get(facts.version_field)),
         max_total_tokens=_limit(card.get("max_model_len"), own_length, card.get("context_length")),
-        chat_only=chat_only and server.statuses.get(chat) not in (404, 405),
+        chat_only=chat_only,
         api_root=server.api_root,
         wants_max_completion_tokens=tuple(
             api for api, route in _GENERATION_ROUTES.items() if server.api_root + route in server.renamed_length
@@ -294,7 +316,7 @@ def _try_jobs(server: _Server, model: str, engine: str | None = None) -> TaskKin
     """The task of the first route that accepts a minimal request."""
     root, facts = server.api_root, wire_facts(engine)
     trials: list[tuple[TaskKind, str, dict[str, Any]]] = [
-        ("generate", f"{root}/completions", {"prompt": "Hello", "max_tokens": 1}),
+        ("generate", f"{root}/completions", _COMPLETION_TRIAL),
         ("generate", f"{root}/chat/completions", _CHAT_TRIAL),
         ("embed", f"{root}/embeddings", {"input": ["Hello"]}),
         ("rerank", f"{root}/rerank", {"query": "Hello", "documents": ["Hello"]}),
@@ -302,21 +324,49 @@ def _try_jobs(server: _Server, model: str, engine: str | None = None) -> TaskKin
     if facts.rerankers_also_embed:  # In vLLM it is the reverse: its embedders also rerank.
         trials.insert(0, trials.pop())
     trials.append(("classify", facts.classify_route, {"input": ["Hello"]}))
-    return next((job for job, route, body in trials if _takes(server, route, {"model": model, **body})), None)
+    taken = (job for job, route, body in trials if _serves(server, route, {"model": model, **body}) is not False)
+    if not (found := next(taken, None)):
+        for _, route, _ in trials:  # A gateway's key may open only some routes, so one refusal does not show it wrong.
+            server.require_key(route)
+    return found
 
 
-def _takes(server: _Server, route: str, body: dict[str, Any]) -> bool:
+def _only_chats(server: _Server, model: str, engine: str | None) -> bool:
+    """Whether a generator must be sent its prompts over the chat route."""
+    completions, chat = (server.api_root + route for route in _GENERATION_ROUTES.values())
+    prompt, trials = {"model": model, **_COMPLETION_TRIAL}, server.trials
+    if completions not in trials:
+        _serves(server, completions, prompt)
+    # Only a refusal tells which length field an unknown engine's chat route wants.
+    if chat not in trials and not (engine and trials[completions] is not False):
+        _serves(server, chat, {"model": model, **_CHAT_TRIAL})
+    if trials[completions] is None and trials.get(chat):  # A server's first request may just be slow.
+        _serves(server, completions, prompt)
+    if trials[completions] or chat not in trials:
+        return False
+    if trials[chat] is not False:
+        return bool(trials[chat]) or trials[completions] is False
+    server.require_key(chat)
+    return server.statuses.get(completions) in (404, 405) and server.statuses.get(chat) not in (404, 405)
+
+
+def _serves(server: _Server, route: str, body: dict[str, Any]) -> bool | None:
+    """Try a route, and note the outcome in `server.trials`."""
+    served: bool | None
     try:
         answer = server.ask(route, body, min(server.timeout_s, _REFUSAL_S))
     except NoAnswer as error:
-        return isinstance(error, TimedOut)
-    server.require_key(route)
-    if "max_tokens" in body and b"max_completion_tokens" in server.refusals[route]:
-        server.renamed_length.add(route)
-        renamed = {"max_completion_tokens" if name == "max_tokens" else name: value for name, value in body.items()}
-        return _takes(server, route, renamed)
-    # Older vLLM refuses a route that the model lacks with an error inside a 200.
-    return server.statuses[route] == 429 or bool(answer.keys() & {"choices", "data", "results"})
+        served = None if isinstance(error, TimedOut) else False
+    else:
+        if "max_tokens" in body and b"max_completion_tokens" in server.refusals[route]:
+            server.renamed_length.add(route)
+            renamed = {"max_completion_tokens" if key == "max_tokens" else key: value for key, value in body.items()}
+            return _serves(server, route, renamed)
+        # Older vLLM refuses a route that the model lacks with an error inside a 200.
+        listed = any(isinstance(answer.get(key), list) for key in ("choices", "data", "results"))
+        served = None if server.statuses[route] == 429 else listed and not answer.get("error")
+    server.trials[route] = served
+    return served
 
 
 def _unknown(server: _Server) -> Exception:

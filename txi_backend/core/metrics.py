@@ -7,6 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+_TOGETHER_US = 500
+"""Chunks that are less than this apart, and far closer than the stream's other chunks, were sent together."""
+
 
 class RecordFields(Protocol):
     """The fields of a request's `Record` (measuring/records.py) that metrics are computed from."""
@@ -17,6 +20,7 @@ class RecordFields(Protocol):
     input_tokens: int | None
     output_tokens: int | None
     timed_tokens: int | None
+    first_chunk_tokens: int
     gaps_us: list[int]
 
 
@@ -57,12 +61,18 @@ def ttft_ms(record: RecordFields, start_s: float) -> float | None:
 
 
 def tpot_ms(record: RecordFields, start_s: float = 0.0) -> float | None:
-    """The mean time per token after the first. It is undefined without two timed tokens in two chunks."""
+    """The mean time per token after those that came first. It is undefined without two timed chunks."""
     tokens = (record.output_tokens or 0) if record.timed_tokens is None else record.timed_tokens
-    if record.first_token_s is None or record.last_token_s is None or tokens < 2:
+    later: float = tokens - record.first_chunk_tokens
+    if record.first_token_s is None or record.last_token_s is None or later < 1:
         return None
-    span_s = record.last_token_s - record.first_token_s
-    return span_s * 1000 / (tokens - 1) if span_s > 0 else None
+    span_s, gaps = record.last_token_s - record.first_token_s, record.gaps_us
+    if span_s <= 0:
+        return None
+    if gaps and gaps[0] < _TOGETHER_US:  # The first tokens may have come as several chunks at once.
+        close_us = min(_TOGETHER_US, span_s * 1e5 / len(gaps))
+        later *= 1 - next((k for k, gap in enumerate(gaps) if gap >= close_us), 0) / len(gaps)
+    return span_s * 1000 / later
 
 
 def latency_ms(record: RecordFields, start_s: float) -> float:

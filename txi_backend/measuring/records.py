@@ -62,6 +62,8 @@ class Record(msgspec.Struct, gc=False):
     """With a schema or tools: `valid`, `unchecked`, or why the reply is invalid. `message` then says more."""
     tool_calls: int | None = None
     """How many tools the reply called, if it was checked."""
+    first_chunk_tokens: int = 1
+    """How many of the timed tokens came in the first chunk, and so took none of the time after it."""
 
 
 class Sample(msgspec.Struct, omit_defaults=True):
@@ -74,6 +76,9 @@ class Sample(msgspec.Struct, omit_defaults=True):
     server: dict[str, float | None] = {}
     """`cpu_percent` (100 is one core) and `memory_bytes`."""
     engine: dict[str, float | None] = {}
-    """`queue_size`, `batch_size`, `kv_cache_use` (a share), and the counters `prefix_cache_hits` and `preemptions`."""
+    """`queue_size`, `batch_size`, `kv_cache_use` (a share), and the counters `prefix_cache_hits` and `preemptions`.
+
+    Where the engine has them, also the counters `prefix_cache_lookups` and `work`, and `process_start_s`.
+    """
     host: dict[str, float | None] = {}
     """`cpu_percent` (100 is all cores) and `memory_bytes`."""

@@ -86,7 +86,8 @@ class Tally:
                 self.messages.setdefault(r.error or "connect", r.message or "")
             else:
                 succeeded.append(r)
-        self.activity.add(succeeded, failed)
+        # A request that was turned away got an answer, so it shows neither a silence nor that the server had stopped.
+        self.activity.add(succeeded, [r for r in failed if r.error != "overloaded"])
         self._add_sends(succeeded + [r for r in failed if r.sent_s is not None])
         self._add_work(succeeded)
         measured = [r for r in succeeded if r.measured]

@@ -8,23 +8,31 @@ import msgspec
 
 from txi_backend.core.secrets import mask
 from txi_backend.errors import RequestError
+from txi_backend.protocols.rate_limits import stated_wait_s
 
 UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 """What msgspec raises on bytes that are not the expected JSON."""
 
 _MESSAGE_LENGTH = 300
-_BY_STATUS = {401: "unauthorized", 403: "unauthorized", 404: "not_found", 429: "overloaded", 503: "unavailable"}
+_BY_STATUS = {401: "unauthorized", 403: "unauthorized", 404: "not_found", 503: "unavailable"}
 _INVALID_WORDS = ("validation", "invalid_request", "badrequest", "template_error", "exceed_context")
+_QUOTA = re.compile(
+    r"rate.?limit|quota|too.?many.?requests|throttl|resource.?exhausted|budget.?(has been )?exceeded", re.IGNORECASE
+).search
+_QUOTA_STATUSES = (400, 402, 403, 420, 500, 503, 509)
+"""Besides 429, the statuses with which gateways report a quota that is used up."""
 _ABORTED = re.compile("abort|error|cancel|fail|time_?out|timed_out|not_finished|insufficient", re.IGNORECASE).search
 
 
 class ReplyError(RequestError):
     """A reply that is a refusal, or is not what the route should give. docs/metrics.md lists the causes."""
 
-    def __init__(self, cause: str, message: str) -> None:
+    def __init__(self, cause: str, message: str, limit_s: float | None = None) -> None:
         # Masked before the cut, which could otherwise leave half a secret.
         super().__init__(" ".join(mask(message[: 20 * _MESSAGE_LENGTH]).split())[:_MESSAGE_LENGTH])
         self.cause = cause
+        self.limit_s = limit_s
+        """For a rate limit, the seconds until it ends, or 0 if the reply does not say. None for any other error."""
 
 
 def status_error(status: int, body: bytes, headers: Mapping[str, str] | None = None) -> ReplyError:
@@ -44,8 +52,24 @@ def status_error(status: int, body: bytes, headers: Mapping[str, str] | None = N
     fallback = "server_error" if status >= 500 or status == 424 else "invalid_request" if status >= 400 else "malformed"
     if "is too large to process" in message:  # llama.cpp's encoders answer an over-long input with 500.
         fallback = "invalid_request"
-    cause = "overloaded" if "overloaded" in kind else _BY_STATUS.get(status, fallback)
-    return ReplyError(cause, f"HTTP {status}: {message}" if message.strip() else f"HTTP {status}")
+    headers, told = headers or {}, f": {message}" if message.strip() else ""
+    words = f"{kind} {message[:300].lower()}"
+    asks_to_wait = status in (403, 429, 503, 529) and _has_retry(headers)
+    busy = "overloaded" in kind or (status in (429, 529) and "overloaded" in words)
+    # A 400 may quote the request, so there only the kind of error counts.
+    quota = status in _QUOTA_STATUSES and _QUOTA(kind if status == 400 else words)
+    if asks_to_wait or quota or (status == 429 and not busy):
+        return _rate_limit(f"HTTP {status}", told, stated_wait_s(headers, message))
+    return ReplyError("overloaded" if busy else _BY_STATUS.get(status, fallback), f"HTTP {status}{told}")
+
+
+def _has_retry(headers: Mapping[str, str]) -> bool:
+    return "retry-after" in headers or "retry-after-ms" in headers
+
+
+def _rate_limit(status: str, told: str, wait_s: float | None) -> ReplyError:
+    lasts = f" that ends in {wait_s:,.0f} s" if wait_s and wait_s >= 1 else ""
+    return ReplyError("overloaded", f"{status}, a rate limit{lasts}{told}", wait_s or 0.0)
 
 
 def check_encoding(headers: Mapping[str, str]) -> None:
@@ -73,9 +97,12 @@ def body_error(body: dict[str, Any]) -> ReplyError:
     """The error that a 200 reply holds. TGI always gives 422 as the inner status, so the wording decides the cause."""
     message, kind = _read(body)
     words = f"{kind} {message[:200].lower()}"
-    if "overloaded" in words or "rate_limit" in kind or "429" in kind:
+    if "overloaded" in words:
         return ReplyError("overloaded", message)
-    return ReplyError("invalid_request" if any(word in words for word in _INVALID_WORDS) else "server_error", message)
+    invalid = any(word in words for word in _INVALID_WORDS)
+    if "429" in kind or _QUOTA(kind if invalid else words):
+        return _rate_limit("HTTP 200", f": {message}", stated_wait_s({}, message))
+    return ReplyError("invalid_request" if invalid else "server_error", message)
 
 
 def malformed(data: bytes, why: object) -> ReplyError:
@@ -91,9 +118,11 @@ def malformed(data: bytes, why: object) -> ReplyError:
 
 def _read(body: Any) -> tuple[str, str]:
     """The message, and whatever names the error's kind, in lower case."""
+    if isinstance(body, list) and body:  # Google's gateways wrap the error in a list.
+        body = body[0]
     if not isinstance(body, dict):
         return "", ""
     error = body.get("error")
     fields = {**body, **error} if isinstance(error, dict) else body
     message = fields.get("message") or error or fields.get("detail") or ""
-    return str(message), " ".join(str(fields.get(key, "")) for key in ("error_type", "type", "code")).lower()
+    return str(message), " ".join(str(fields.get(key, "")) for key in ("error_type", "type", "code", "status")).lower()

@@ -10,37 +10,64 @@ from contextlib import suppress
 from txi_backend.protocols.servers import FIGURES, SERVERS
 
 Series = dict[str, list[float]]
-"""The values of each name, one per line of the page."""
+"""The values of each name, one for each part of the server that has requests of its own."""
+_Labels = frozenset[tuple[bytes, bytes]]
 
 PAGE_BYTES = 8 * 2**20
 _GAUGES = {key: [name for facts in SERVERS.values() for name in facts.gauges.get(key, ())] for key in FIGURES}
 _COUNTERS = {name for facts in SERVERS.values() for name in facts.activity_counters}
+_LOOKUPS = [name for facts in SERVERS.values() for name in facts.prefix_cache_lookups]
+_PROCESS_START = "process_start_time_seconds"
 _TEI_BATCHES = ("te_batch_next_size_sum", "te_batch_next_size_count")
 # TEI also records a batch each time it finds its queue empty. Only those batches fall in the lowest bucket of tokens.
 _TEI_EMPTY_BATCHES = re.compile(rb'\nte_batch_next_tokens_bucket\{[^\n]*\ble="1(?:\.0)?"[^\n]*\}[ \t]+(\d+)')
-_NAMES = (*(name for names in _GAUGES.values() for name in names), *_COUNTERS, *_TEI_BATCHES)
+_NAMES = (*(name for names in _GAUGES.values() for name in names), *_COUNTERS, *_LOOKUPS, _PROCESS_START, *_TEI_BATCHES)
 # A page is mostly histogram buckets, and a full parser would hold the interpreter for milliseconds over them.
 # A literal newline, unlike ^, lets the search skip from line to line.
 _WANTED_LINE = re.compile(rf"\n({'|'.join(_NAMES)})(\{{[^\n]*\}})?[ \t]+(\S+)".encode())
-# In SGLang every pipeline stage reports the same requests, so only the first stage is read.
-_LATER_STAGE = re.compile(rb'\bpp_rank="[1-9]')
+_LABEL = re.compile(rb'(\w+)="((?:[^"\\]|\\.)*)"')
+# Tensor, pipeline, expert and context-parallel ranks all work on the same requests. Data-parallel ones do not.
+_SHARED_RANK = re.compile(rb"(\w+_)?(tp|pp|ep|cp|dcp|pcp)_rank").fullmatch
 
 
 def read_series(page: bytes) -> Series:
-    series: Series = {}
-    for name, labels, number in _WANTED_LINE.findall(b"\n" + page):
+    """Each request counts once, although ranks may repeat a line, and a total may stand beside its parts."""
+    lines: dict[str, dict[_Labels, float]] = {}
+    for name, text, number in _WANTED_LINE.findall(b"\n" + page):
         with suppress(ValueError):
-            if math.isfinite(float(number)) and not _LATER_STAGE.search(labels):
-                series.setdefault(name.decode(), []).append(float(number))
-    return series
+            if math.isfinite(value := float(number)):
+                # To Prometheus, an empty label is no label.
+                labels = frozenset(pair for pair in _LABEL.findall(text) if pair[1] and not _SHARED_RANK(pair[0]))
+                values = lines.setdefault(name.decode(), {})
+                values[labels] = max(value, values.get(labels, value))
+    return {name: _without_parts(values) for name, values in lines.items()}
+
+
+def _without_parts(values: dict[_Labels, float]) -> list[float]:
+    """The values of the lines that are not part of another, as one priority is of the line without a priority."""
+    most = max(map(len, values))
+    totals = [labels for labels in values if len(labels) < most]
+    return [value for labels, value in values.items() if not any(total < labels for total in totals)]
 
 
 def figures(series: Series) -> dict[str, float | None]:
-    """Each of `FIGURES`, or None where the page lacks it. Several lines of one name are data-parallel ranks."""
+    """Each of `FIGURES`, or None where the page lacks it. Several values of one name are data-parallel engines."""
     found: dict[str, float | None] = {}
     for key, names in _GAUGES.items():
         values = next((series[name] for name in names if name in series), None)
         found[key] = None if not values else max(values) if key == "kv_cache_use" else sum(values)
+    return found
+
+
+def context(series: Series) -> dict[str, float]:
+    """What it takes to read the counters among `FIGURES`, as far as the page has it. `Sample.engine` has the keys."""
+    found = {}
+    if name := next((name for name in _LOOKUPS if name in series), None):
+        found["prefix_cache_lookups"] = sum(series[name])
+    if counters := activity_counters(series):
+        found["work"] = sum(counters.values())
+    if _PROCESS_START in series:
+        found["process_start_s"] = max(series[_PROCESS_START])
     return found
 
 

@@ -1,6 +1,6 @@
 """Whole replies, decoded and checked. Every decoder raises `ReplyError`, and nothing else, on bad bytes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -8,6 +8,8 @@ from msgspec import Meta, Struct
 
 from txi_backend.protocols.failures import UNREADABLE, ReplyError, body_error, check_encoding, check_finish, malformed
 from txi_backend.protocols.requests import Shape
+from txi_backend.protocols.vectors import Outline as Outline
+from txi_backend.protocols.vectors import read_vectors
 
 T = TypeVar("T")
 Count = Annotated[int, Meta(ge=0, lt=2**40)]
@@ -29,6 +31,14 @@ class Reply(Struct, gc=False):
     """In the shape that OpenAI's whole replies have."""
     answer: str = ""
     """The text without the model's reasoning."""
+    reasoning: str = ""
+    """The model's reasoning, if the reply's text is kept."""
+    vector_size: int | None = None
+    """How many numbers each embedding has, unless the request set that."""
+    first_chunk_tokens: int | None = None
+    """The server's running count of output tokens at a stream's first chunk, if it sends one."""
+    first_chunk_share: float = 0.0
+    """The share of a stream's text that its first chunk held, if that chunk may have held several tokens."""
 
 
 class _Breakdown(Struct, gc=False):
@@ -109,7 +119,7 @@ class Generation(Struct, gc=False):
 class _Item(Struct, gc=False):
     """One input's entry in an embedding, reranking or classification reply."""
 
-    index: int = 0
+    index: int | None = None
     embedding: list[float] | str | None = None
     score: float | None = None
     relevance_score: float | None = None
@@ -135,7 +145,6 @@ class _Best(Struct, gc=False):
     top_k: int | None = None
 
 
-_NUMBER_STARTS = frozenset(b"-0123456789")
 _BEST = msgspec.json.Decoder(_Best)
 _COMPLETION = msgspec.json.Decoder(Completion)
 _GENERATION = msgspec.json.Decoder(Generation)
@@ -145,11 +154,17 @@ _LABELS = msgspec.json.Decoder[list[list[_Label] | _Label] | _Listing](list[list
 
 
 def decode_reply(
-    shape: Shape, body: bytes, inputs: int = 1, headers: Mapping[str, str] | None = None, request: bytes = b""
+    shape: Shape,
+    body: bytes,
+    inputs: int = 1,
+    headers: Mapping[str, str] | None = None,
+    request: bytes = b"",
+    outlined: Sequence[int] | None = None,
 ) -> Reply:
     """Decode a 200 reply that was not streamed. TGI and TEI give their input count in `headers` (lower-case names).
 
     If the body of the `request` asks a reranker for only its best documents, the others get None as their score.
+    It also says how to read embeddings. `outlined` are the `sizes` of the `Outline` that `body` came from, if any.
     """
     if headers and "content-encoding" in headers:
         check_encoding(headers)
@@ -161,6 +176,10 @@ def decode_reply(
         reply = _encoded(shape, body, inputs, request)
         if len(reply.results) != inputs:
             raise ReplyError("malformed", f"{len(reply.results)} results came back for {inputs} inputs")
+        if shape == "embed":
+            reply.results, reply.vector_size = read_vectors(reply.results, request, outlined)
+        elif shape == "classify":
+            _check_labels(reply.results)
     if reply.input_tokens is None and headers:
         count = headers.get("x-compute-tokens") or headers.get("x-prompt-tokens") or ""
         reply.input_tokens = int(count) if count.isdecimal() and len(count) < 12 else None
@@ -249,6 +268,7 @@ def _completion(body: bytes) -> Reply:
     content = text_of_parts(message.content) if isinstance(message.content, list) else message.content
     text = choice.text or content or message.reasoning_content or message.reasoning or ""
     reply = Reply(text, finish_reason=choice.finish_reason or None, answer=choice.text or answer_of(message))
+    reply.reasoning = message.reasoning_content or message.reasoning or (content or "").removesuffix(reply.answer)
     if message.tool_calls and isinstance(message.tool_calls, list):
         reply.tool_calls = message.tool_calls
     read_usage(reply, completion)
@@ -266,7 +286,11 @@ def _encoded(shape: Shape, body: bytes, inputs: int, request: bytes) -> Reply:
     if not found:
         raise malformed(body, "no results")
     if isinstance(found[0], _Item):
-        reply.results = [_result(shape, item) for item in sorted(found, key=lambda item: item.index)]
+        places = [item.index for item in found if item.index is not None]
+        # Some gateways number all embeddings 0, and keep their order. Scores come best first, so they need numbers.
+        if len(set(places)) < len(places) and (shape == "rerank" or any(places)):
+            raise ReplyError("malformed", "two results have the same index, so an input has none")
+        reply.results = [_result(shape, item) for item in sorted(found, key=lambda item: item.index or 0)]
     elif shape == "classify":
         reply.results = msgspec.to_builtins([found] if isinstance(found[0], _Label) else found)
     else:
@@ -274,10 +298,15 @@ def _encoded(shape: Shape, body: bytes, inputs: int, request: bytes) -> Reply:
     if any(result is None or result == [] for result in reply.results):
         raise malformed(body, "an empty result")
     if shape == "rerank" and len(found) < inputs and len(found) == _best_asked_for(request):
-        scores = {item.index: _result(shape, item) for item in found if 0 <= item.index < inputs}
+        scores = {item.index: _result(shape, item) for item in found if item.index in range(inputs)}
         if len(scores) == len(found):
             reply.results = [scores.get(index) for index in range(inputs)]
     return reply
+
+
+def _check_labels(results: list[Any]) -> None:
+    if not all(isinstance(labels, list) for labels in results) or len(set(map(len, results))) > 1:
+        raise ReplyError("malformed", "the inputs did not all get the same number of labels")
 
 
 def _best_asked_for(request: bytes) -> int | None:
@@ -301,39 +330,3 @@ def _result(shape: Shape, item: _Item) -> Any:
         {"label": item.label if item.label and not rank else f"LABEL_{index}", "score": score}
         for rank, (index, score) in enumerate(ranked)
     ]
-
-
-class Outline:
-    """Shrinks an embedding reply as it arrives, so that it can be checked without decoding its floats.
-
-    Each list of numbers is cut down to `[0]`. The search for brackets runs at memory speed.
-    """
-
-    __slots__ = ("_inside", "parts")
-
-    def __init__(self) -> None:
-        self.parts: list[bytes] = []
-        self._inside = False
-
-    def feed(self, piece: bytes) -> None:
-        find, keep, size = piece.find, self.parts.append, len(piece)
-        at, inside = 0, self._inside
-        while at < size:
-            if inside:
-                end = find(93, at)  # ]
-                if end < 0:
-                    end = size
-                else:
-                    inside = False
-                # Servers write a NaN or an infinity as null, nan, NaN or Infinity.
-                if find(110, at, end) >= 0 or find(78, at, end) >= 0:  # n, N
-                    raise ReplyError("malformed", "an embedding holds null, NaN or an infinity")
-            else:
-                end = find(91, at) + 1 or size  # [
-                keep(piece[at:end])
-                # A list that opens in any other way stays whole, and is decoded in full.
-                if end < size and piece[end] in _NUMBER_STARTS:
-                    keep(b"0")
-                    inside = True
-            at = end
-        self._inside = inside

@@ -51,6 +51,8 @@ class WireFacts:
     metrics_path: str = "/metrics"
     gauges: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """Its series for each of `FIGURES`. Where versions differ, the newest name comes first."""
+    prefix_cache_lookups: tuple[str, ...] = ()
+    """Its counter of the prompt tokens of which `prefix_cache_hits` is a share."""
     activity_counters: tuple[str, ...] = ()
     """Series that change whenever it serves a request. An idle timeout needs at least one."""
 
@@ -82,6 +84,7 @@ SERVERS: dict[str, WireFacts] = {
             "prefix_cache_hits": ("vllm:prefix_cache_hits_total", "vllm:gpu_prefix_cache_hits_total"),
             "preemptions": ("vllm:num_preemptions_total",),
         },
+        prefix_cache_lookups=("vllm:prefix_cache_queries_total", "vllm:gpu_prefix_cache_queries_total"),
         activity_counters=("vllm:prompt_tokens_total", "vllm:generation_tokens_total"),
     ),
     "sglang": WireFacts(
@@ -102,6 +105,7 @@ SERVERS: dict[str, WireFacts] = {
             "prefix_cache_hits": ("sglang:cached_tokens_total",),
             "preemptions": ("sglang:num_retracted_requests_total",),
         },
+        prefix_cache_lookups=("sglang:prompt_tokens_total",),
         activity_counters=(
             "sglang:prompt_tokens_total",
             "sglang:generation_tokens_total",
@@ -141,7 +145,12 @@ SERVERS: dict[str, WireFacts] = {
         beam_width_field="best_of",
         tool_flags="--tool_parser NAME",
         metrics_path="/prometheus/metrics",
-        gauges={"kv_cache_use": ("trtllm_kv_cache_utilization",)},
+        # Only builds after 1.2 have these, and only with return_perf_metrics and enable_iter_perf_stats.
+        gauges={
+            "queue_size": ("trtllm_num_requests_waiting",),
+            "batch_size": ("trtllm_num_requests_running",),
+            "kv_cache_use": ("trtllm_kv_cache_utilization",),
+        },
     ),
     # It publishes TGI's series for a generator and TEI's for an encoder.
     "builtin": WireFacts(takes_ignore_eos=True, activity_counters=_TGI_COUNTERS + _TEI_COUNTERS),

@@ -20,11 +20,13 @@ from txi_backend.protocols.replies import (
     text_of_parts,
 )
 from txi_backend.protocols.requests import Shape
+from txi_backend.protocols.tool_calls import joined_calls
 
 _DONE = b"data: [DONE]\n\n"
 _IGNORED_LINES = (b":", b"event:", b"id:", b"retry:")
 _PATTERN_ATTEMPTS = 8
 _BULK_BYTES = 2048
+_LONG_TOKEN_BYTES = 8
 read_string = msgspec.json.Decoder(str).decode
 """The text of one JSON string with its quotes. It raises one of `UNREADABLE` for any other bytes."""
 
@@ -177,9 +179,11 @@ class _OpenAiStream(Stream):
 
     Once one has been decoded, an event with its head and tail and one JSON string between them can only be one more
     token, and comparing bytes costs a quarter of decoding them. Anything else is decoded in full.
+
+    If one of the first two chunks may hold several tokens, the text is kept: only it tells how they are spread.
     """
 
-    __slots__ = ("_attempts_left", "_calls", "_pattern", "_role_at", "_thoughts")
+    __slots__ = ("_attempts_left", "_calls", "_first_text", "_pattern", "_role_at", "_thoughts")
     _decoder = msgspec.json.Decoder(Completion)
 
     def __init__(self, keep_text: bool) -> None:
@@ -189,22 +193,30 @@ class _OpenAiStream(Stream):
         self._calls: list[Any] = []
         """The pieces of its tool calls; only the first, unless the text is kept."""
         self._thoughts: list[str] | None = [] if keep_text else None
-        self._attempts_left = _PATTERN_ATTEMPTS
+        self._attempts_left, self._first_text = _PATTERN_ATTEMPTS, ""
 
     def feed(self, piece: bytes, cuts: Sequence[bytes] = ()) -> None:
         if len(piece) > _BULK_BYTES:
             piece, repeats = self._without_repeats(piece, cuts)
+            early, kept = repeats and not self.chunks, self.texts is not None
             Stream.feed(self, piece)
             self.chunks += repeats
+            if early:  # The first chunks were made into one, so their own texts are unknown.
+                self._first_text, self.reply.first_chunk_tokens = "", None
+                if not kept:
+                    self.texts = self._thoughts = None
         elif self._line or self._data or self.ended or not self._take_repeat(piece):
             Stream.feed(self, piece)
 
     def close(self, asked_tokens: int | None = 0) -> Reply:
         reply = Stream.close(self, asked_tokens)
         if self._thoughts:
-            reply.text = "".join(self._thoughts) + reply.answer
+            reply.reasoning = "".join(self._thoughts)
+            reply.text = reply.reasoning + reply.answer
+        if reply.text and not self._calls and _may_be_several(self._first_text):
+            reply.first_chunk_share = len(self._first_text) / len(reply.text)
         if self._calls and self.texts is not None:
-            reply.tool_calls = _joined_calls(self._calls)
+            reply.tool_calls = joined_calls(self._calls)
         return reply
 
     def pattern(self) -> Pattern | None:
@@ -220,7 +232,7 @@ class _OpenAiStream(Stream):
         """If the piece is one more token event, count it and return True."""
         pattern = self._pattern
         if not (pattern and piece.startswith(pattern[0]) and piece.endswith(pattern[1])):
-            if not (self._attempts_left and self.chunks) or self.reply.finish_reason:
+            if not self._attempts_left or self.chunks < 2 or self.reply.finish_reason:
                 return False
             if not (pattern := self._learn(piece)):
                 return False
@@ -288,13 +300,14 @@ class _OpenAiStream(Stream):
 
     def _take(self, events: Iterable[Completion]) -> None:
         for event in events:
+            before = self.chunks
             if event.error:
                 raise body_error({"error": event.error, "error_type": event.error_type})
             if choices := event.choices:
                 choice = choices[0]
                 delta = choice.delta
                 text = choice.text if delta is None else delta.content
-                if text and type(text) is str and self.chunks and self.texts is None:
+                if text and type(text) is str and before > 1 and self.texts is None:
                     self.chunks += 1
                 else:
                     self._take_choice(choice)
@@ -304,6 +317,8 @@ class _OpenAiStream(Stream):
                 raise body_error({"error": event.message})
             if event.usage or event.timings:
                 read_usage(self.reply, event)
+                if self.chunks and not before:
+                    self.reply.first_chunk_tokens = self.reply.output_tokens
 
     def _take_choice(self, choice: ReplyChoice) -> None:
         delta, text = choice.delta, _text(choice)
@@ -318,6 +333,8 @@ class _OpenAiStream(Stream):
                 return
             self.opened_with_call = bool(calls and not text)
             self.showed_reasoning = bool(text and text != delta.content)
+        if text and self.chunks < 2:
+            self._watch_opening(text)
         if text or calls:
             self.chunks += 1
             if text and self.texts is not None and self._thoughts is not None:
@@ -331,6 +348,17 @@ class _OpenAiStream(Stream):
                 self.empty_end_at = self.now
             elif text is not None:
                 self.empty_at.append(self.now)
+
+    def _watch_opening(self, text: str) -> None:
+        if self.texts is None and _may_be_several(text):
+            self.texts, self._thoughts, self._pattern = [self._first_text], [], None
+        if not self.chunks:
+            self._first_text = text
+
+
+def _may_be_several(text: str) -> bool:
+    """Whether a chunk's text is long for one token, or has several words."""
+    return len(text.encode(errors="replace")) >= _LONG_TOKEN_BYTES or len(text.split(maxsplit=1)) > 1
 
 
 def _between(cuts: Sequence[bytes], before: int, after: int, least: int) -> Sequence[bytes]:
@@ -356,19 +384,6 @@ def _text(choice: ReplyChoice) -> str | None:
     if text := content or delta.reasoning_content or delta.reasoning:
         return text
     return "" if "" in (content, delta.reasoning_content, delta.reasoning) else None
-
-
-def _joined_calls(pieces: list[Any]) -> list[Any]:
-    """Whole tool calls from their pieces. A call's first piece names it, and each adds to its arguments."""
-    calls: dict[str, dict[str, Any]] = {}
-    for piece in pieces:
-        if isinstance(piece, dict) and isinstance(function := piece.get("function"), dict):
-            new = {"id": piece.get("id"), "type": "function", "function": {"name": None, "arguments": ""}}
-            whole = calls.setdefault(str(piece.get("index", piece.get("id"))), new)["function"]
-            arguments = function.get("arguments") or ""
-            whole["name"] = whole["name"] or function.get("name")
-            whole["arguments"] += arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
-    return list(calls.values())
 
 
 def open_stream(shape: Shape, *, keep_text: bool = False) -> Stream:

@@ -1,5 +1,6 @@
 """Turns each outcome into a record, and appends records to their file in whole lines."""
 
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,8 +15,11 @@ from txi_backend.measuring.load.schedule import StageSpec
 from txi_backend.measuring.records import Record
 from txi_backend.protocols.failures import ReplyError
 from txi_backend.protocols.replies import Reply
+from txi_backend.protocols.vectors import different_sizes
 
 _GENERATION = ("native", "completions", "chat")
+_MOST_BYTES_PER_TOKEN = 8
+"""A tokenizer's mean, in any language, is below this."""
 
 
 class JsonLines:
@@ -51,6 +55,18 @@ class RecordWriter:
         self._stage = spec.stage
         self._records, self._outputs = JsonLines(spec.records_path), JsonLines(spec.outputs_path)
         self._held = HeldRecords()
+        self._vector_size = 0
+        self._limit: tuple[float, float] | None = None
+        """When the last rate limit was met, and how long it said that it would last."""
+
+    @property
+    def limit_s(self) -> float | None:
+        """The seconds until a rate limit that was met ends: 0 if it named no time, and None if there is none."""
+        if not self._limit:
+            return None
+        met_at, lasts_s = self._limit
+        left_s = met_at + lasts_s - time.monotonic()
+        return left_s if left_s > 0 else None if lasts_s else 0.0
 
     def enter(self, c: Connection, now: int, outcome: Reply | ReplyError, measured: bool = True) -> Record:
         zero, item = self.zero, c.item
@@ -67,6 +83,10 @@ class RecordWriter:
             record.input_tokens, record.gaps_us = outcome.input_tokens or item.input_tokens, c.gaps
             if item.shape not in _GENERATION:
                 record.estimated = not outcome.input_tokens
+                if size := outcome.vector_size:
+                    self._vector_size = self._vector_size or size
+                    if size != self._vector_size:
+                        outcome = different_sizes(self._vector_size, size)
             elif not (c.first or outcome.text or outcome.output_tokens or outcome.tool_calls):
                 record.output_tokens = 0
                 outcome = ReplyError("no_tokens", "the reply held no token")
@@ -74,10 +94,14 @@ class RecordWriter:
                 record.output_tokens, record.timed_tokens = outcome.output_tokens, c.timed_tokens
             else:
                 record.estimated = True
-                record.output_tokens = len(c.gaps) + 1 if c.first else _guess(item, outcome)
+                record.output_tokens = _guess(item, outcome, len(c.gaps) + 1 if c.first else 0)
+            if isinstance(outcome, Reply) and (outcome.first_chunk_tokens or outcome.first_chunk_share):
+                record.first_chunk_tokens = _first_chunk_tokens(record, outcome)
         if isinstance(outcome, ReplyError):
             record.error, record.message = outcome.cause, str(outcome)
             self.last_error = record.message
+            if outcome.limit_s is not None:
+                self._limit = time.monotonic(), outcome.limit_s
         if item.session:
             item.session.answered(record, outcome)
             measured = record.measured
@@ -112,8 +136,25 @@ def _said(reply: Reply) -> object:
     return {"content": reply.text, "tool_calls": reply.tool_calls} if reply.tool_calls else reply.text
 
 
-def _guess(item: Prepared, reply: Reply) -> int:
-    """Estimate the tokens of a whole reply that came without a count. Nothing is tokenized while timing."""
+def _guess(item: Prepared, reply: Reply, chunks: int) -> int:
+    """Estimate the tokens of a reply that came without a count. Nothing is tokenized while timing.
+
+    A stream has a token per chunk, unless its text is too long for that.
+    """
+    words, size = len(reply.text.split()), len(reply.text.encode(errors="replace"))
+    if chunks and words <= chunks and size <= _MOST_BYTES_PER_TOKEN * chunks:
+        return chunks
     if reply.finish_reason == "length" and item.output_tokens:
-        return item.output_tokens
-    return max(len(reply.text.split()), 1)
+        return max(item.output_tokens, chunks)
+    return max(words, chunks, size // _MOST_BYTES_PER_TOKEN, 1)
+
+
+def _first_chunk_tokens(record: Record, reply: Reply) -> int:
+    """By the server's running count, or else by the chunk's share of the text. Each later chunk holds one at least."""
+    total = record.output_tokens or 0
+    timed = total if record.timed_tokens is None else record.timed_tokens
+    if reply.first_chunk_tokens and reply.first_chunk_tokens < total:
+        tokens = reply.first_chunk_tokens - (reply.reasoning_tokens if timed <= total - reply.reasoning_tokens else 0)
+    else:
+        tokens = round(reply.first_chunk_share * timed)
+    return max(min(tokens, timed - len(record.gaps_us)), 1)

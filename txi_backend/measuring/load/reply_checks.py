@@ -19,6 +19,8 @@ from txi_backend.protocols.tool_calls import read_call
 
 _AFTER_STOP_S = 5.0
 _LONGEST_DETAIL = 200
+_DESCRIBING = ("properties", "patternProperties", "$ref", "allOf", "anyOf", "oneOf", "enum", "if")
+_ANNOTATIONS = {"title", "description", "default", "examples", "definitions", "deprecated", "nullable", "strict"}
 
 Verdict = tuple[str | None, str | None]
 """A `Record`'s `reply_check`, and what was wrong."""
@@ -144,8 +146,20 @@ def _validator(encoded: bytes) -> Any:
         except jsonschema.SchemaError as error:
             problems.append(f"its schema is not valid JSON Schema at {error.json_path}: {error.message}")
         else:
+            if name := _foreign_key(schema, draft):
+                return f"its schema is not JSON Schema, which has no keyword {name!r}, so it would accept anything"
             return _with_linear_patterns(draft)(schema, registry=Registry())  # With a registry, it fetches nothing.
     return problems[0]
+
+
+def _foreign_key(schema: Any, draft: Any) -> str | None:
+    """A key that shows an object to be described in some other way, such as by a map from its fields to their types."""
+    if not isinstance(schema, dict) or schema.get("type", "object") != "object":
+        return None
+    if any(schema.get(keyword) for keyword in _DESCRIBING):
+        return None
+    unknown = (key for key in schema.keys() - draft.VALIDATORS.keys() - _ANNOTATIONS if not key.startswith(("$", "x-")))
+    return min(unknown, default=None)
 
 
 @cache
