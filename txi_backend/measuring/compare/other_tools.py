@@ -8,13 +8,13 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from math import isfinite
+from math import isfinite, nan
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from txi_backend.core.display import flatten, setting
+from txi_backend.core.display import counted, flatten, setting
 from txi_backend.core.secrets import mask_tree
 from txi_backend.core.text import text_of
 from txi_backend.errors import InputError
@@ -22,6 +22,7 @@ from txi_backend.measuring import wording
 from txi_backend.measuring.compare.intervals import Estimate, of_series
 from txi_backend.measuring.compare.series import Series, series
 from txi_backend.measuring.compare.sides import (
+    PER_REQUEST_FIGURES,
     STATISTICS,
     SUCCESS,
     THROUGHPUTS,
@@ -75,6 +76,9 @@ def _serving_results(path: Path, results: list[Result]) -> Side:
     notes = []
     if not has_spread and len(by_load) == len(results):
         notes.append(f"{path} lacks times per request, which intervals need: {_ADVICE[_tool(first)]}.")
+    notes += [
+        f"{path} at {wording.load_phrase(_load(result))} {note}." for result in results for note in _doubts(result)
+    ]
     lengths = {name: _mean_length(results, name) for name in ("input", "output")}
     return Side(_tool(first), _generates(first), _setup(path, by_load), stages, notes=notes, lengths=lengths)
 
@@ -181,17 +185,79 @@ def _stage(result: Result) -> Measured:
         for statistic in STATISTICS:
             name = "median" if statistic == "p50" else statistic
             values[f"{ours}_ms.{statistic}"] = _positive(result.get(f"{name}_{theirs}_ms"))
-    figures = with_uncertainty(values, _requests(result), load)
+    requests, hidden = _requests(result), _hides_empty_replies(result)
+    if requests and (empty := _empty_replies(result)):
+        values, ok = _without_empty_replies(values, requests, result, sent or ok), ok - empty
+    figures = with_uncertainty(values, requests, load)
     if "start_times" not in result:
         figures |= {name: Estimate(figure.value) for name, figure in figures.items() if name in THROUGHPUTS}
     figures = with_sizes(figures, sent or ok, _positive(result.get("duration")))
     # txi's own export in this layout says how it was measured, and whether it was valid.
-    valid = ok > 0 and result.get("txi_valid") is not False
+    valid = ok > 0 and not hidden and result.get("txi_valid") is not False
     return Measured(load, figures, valid, "steady" if result.get("txi_method") == "steady" else "burst")
 
 
+def _has_details(result: Result) -> bool:
+    return all(result.get(key) for key in ("ttfts", "output_lens"))
+
+
+def _answered(result: Result) -> list[bool]:
+    """Whether each request got a token. Both tools count a reply without one as a success, mostly with a TTFT of 0.
+
+    SGLang then gives it the length that was asked for.
+    """
+    ttfts = result["ttfts"]
+    rows = zip(ttfts, result["output_lens"], result.get("errors") or [""] * len(ttfts), strict=True)
+    return [not error and bool((tokens and ttft) or not _generates(result)) for ttft, tokens, error in rows]
+
+
+def _empty_replies(result: Result) -> int:
+    """How many of the requests that the tool calls completed got no token, as far as the file has their details."""
+    return max(int(result["completed"]) - sum(_answered(result)), 0) if _has_details(result) else 0
+
+
+def _hides_empty_replies(result: Result) -> bool:
+    """Whether the totals show replies without a token, which cannot be taken out for lack of details."""
+    if _has_details(result) or not _generates(result) or "txi_method" in result:
+        return False
+    ok = int(result["completed"])
+    totals = (result.get(name) for name in ("total_output_tokens", "total_output_tokens_retokenized"))
+    instant = any(value == 0 for name, value in result.items() if re.fullmatch(r"(mean|median|p[\d.]+)_ttft_ms", name))
+    return ok > 0 and (instant or any(total is not None and total < ok for total in totals))
+
+
+def _doubts(result: Result) -> Iterator[str]:
+    if empty := _empty_replies(result):
+        yield f"counts {counted(empty, 'request')} with no token as completed; here they failed, and are in no figure"
+    elif _hides_empty_replies(result):
+        advice = _ADVICE[_tool(result)].partition(",")[0]
+        yield f"has empty replies in its figures, so it is invalid: {advice}"
+
+
+def _without_empty_replies(
+    stated: dict[str, float | None], requests: Series, result: Result, sent: int
+) -> dict[str, float | None]:
+    """The figures that the file states, computed again from the replies that held a token."""
+    answered = _answered(result)
+    tokens = sum(length for length, ok in zip(result["output_lens"], answered, strict=True) if ok)
+    shares = {
+        "throughput.output_tokens_per_s": tokens / (_positive(result.get("total_output_tokens")) or tokens or 1),
+        "throughput.requests_per_s": sum(answered) / int(result["completed"]),
+    }
+    values = {name: _positive((stated[name] or 0) * share) for name, share in shares.items()}
+    values[SUCCESS] = sum(answered) / sent
+    for name in PER_REQUEST_FIGURES:
+        group, _, statistic = name.partition(".")
+        # A stated 0 is None by now, and is what a majority of empty replies makes of a median.
+        known = any(value for other, value in stated.items() if other.startswith(group))
+        column, percentile = requests.defined(group), STATISTICS[statistic]
+        if known and len(column):
+            values[name] = _positive(column.mean() if percentile is None else np.percentile(column, percentile))
+    return values
+
+
 def _requests(result: Result) -> Series | None:
-    if not all(result.get(key) for key in ("ttfts", "itls", "output_lens")):
+    if not _has_details(result):
         # vLLM's Rust client always saves `latencies` and `queue_times`. Without a rate, the latter are start times.
         if result.get("failed") or not result.get("latencies"):
             return None
@@ -199,13 +265,14 @@ def _requests(result: Result) -> Series | None:
         timed = zip(waits or range(len(result["latencies"])), result["latencies"], strict=True)
         return series(Record(0, 0, sent, sent, None, None, sent + s, None, None, None, None) for sent, s in timed)
     count = len(result["ttfts"])
-    starts, errors = result.get("start_times") or range(count), result.get("errors") or [""] * count
+    starts, all_gaps = result.get("start_times") or range(count), result.get("itls") or [None] * count
     records = []
-    for sent, ttft, gaps, tokens, error in zip(
-        starts, result["ttfts"], result["itls"], result["output_lens"], errors, strict=True
+    for sent, ttft, gaps, tokens, ok in zip(
+        starts, result["ttfts"], all_gaps, result["output_lens"], _answered(result), strict=True
     ):
-        first, last = sent + ttft, sent + ttft + sum(gaps)
-        records.append(Record(0, 0, sent, sent, first, last, last, None, tokens, None, "failed" if error else None))
+        first = sent + (ttft or 0)
+        last = nan if gaps is None else first + sum(gaps)
+        records.append(Record(0, 0, sent, sent, first, last, last, None, tokens, None, None if ok else "failed"))
     return series(records)
 
 
@@ -281,6 +348,7 @@ def _optimum(path: Path, result: dict[str, Any]) -> Side:
     for name, call in ("ttft_ms", "prefill"), ("latency_ms", "generate" if generates else "forward"):
         latency = part(call, "latency")
         values = np.asarray(latency.get("values") or [], dtype=float) * 1000
+        values = values[values != 0]  # A call that took no time did not run.
         for statistic, percentile in STATISTICS.items():
             if len(values) and np.isfinite(values).all():
                 figures[f"{name}.{statistic}"] = replace(of_series(values, percentile), size=len(values))
@@ -292,6 +360,6 @@ def _optimum(path: Path, result: dict[str, Any]) -> Side:
     batch = _positive(settings.get("scenario.input_shapes.batch_size"))
     setup = {key.replace("backend.", "server.", 1): value for key, value in settings.items() if key != "backend.name"}
     method: Method = "steady" if settings.get("environment.txi_method") == "steady" else "burst"
-    valid = settings.get("environment.txi_valid") is not False
+    valid = bool(figures) and settings.get("environment.txi_valid") is not False
     stage = Measured(StageLoad(int(batch)) if batch else None, figures, valid, method)
     return Side(OPTIMUM, generates, setup, [stage])
