@@ -3,9 +3,9 @@
 import pytest
 
 from txi_backend.core.types import Notice
-from txi_backend.measuring.bottleneck import name_bottleneck, share_bottleneck
+from txi_backend.measuring.bottleneck import advise, name_bottleneck, share_bottleneck
 from txi_backend.measuring.records import Sample, StageLoad
-from txi_backend.measuring.results import CacheShares, ClientFacts, Requests, Stage, Stats, Tokens
+from txi_backend.measuring.results import CacheShares, ClientFacts, Report, Requests, ServerFacts, Stage, Stats, Tokens
 
 BUSY_HOST = {"cpu_percent": 99, "cores": 8}
 
@@ -27,10 +27,11 @@ def engine(queue, batches, kv=None, preemptions=(None,) * 6, **others):
     ]
 
 
-def named(samples, output=1000, **fields):
+def named(samples, output=1000, server=None, settings=None, **fields):
     fields = {"client": ClientFacts(peak_in_flight=64, window_s=(1, 6))} | fields
     stage = Stage(StageLoad(64), 5, Requests(ok=50), tokens=Tokens(output=output), **fields)
     name_bottleneck(stage, samples)
+    advise(Report(config={"server": settings}, server=server or ServerFacts("sglang", gpus=1), stages=[stage]))
     return stage
 
 
@@ -73,12 +74,50 @@ def test_a_bottleneck_is_named_with_its_evidence_and_the_next_thing_to_try(sampl
     assert ("--batch-size" in stage.limit_advice) == (not stage.tokens.output)
 
 
+FULL_BATCH, FULL_CACHE, PREFILL = engine(48, [16]), engine(20, [44], 0.99), engine(20, [30, 44, 37], 0.1)
+H100, A100, MI250 = ([{"arch": arch}] for arch in ("9.0", "8.0", "gfx90a"))
+
+
+@pytest.mark.parametrize(
+    ("samples", "server", "settings", "word", "advised"),
+    [
+        (PREFILL, ServerFacts("llamacpp", gpus=0), {}, "fp8", False),
+        (PREFILL, ServerFacts("llamacpp"), {"url": "http://h"}, "fp8", False),
+        (PREFILL, ServerFacts("vllm", gpus=0), {}, "fp8", False),
+        (PREFILL, ServerFacts("vllm", runtime="docker"), {"name": "chat"}, "fp8", False),
+        (PREFILL, ServerFacts("trtllm", gpus=1, devices=H100), {}, "fp8", False),
+        (PREFILL, ServerFacts("vllm", gpus=1, devices=A100), {}, "fp8", False),
+        (PREFILL, ServerFacts("vllm", gpus=1, devices=H100), {"quantize": "awq"}, "fp8", False),
+        (PREFILL, ServerFacts("vllm", gpus=1, devices=H100), {}, "fp8", True),
+        (PREFILL, ServerFacts(), {"url": "http://h"}, "server.", False),
+        (FULL_BATCH, ServerFacts("tei", gpus=0), {"max_batch_size": 16}, "max_batch", False),
+        (FULL_BATCH, ServerFacts("tei", gpus=1), {}, "max_batch_size", False),
+        (FULL_BATCH, ServerFacts("tei", gpus=1), {"max_batch_size": 16}, "max_batch_size", True),
+        (FULL_BATCH, ServerFacts("tgi", gpus=1), {}, "max_batch_size", False),
+        (FULL_BATCH, ServerFacts("vllm"), {"url": "http://h"}, "the engine's own names", True),
+        (FULL_CACHE, ServerFacts("vllm", gpus=1), {}, "gpu_memory_fraction", False),
+        (FULL_CACHE, ServerFacts("tgi", gpus=1), {}, "gpu_memory_fraction", False),
+        (FULL_CACHE, ServerFacts("vllm", gpus=1), {"gpu_memory_fraction": 0.7}, "gpu_memory_fraction", True),
+        (FULL_CACHE, ServerFacts("vllm", gpus=1), {"gpu_memory_fraction": 1.0}, "gpu_memory_fraction", False),
+        (FULL_CACHE, ServerFacts("vllm", gpus=1), {"kv_cache_dtype": "fp8"}, "kv_cache_dtype", False),
+        (FULL_CACHE, ServerFacts("vllm", gpus=1, devices=MI250), {}, "kv_cache_dtype", False),
+        (FULL_CACHE, ServerFacts("vllm", gpus=0), {}, "shards", False),
+        (FULL_CACHE, ServerFacts("llamacpp", gpus=0), {}, "kv_cache_dtype", True),
+    ],
+)
+def test_only_what_the_server_can_use_is_advised(samples, server, settings, word, advised):
+    advice = named(samples, None if server.engine == "tei" else 1000, server, settings).limit_advice
+    assert advice.startswith("Try ") and (word in advice) == advised
+
+
 @pytest.mark.parametrize(
     "samples",
     [
         [],
         engine(0, [64], 0.5, [7] * 6),
         engine(20, [30, 44, 37]),
+        engine(0, [8], 0.7, [0, 350] * 3),
+        engine(0, [8], 0.03, [0, 0, 0, 350, 350, 350]),
         engine(0, [8], server={"cpu_percent": 100}, host=BUSY_HOST),
         engine(0, [8], server={"cpu_percent": 100}, gpus=[{"use_percent": 95}]),
         [
@@ -86,7 +125,16 @@ def test_a_bottleneck_is_named_with_its_evidence_and_the_next_thing_to_try(sampl
             for time in (0, 0.2, 0.4, 0.6, 2, 3)
         ],
     ],
-    ids=["no readings", "old preemptions", "a queue of unknown cause", "others' CPU", "a busy GPU", "the opening"],
+    ids=[
+        "no readings",
+        "old preemptions",
+        "a queue of unknown cause",
+        "two replicas",
+        "another replica",
+        "others' CPU",
+        "a busy GPU",
+        "the opening",
+    ],
 )
 def test_nothing_is_named_where_the_readings_show_nothing(samples):
     stage = named(samples, itl_ms=stats(10, 11), tpot_ms=stats(11), ttft_ms=stats(100), latency_ms=stats(1000))

@@ -141,7 +141,7 @@ def _cache(stage: Stage, tally: Tally, config: RunConfig, prefix_caching: bool |
     elif tokens.output is not None and reused > 0.05 * tally.ok and prefix_caching is not False:
         hit = f"{reused} prompts had been sent before"
     if hit:
-        advice = "Use more prompts or another seed, or set prefix_caching to false."
+        advice = "Use more prompts or another seed, or turn the server's prefix cache off."
         yield Notice("prefix_cache", f"A prefix cache may flatter TTFT: {hit}. {advice}")
 
 
@@ -219,6 +219,6 @@ def repeated_seed(target: Target, seed: int) -> Notice | None:
         mark.touch()
     message = (
         f"An earlier run sent this server the prompts of seed {seed}, and the server does not count hits of its prefix "
-        "cache, which may flatter TTFT. Change or drop --seed, restart the server, or set prefix_caching to false."
+        "cache, which may flatter TTFT. Change or drop --seed, restart the server, or turn that cache off."
     )
     return Notice("prefix_cache_risk", message) if repeated else None

@@ -1,13 +1,35 @@
 """Names what limits a stage, from the readings taken during it. `txi tune` chooses its next set-up by `REMEDIES`."""
 
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import fmean, median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from txi_backend.core.display import counted
+from txi_backend.measuring.counters import growth
 from txi_backend.measuring.records import Sample
-from txi_backend.measuring.results import Bottleneck, Stage
+from txi_backend.measuring.results import Bottleneck, Report, Stage
+from txi_backend.measuring.usage import measured_samples, most_input_tokens
+
+
+class Setup(NamedTuple):
+    """What is known of a server, to tell which remedies it can use. `gpus` is None if that is unknown."""
+
+    generates: bool
+    engine: str | None = None
+    gpus: int | None = None
+    devices: Sequence[Mapping[str, Any]] = ()
+    settings: Mapping[str, Any] = {}
+    """The config's `server` section."""
+
+    def gpu_engine(self, *names: str) -> bool:
+        """Whether it is one of these engines, and not known to run on a CPU."""
+        return self.engine in names and self.gpus != 0
+
+    def has_gpu_among(self, archs: tuple[str, ...]) -> bool:
+        return any(str(gpu.get("arch")).startswith(archs) for gpu in self.devices)
+
+    def lacks(self, setting: str) -> bool:
+        return self.settings.get(setting) in (None, "auto", "float16", "bfloat16", "f16", "bf16")
 
 
 class Remedy(NamedTuple):
@@ -16,8 +38,41 @@ class Remedy(NamedTuple):
     setting: str
     direction: int
     advice: str
-    generators: bool | None = None
-    """True if it helps only a generator, and False if it helps only the other kinds of model."""
+    applies: Callable[[Setup], bool] = lambda setup: True
+
+
+def _batches_freely(setup: Setup) -> bool:
+    return not (setup.engine == "tei" and setup.gpus == 0)  # On a CPU, TEI sets a batch size of its own.
+
+
+def _has_batch_limit(setup: Setup) -> bool:
+    """TGI and TEI limit a batch only by its tokens, unless they are given a size."""
+    return _batches_freely(setup) and not (setup.engine in ("tgi", "tei") and setup.lacks("max_batch_size"))
+
+
+def _has_step_limit(setup: Setup) -> bool:
+    return setup.generates and setup.engine is not None
+
+
+def _takes_8_bit_cache(setup: Setup) -> bool:
+    fp8 = setup.gpu_engine("tgi", "vllm", "sglang", "trtllm") and not setup.has_gpu_among(_WITHOUT_FP8)
+    return (fp8 or setup.engine == "llamacpp") and setup.lacks("kv_cache_dtype")
+
+
+def _has_memory_to_spare(setup: Setup) -> bool:
+    """TGI and vLLM take all free memory unless they are given a share."""
+    if (share := setup.settings.get("gpu_memory_fraction")) is None:
+        return setup.gpu_engine("sglang", "trtllm")
+    return setup.gpus != 0 and share < _MOST_MEMORY
+
+
+def _quantizes(setup: Setup) -> bool:
+    return setup.gpu_engine("tgi", "vllm", "sglang") and setup.lacks("quantize")
+
+
+def _computes_in_fp8(setup: Setup) -> bool:
+    """Only GPUs that multiply in FP8 prefill faster with it."""
+    return _quantizes(setup) and not setup.has_gpu_among(_WITHOUT_FP8 + _AMPERE)
 
 
 BOTTLENECKS: dict[Bottleneck, str] = {
@@ -29,31 +84,44 @@ BOTTLENECKS: dict[Bottleneck, str] = {
 }
 REMEDIES: dict[Bottleneck, tuple[Remedy, ...]] = {
     "batch_limit": (
-        Remedy("server.max_batch_size", 1, "a higher server.max_batch_size"),
-        Remedy("server.max_batch_tokens", 1, "a higher server.max_batch_tokens", generators=False),
+        Remedy("server.max_batch_size", 1, "a higher server.max_batch_size", _has_batch_limit),
+        Remedy(
+            "server.max_batch_tokens",
+            1,
+            "a higher server.max_batch_tokens",
+            lambda setup: not setup.generates and _batches_freely(setup),
+        ),
     ),
     "kv_cache": (
-        Remedy("server.kv_cache_dtype", 0, "an 8-bit server.kv_cache_dtype"),
-        Remedy("server.gpu_memory_fraction", 1, "a higher server.gpu_memory_fraction"),
-        Remedy("server.quantize", 0, "quantized weights"),
-        Remedy("server.num_shard", 1, "more shards"),
+        Remedy("server.kv_cache_dtype", 0, "an 8-bit server.kv_cache_dtype", _takes_8_bit_cache),
+        Remedy("server.gpu_memory_fraction", 1, "a higher server.gpu_memory_fraction", _has_memory_to_spare),
+        Remedy("server.quantize", 0, "quantized weights", _quantizes),
+        Remedy("server.num_shard", 1, "more shards", lambda setup: setup.gpu_engine("tgi", "vllm", "sglang", "trtllm")),
     ),
     "prefill": (
-        Remedy("server.max_batch_tokens", 1, "a higher server.max_batch_tokens for TTFT"),
-        Remedy("server.max_batch_tokens", -1, "a lower one for TPOT"),
-        Remedy("server.quantize", 0, "fp8 weights"),
+        Remedy("server.max_batch_tokens", 1, "a higher server.max_batch_tokens for TTFT", _has_step_limit),
+        Remedy("server.max_batch_tokens", -1, "a lower one for TPOT", _has_step_limit),
+        Remedy("server.quantize", 0, "fp8 weights", _computes_in_fp8),
     ),
     "server_cpu": (
-        Remedy("workload.batch_size", 1, "a higher --batch-size", generators=False),
+        Remedy("workload.batch_size", 1, "a higher --batch-size", lambda setup: not setup.generates),
         Remedy("server.device", 0, "more or faster cores for the server"),
     ),
     "client": (
         Remedy("load.workers", 1, "more --workers"),
-        Remedy("workload.batch_size", 1, "a higher --batch-size", generators=False),
+        Remedy("workload.batch_size", 1, "a higher --batch-size", lambda setup: not setup.generates),
         Remedy("server.url", 0, "sending the load from another machine"),
     ),
 }
+_LAST_RESORT: dict[Bottleneck, str] = {
+    "batch_limit": "more replicas, or faster hardware",
+    "kv_cache": "more memory for the cache, or more replicas",
+    "prefill": "more replicas, or faster hardware",
+}
 
+_MOST_MEMORY = 0.95
+_WITHOUT_FP8 = ("6.", "7.", "gfx90", "gfx10", "gfx11")
+_AMPERE = ("8.0", "8.6", "8.7")
 _FEWEST_SAMPLES = 2
 _FULL = 0.9
 _FULL_KV = 0.95
@@ -64,14 +132,27 @@ _LOST_HITS = 0.2
 
 
 def name_bottleneck(stage: Stage, samples: Sequence[Sample]) -> None:
-    """Set the stage's `limited_by`, with the evidence and the advice, if its readings show a bottleneck."""
-    start_s, end_s = stage.client.window_s or (0, float("inf"))
-    inside = [sample for sample in samples if start_s <= sample.time_s <= end_s]
-    generates = bool(stage.tokens.output)
-    if stage.requests.ok and (found := next(_findings(stage, inside, generates), None)):
-        *others, last = (each.advice for each in REMEDIES[found[0]] if each.generators in (None, generates))
+    """Set the stage's `limited_by`, with the evidence, if its readings show a bottleneck."""
+    findings = _findings(stage, measured_samples(stage, samples), bool(stage.tokens.output))
+    if stage.requests.ok and (found := next(findings, None)):
         stage.limited_by, stage.limit_evidence = found
-        stage.limit_advice = f"Try {', '.join([*others, f'or {last}']) if others else last}."
+
+
+def advise(report: Report) -> None:
+    """Give each stage that has a bottleneck the remedies that the report's server can use."""
+    server, settings = report.server, report.config.get("server") or {}
+    gpus = server.gpus
+    if gpus is None and server.runtime not in (None, "kubernetes", "slurm"):  # An endpoint on this machine.
+        gpus = len(server.devices)
+    for stage in [*report.stages, *report.pooled]:
+        if stage.limited_by:
+            setup = Setup(bool(stage.tokens.output), server.engine, gpus, server.devices, settings)
+            usable = [remedy.advice for remedy in REMEDIES[stage.limited_by] if remedy.applies(setup)]
+            *others, last = usable or [_LAST_RESORT[stage.limited_by]]
+            advice = ", ".join([*others, f"or {last}"]) if others else last
+            if settings.get("url") and "server." in advice:  # txi cannot set these on a server that it did not start.
+                advice += ", under the engine's own names for them"
+            stage.limit_advice = f"Try {advice}."
 
 
 def share_bottleneck(pooled: Stage, stages: Sequence[Stage]) -> None:
@@ -80,8 +161,7 @@ def share_bottleneck(pooled: Stage, stages: Sequence[Stage]) -> None:
     for stage in stages:
         times[stage.limited_by] += stage.duration_s or 0
     usual = max(stages, key=lambda stage: (times[stage.limited_by], stage.duration_s or 0))
-    pooled.limited_by = usual.limited_by
-    pooled.limit_evidence, pooled.limit_advice = usual.limit_evidence, usual.limit_advice
+    pooled.limited_by, pooled.limit_evidence = usual.limited_by, usual.limit_evidence
 
 
 def _findings(stage: Stage, samples: Sequence[Sample], generates: bool) -> Iterator[tuple[Bottleneck, str]]:
@@ -122,9 +202,9 @@ def _client(stage: Stage) -> str | None:
 
 def _kv_cache(stage: Stage, samples: Sequence[Sample], queued: Sequence[Sample]) -> str | None:
     uses = _engine(samples, "kv_cache_use")
-    # An engine may list a counter only after its first use.
-    counts = [sample.engine.get("preemptions") or 0 for sample in samples if sample.engine.get("kv_cache_use")]
-    if preempted := sum(max(after - before, 0) for before, after in pairwise(counts)):
+    # A cache that was never seen half full preempted nothing, so such a count is another replica's.
+    crowded = max(uses, default=0) >= 0.5
+    if crowded and (preempted := growth(samples, most_input_tokens(stage))["preemptions"]):
         times = counted(round(preempted), "time")
         return f"The KV cache was up to {max(uses):.0%} full, and the engine preempted a request {times}."
     # Where the cache holds only a few requests, it is full long before it reads 100%.
@@ -133,7 +213,7 @@ def _kv_cache(stage: Stage, samples: Sequence[Sample], queued: Sequence[Sample])
     if queued and 2 * len(full) >= len(queued):
         return f"The KV cache was {median(full):.0%} full, with no room for another request, while {_waiting(queued)}."
     hits, ideal = (stage.cache.hit_share, stage.cache.ideal_share) if stage.cache else (None, None)
-    if hits and ideal and ideal - hits >= _LOST_HITS and max(uses, default=0) >= 0.5:
+    if hits and ideal and ideal - hits >= _LOST_HITS and crowded:
         return f"The prefix cache served {hits:.0%} of the input tokens, where a larger one would serve {ideal:.0%}."
     return None
 

@@ -76,24 +76,26 @@ def engine_probe(
     """A probe that reads `Sample.engine` from the server's Prometheus page."""
     url = target.url + wire_facts(target.engine).metrics_path + target.query
     sent = request_headers(target.api_key, headers or {})
-    offered = True
+    offered = one_process = True
     before: tuple[float, float] | None = None
 
     def probe() -> Reading:
-        nonlocal offered, before
+        nonlocal offered, one_process, before
         status, page = 0, b""
         if offered:
             with suppress(NoAnswer):
                 status, page = get(url, sent, timeout_s, prometheus.PAGE_BYTES)
-        if status in (401, 403, 404, 405, 501):
-            offered = False  # Asking again would only add to the server's load and log.
+        if status in (401, 403, 404, 405, 429, 501):
+            offered = False  # Asking again would only add to the server's load and log, or use up the load's quota.
         if status != 200:
             return prometheus.figures({})
         series = prometheus.read_series(page)
-        reading = prometheus.figures(series)
+        reading = {**prometheus.figures(series), **prometheus.context(series)}
         # TEI has no gauge for its batch size, so this is the mean of the batches since the last reading.
         inputs, batches = prometheus.tei_batches(page, series)
-        if before and batches > before[1] and reading["batch_size"] is None:
+        if before and inputs < before[0]:  # Replicas answer in turn, or the server has restarted.
+            one_process = False
+        if before and one_process and batches > before[1] and reading["batch_size"] is None:
             reading["batch_size"] = (inputs - before[0]) / (batches - before[1])
         before = inputs, batches
         return reading

@@ -7,6 +7,7 @@ from statistics import fmean
 
 from txi_backend.config.run import RunConfig
 from txi_backend.core.types import Notice
+from txi_backend.measuring.counters import growth
 from txi_backend.measuring.records import Sample
 from txi_backend.measuring.results import Resources, Stage
 
@@ -34,6 +35,39 @@ def resources(samples: Sequence[Sample], stage: Stage, price_per_hour: float | N
     )
 
 
+def most_input_tokens(stage: Stage) -> float:
+    """A generous bound on the prompt tokens that the stage sent, measured or not. A greater count is not its own."""
+    sent = stage.requests.ended + stage.requests.cancelled
+    return 3 * sent * stage.tokens.input / stage.requests.ok if stage.tokens.input and stage.requests.ok else inf
+
+
+def measured_samples(stage: Stage, samples: Sequence[Sample]) -> list[Sample]:
+    start_s, end_s = stage.client.window_s or (0, inf)
+    return [sample for sample in samples if start_s <= sample.time_s <= end_s]
+
+
+def add_cache_hits(stage: Stage, samples: Sequence[Sample]) -> None:
+    """Take the stage's hit share from the engine's metrics, if its replies count no cached tokens."""
+    if stage.cache.hit_share is not None or not stage.tokens.input:
+        return
+    # The opening of a steady stage brings histories into the cache, and those misses are not measured.
+    steady = stage.method == "steady"
+    grown = growth(measured_samples(stage, samples) if steady else samples, most_input_tokens(stage))
+    if grown["prefix_cache_lookups"]:
+        stage.cache.hit_share = min(grown["prefix_cache_hits"] / grown["prefix_cache_lookups"], 1.0)
+    elif "prefix_cache_hits" in grown and not grown["prefix_cache_hits"] and grown["work"]:
+        stage.cache.hit_share = 0.0  # An engine whose cache is off looks nothing up.
+    elif grown["prefix_cache_hits"] and not steady:
+        stage.cache.hit_share = min(grown["prefix_cache_hits"] / stage.tokens.input, 1.0)
+
+
+def pool_cache_hits(pooled: Stage, stages: Sequence[Stage]) -> None:
+    """Give a pooled stage the hit share that its stages took from the engine's metrics."""
+    known = [(s.cache.hit_share, s.tokens.input) for s in stages if s.cache.hit_share is not None and s.tokens.input]
+    if known and pooled.cache.hit_share is None:
+        pooled.cache.hit_share = sum(share * tokens for share, tokens in known) / sum(tokens for _, tokens in known)
+
+
 def expected_cache_hits(stage: Stage, run: RunConfig) -> float:
     """How many prompt tokens may come from the prefix cache without a warning: those that are shared on purpose."""
     # Hits that replies count are judged with the records.
@@ -44,20 +78,13 @@ def expected_cache_hits(stage: Stage, run: RunConfig) -> float:
     return stage.requests.ended * (run.workload.shared_prefix_tokens + template + 0.05 * per_request)
 
 
-def sample_warnings(samples: Sequence[Sample], expected_hits: float = 0) -> list[Notice]:
+def sample_warnings(samples: Sequence[Sample], expected_hits: float = 0, most_tokens: float = inf) -> list[Notice]:
     """Warn if the engine's metrics show more prefix cache hits during a stage than `expected_hits`."""
-    read = [sample for sample in samples if any(value is not None for value in sample.engine.values())]
-    # An engine lists a counter only after its first use, so one that is absent from a reading is 0.
-    hits = sum(
-        max((after.engine.get("prefix_cache_hits") or 0) - (before.engine.get("prefix_cache_hits") or 0), 0)
-        for before, after in pairwise(read)
-        if before.stage == after.stage
-    )
-    if hits <= expected_hits:
+    if (hits := growth(samples, most_tokens)["prefix_cache_hits"]) <= expected_hits:
         return []
     message = (
         f"The engine's metrics show {hits:,.0f} prompt tokens served from its prefix cache, which shortens TTFT. "
-        "If real traffic shares no prefixes, set server.prefix_caching to false."
+        "If real traffic shares no prefixes, turn that cache off (server.prefix_caching, where txi launches it)."
     )
     return [Notice("prefix_cache_hits", message)]
 
