@@ -103,7 +103,7 @@ def test_a_fixed_count_is_repeated_until_the_percentile_is_shown():
 def test_a_capacity_that_too_few_requests_show_is_not_claimed():
     report = searched(lambda level, *_: 30 if level <= 4 else 90, "latency.p99<60s", count=7, requests=7)
     assert (report.capacity, report.passed, codes(report)) == (None, False, ["capacity_not_shown"])
-    assert "299 are needed" in report.warnings[0].message
+    assert "It takes 299 requests" in report.warnings[0].message
 
 
 def test_repeats_are_the_least_runs_at_the_deciding_loads():

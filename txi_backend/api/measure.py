@@ -35,6 +35,8 @@ def measure(trial: Trial, server: ReadyServer, reporter: Reporter) -> None:
     for notice in unused:
         reporter.warn(notice)
     tokenizer = server.instance.lease.tokenizer if server.instance else None
+    if (seed := trial.saved_seed) is not None:
+        run = run.model_copy(update={"workload": run.workload.model_copy(update={"seed": seed})})
     workload = open_workload(run.workload, target, tokenizer, reporter)
     # From here on the config holds every automatic choice, so that the saved copy repeats this very run.
     seeded = run.workload.model_copy(update={"seed": workload.seed})
@@ -44,7 +46,8 @@ def measure(trial: Trial, server: ReadyServer, reporter: Reporter) -> None:
     skipped = max(trial.prompts_used, server.held["conversations"] if run.workload.turns else 0)
     with watching(server) as alive, open_driver(server, workload, run, reporter, alive, skipped) as driver:
         trial.begin(run, [*unused, *server.warnings, *server.route_warnings, *workload.warnings, *driver.warnings])
-        seed_warning = repeated_seed(target, workload.seed)
+        # A resumed run goes on with prompts that it has not sent.
+        seed_warning = None if trial.report.stages else repeated_seed(target, workload.seed)
         gave_up = _run_stages(trial, run, server, driver)
         if run.workload.turns:
             server.held["conversations"] = trial.prompts_used
@@ -65,7 +68,7 @@ def _run_stages(trial: Trial, run: RunConfig, server: ReadyServer, driver: Drive
     for step in trial.steer(run, driver) if trial.steer else _remaining_steps(trial.report, run):
         if not warm:
             with deferred(driver.stop):
-                driver.warm_up()
+                driver.warm_up(judged=bool(run.slo))
             server.check_alive("during the warm-up")
             warm = True
         stage = _run_stage(trial, run, server, driver, step)
@@ -96,7 +99,7 @@ def _run_stage(trial: Trial, run: RunConfig, server: ReadyServer, driver: Driver
     with deferred(driver.stop) as signals:
         with open_probes(server) as probes, sampling(probes, index, zero_s=lambda: driver.started_s) as samples:
             try:
-                client = driver.run(index, step.load, records, outputs, run.objectives, step.needed)
+                client = driver.run(index, step.load, records, outputs, run.objectives, step.needed, step.held_s)
             except TxiError as error:  # Such as a load worker that died. What it had recorded is kept.
                 if not next(files.read_records(records, index), None):
                     raise

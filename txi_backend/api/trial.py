@@ -29,6 +29,7 @@ from txi_backend.measuring.results import Report, ServerFacts, Stage
 from txi_backend.measuring.validity import CUT_SHORT
 
 _JOB_FACTS = {"job": "SLURM_JOB_ID", "node": "SLURMD_NODENAME"}
+_ENDINGS = {"run_stopped", *search.WARNINGS}
 _attempts = count()
 
 
@@ -73,6 +74,11 @@ class Trial:
         return not (worth_keeping or files.has_records(self.folder))
 
     @property
+    def saved_seed(self) -> int | None:
+        """The seed of the finished stages. A resume keeps it, so that the saved config still repeats the whole run."""
+        return (self.report.config.get("workload") or {}).get("seed") if self.report.stages else None
+
+    @property
     def prompts_used(self) -> int:
         """How many prompts the finished stages took. For stages stored without that count, their requests tell."""
         if not (stages := self.report.stages):
@@ -115,7 +121,9 @@ class Trial:
 
     def begin(self, run: RunConfig, warnings: Iterable[Notice]) -> None:
         """Save the config as it will be run, and the warnings that are known before any load."""
-        self.report.warnings = [*self.variant.notices, *warnings]
+        # What an earlier attempt found still holds for its stages, but how it ended does not.
+        earlier = [notice for notice in self.report.warnings if self.report.stages and notice.code not in _ENDINGS]
+        self.report.warnings = list(dict.fromkeys([*self.variant.notices, *earlier, *warnings]))
         self.report.config = stored(run, defaults=True)
         write_atomically(self.folder / files.CONFIG, config_yaml(run))
         files.save_report(self.folder, self.report)
@@ -139,6 +147,7 @@ class Trial:
         """Note that every stage has run, and take a search's answer."""
         if run.load.search:
             self.report.capacity, warning = search.answer(self.report, run)
+            self.report.capacity_below = search.lowest_miss(self.report, run)
             self.warn(*filter(None, [warning]))
         self.report.complete = True
 

@@ -68,7 +68,7 @@ def bench(
 
     def finished(trial: "Trial") -> None:
         if as_json:
-            show_json(trial.report)
+            show_json(trial.report.to_dict())
         if trial.report.stages or trial.report.variant:
             print_report(trial.report, console(stderr=as_json))
         if trial.report.verification:

@@ -127,6 +127,8 @@ class ClientFacts(Struct):
     """How many prompts the run had drawn by the stage's end, so that a resumed run can go on from there."""
     workers: int | None = None
     """How many processes sent the load."""
+    turn_shares: list[float] = []
+    """For conversations, the share of the workload's requests that are first turns, second turns, and so on."""
 
 
 class CacheShares(Struct):
@@ -192,6 +194,10 @@ class Stage(Struct):
     """None unless the stage held conversations."""
     replies: ReplyChecks | None = None
     """None unless requests had a JSON schema or tools."""
+    queue_growth: float | None = None
+    """If the server cannot keep up with the arrivals, the seconds by which their wait grew in each second."""
+    representative: bool = True
+    """False if the measured requests lack the workload's mix of turns, or their rate was too brief to be judged."""
 
     def figure(self, path: str) -> float | None:
         """Return a figure by its dotted name, such as `ttft_ms.p99`."""
@@ -202,11 +208,11 @@ class Stage(Struct):
 
 
 def slo_verdict(stages: Iterable[Stage]) -> bool | None:
-    """True if these stages met every limit, False if one was missed, and None if too few requests show either."""
-    checks = [(check.met, check.missed or not stage.valid) for stage in stages for check in stage.slo]
-    if any(missed for _, missed in checks):
+    """True if these stages met every limit, False if one was missed or a queue grew, and None if neither is proven."""
+    stages = list(stages)
+    if any(stage.queue_growth or any(check.missed or not stage.valid for check in stage.slo) for stage in stages):
         return False
-    return all(met for met, _ in checks) or None
+    return all(stage.representative and all(check.met for check in stage.slo) for stage in stages) or None
 
 
 class ServerFacts(Struct):
@@ -272,7 +278,7 @@ class Report(Struct, dict=True):
     slo_met: bool | None = None
     """Whether every load met the SLO or, in a search, whether any load did.
 
-    It is None without an SLO, and when no limit was missed but there were too few requests to show that it is met.
+    It is None without an SLO, and when no limit was missed but the requests do not prove that it is met.
     """
     complete: bool = False
     """Whether the run reached its end. It stays false if the run was interrupted or its server failed."""
@@ -294,6 +300,8 @@ class Report(Struct, dict=True):
     """Whether its answers are those of the matrix's first variant. None if they were not compared."""
     label: str | None = None
     """The user's own mark for this run, such as a commit."""
+    capacity_below: StageLoad | None = None
+    """The lowest load at which a search missed the SLO. Nothing between `capacity` and this load was tried."""
 
     def by_load(self) -> dict[StageLoad, list[Stage]]:
         return grouped((stage.load, stage) for stage in self.stages)
@@ -312,11 +320,13 @@ class Report(Struct, dict=True):
     def passed(self) -> bool:
         """Whether `txi bench` would exit 0."""
         answers_hold = self.verification is None or self.verification.passed
-        return self.complete and self.valid and self.slo_met is not False and answers_hold
+        judged = (stage for stages in self.judged().values() for stage in stages)
+        met = self.slo_met if self.config.get("slo") or self.slo_met is not None else slo_verdict(judged)
+        return self.complete and self.valid and bool(met) and answers_hold
 
     def to_dict(self) -> dict[str, Any]:
         """The contents of report.json."""
-        return dict(msgspec.to_builtins(self))
+        return {**msgspec.to_builtins(self), "passed": self.passed}
 
     def to_frame(self, rows: Literal["stages", "requests"] = "stages") -> Any:
         """A pandas frame with a row per stage or per request. Its columns have the dotted names of the JSON."""

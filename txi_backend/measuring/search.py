@@ -1,7 +1,8 @@
 """Finds the highest load that meets the SLO. Each step follows from the report so far, so a search can be resumed.
 
 Short stages bracket the answer and narrow the bracket. The loads on both sides of it then run again, until they
-have enough requests for the SLO. A load is judged by all of its stages together.
+have enough requests for the SLO and a rate has been held for long enough. A load is judged by all of its stages
+together. At the end an early load runs again, to see whether the server is still as fast as it was.
 """
 
 from dataclasses import dataclass
@@ -13,9 +14,12 @@ from msgspec import UNSET
 from txi_backend.config.run import RunConfig
 from txi_backend.config.slo import parse_objective
 from txi_backend.core.types import Notice
+from txi_backend.measuring.backlog import lacking_hold_s
+from txi_backend.measuring.drift import slowdown
 from txi_backend.measuring.load.stages import DECIDING_S, method, most_needed
 from txi_backend.measuring.records import StageLoad
 from txi_backend.measuring.results import Report, Stage, slo_verdict
+from txi_backend.measuring.wording import why_unproven
 
 MOST_LOADS = 20
 BOUNDS = {"concurrency": (1, 16384), "rate": (1 / 16, 65536), "users": (1, 131072)}
@@ -23,12 +27,16 @@ _MOST_STAGES_PER_LOAD = 100
 _GROWTH = 4
 _PRECISION = 1.06
 _SHORTFALL = 0.05
+_OUTWEIGHING_S = 120.0
+WARNINGS = ("capacity_not_shown", "speed_changed", "search_bound", "search_unsettled", "search_invalid_above")
 
 
 class Step(NamedTuple):
     load: StageLoad
     needed: int | None = None
     """How many more requests the SLO needs at a load that decides the search. It is None in a load's first stage."""
+    held_s: float = 0.0
+    """How long the stage must last to show that no queue grows."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,8 @@ def next_step(report: Report, run: RunConfig) -> Step | None:
     if not levels:
         return Step(load_at(run, _start(run)))
     low, high = _bracket(levels, run)
+    if _is_unsteady(levels):
+        return None
     value = None
     if high and not low and high.value > least:
         value = high.value / _GROWTH
@@ -58,23 +68,75 @@ def next_step(report: Report, run: RunConfig) -> Step | None:
         return Step(load_at(run, min(max(value, least), most)))
     for level in filter(None, (low, high)):
         if _needs_more(level, run):
-            lacking = most_needed(run.objectives) - level.pooled.requests.ok
-            return Step(level.pooled.load, max(lacking, 0))
+            return deciding_step(level.pooled, level.stages, run)
+    return _control_step(report, levels, low) if low else None
+
+
+def deciding_step(judged: Stage, stages: list[Stage], run: RunConfig) -> Step:
+    """The stage that gives a load what it lacks to be shown. `judged` pools its stages so far."""
+    needed = most_needed(run.objectives)
+    if holds(judged, stages, run):
+        return Step(judged.load, max(needed - judged.requests.ok, 0), lacking_hold_s(stages))
+    if len(stages) > 1 and all(holds(stage, [stage], run) for stage in stages[1:]):
+        # Only the first stage missed, as when an engine compiles for a new batch size. More requests can outweigh it.
+        affordable = _OUTWEIGHING_S * (judged.throughput.requests_per_s or 0)
+        needed = max(needed, round(min(needed * stages[0].requests.ok / 2, affordable)))
+    return Step(judged.load, max(needed - judged.requests.ok, 0))
+
+
+def _comparable(levels: list[_Level]) -> list[_Level]:
+    """The levels whose latency should be the same in every stage. Near the highest rate, it varies by chance."""
+    top = max((level.value for level in levels if slo_verdict([level.pooled]) is not False), default=0)
+    return [
+        level for level in levels if level.stages[0].valid and (not level.pooled.load.rate or level.value <= top / 2)
+    ]
+
+
+def _changes(levels: list[_Level]) -> list[tuple[_Level, float]]:
+    """The levels whose last stage was slower or faster than their first, with the ratio of the latencies."""
+    found = [(level, slowdown(level.stages[0], level.stages[-1])) for level in _comparable(levels)]
+    return [(level, ratio) for level, ratio in found if ratio]
+
+
+def _is_unsteady(levels: list[_Level]) -> bool:
+    """Whether two loads show the same change of speed. One alone may have met a hiccup."""
+    slower = [ratio > 1 for _, ratio in _changes(levels)]
+    return max(slower.count(True), slower.count(False)) > 1
+
+
+def _control_step(report: Report, levels: list[_Level], low: _Level) -> Step | None:
+    """Run the earliest load again. If a speed has changed, so do the next one and the would-be capacity."""
+    last = {stage.load: index for index, stage in enumerate(report.stages)}
+    early = _comparable(levels)[:2]
+    if early and len(early[0].stages) == 1:
+        return Step(early[0].pooled.load)
+    if early and any(level is early[0] for level, _ in _changes(levels)):
+        stale = (level.pooled.load for level in [*early[1:], low])
+        return next((Step(load) for load in stale if last[load] < last[early[0].pooled.load]), None)
     return None
+
+
+def lowest_miss(report: Report, run: RunConfig) -> StageLoad | None:
+    high = _bracket(levels_of(report, run), run)[1]
+    return high.pooled.load if high else None
 
 
 def answer(report: Report, run: RunConfig) -> tuple[StageLoad | None, Notice | None]:
     """The capacity, or None if no load is shown to meet the SLO, and a warning if the answer is in doubt."""
-    by, (low, high) = run.load.search_by, _bracket(levels_of(report, run), run)
+    by, levels = run.load.search_by, levels_of(report, run)
+    low, high = _bracket(levels, run)
+    changes = " and ".join(f"{ratio:.2g} times as long at {by} {level.value:g}" for level, ratio in _changes(levels))
+    changed = f"The server's speed changed during the search: later requests took {changes}."
+    if _is_unsteady(levels):
+        advice = "Look for other load on it or for throttling, raise --warmup if it was cold, and search again."
+        return None, Notice("speed_changed", f"{changed} {advice}")
     if low is None:
         return None, None
-    if slo_verdict([low.pooled]) is None:
-        return None, Notice(
-            "capacity_not_shown",
-            f"The highest {by} that kept the limits is {low.value:g}, but its {low.pooled.requests.ok} requests are "
-            f"too few to show it: {most_needed(run.objectives)} are needed. Raise --duration or --requests, or put the "
-            "SLO on a lower percentile.",
+    if not is_shown(low.pooled, low.stages, run):
+        why = why_unproven([low.pooled]) or (
+            f"No stage held it for {lacking_hold_s(low.stages):.0f} s, which it takes to see whether a queue grows."
         )
+        return None, Notice("capacity_not_shown", f"The highest {by} that kept the limits is {low.value:g}. {why}")
     notice = None
     if high is None:
         advice = "the capacity may be higher" + ("; raise --requests" if bounds(run)[1] < BOUNDS[by][1] else "")
@@ -90,6 +152,8 @@ def answer(report: Report, run: RunConfig) -> tuple[StageLoad | None, Notice | N
         notice = Notice(
             "search_invalid_above", f"The search ended on an invalid stage at {by} {high.value:g}; {advice}."
         )
+    elif changes:
+        notice = Notice("speed_changed", f"{changed} No other load showed that, so it may have been brief.")
     return low.pooled.load, notice
 
 
@@ -126,24 +190,12 @@ def load_at(run: RunConfig, value: float) -> StageLoad:
 
 def holds(judged: Stage, stages: list[Stage], run: RunConfig) -> bool:
     """Whether the measured values keep the limits, however few requests they rest on. `judged` pools the stages."""
-    return judged.valid and slo_verdict([judged]) is not False and (run.load.search_by != "rate" or _keeps_up(stages))
+    return judged.valid and slo_verdict([judged]) is not False
 
 
-def _keeps_up(stages: list[Stage]) -> bool:
-    """Whether replies came as fast as requests fell due, give or take what chance explains."""
-    due = backlog = variance = 0.0
-    for stage in stages:
-        if not (stage.duration_s and stage.latency_ms and (pace := stage.throughput.requests_per_s)):
-            continue
-        count, latency_s = stage.requests.ok + stage.requests.cancelled, stage.latency_ms.p50 / 1000
-        due += count
-        if stage.method == "steady":  # The number of requests open at each end of the window is random.
-            backlog += count - pace * stage.duration_s
-            variance += 2 * pace * latency_s
-        else:  # The stage lasted until its last reply, which takes one latency even on an idle server.
-            backlog += (stage.load.rate or 0) * (stage.duration_s - latency_s) - stage.requests.ok
-            variance += count
-    return backlog <= max(_SHORTFALL * due, min(2 * sqrt(variance), due / 4), 2)
+def is_shown(judged: Stage, stages: list[Stage], run: RunConfig) -> bool:
+    """Whether a load is proven to hold: by enough requests and, at a rate, by one stage that was long enough."""
+    return holds(judged, stages, run) and bool(slo_verdict([judged])) and not lacking_hold_s(stages)
 
 
 def _bracket(levels: list[_Level], run: RunConfig) -> tuple[_Level | None, _Level | None]:
@@ -181,7 +233,8 @@ def _needs_more(level: _Level, run: RunConfig) -> bool:
         spent_s = sum(stage.duration_s or 0 for stage in level.stages)
         # Random arrivals may fall short of their rate in a short stage, which then shows nothing about that rate.
         offered = level.pooled.requests.ok >= (1 - _SHORTFALL) * (level.pooled.load.rate or 0) * spent_s
-        shown = slo_verdict([level.pooled]) and (offered or level.pooled.method == "burst")
-        return not shown and spent_s < DECIDING_S and count < _MOST_STAGES_PER_LOAD
+        shown = is_shown(level.pooled, level.stages, run) and (offered or level.pooled.method == "burst")
+        in_reach = level.pooled.requests.ok * DECIDING_S >= most_needed(run.objectives) * spent_s
+        return not shown and in_reach and spent_s < DECIDING_S and count < _MOST_STAGES_PER_LOAD
     # One bad stage must not cap the answer. It stays in the pooled figures, but more requests may outweigh it.
     return count < 4 and 2 * sum(holds(stage, [stage], run) for stage in level.stages) >= count

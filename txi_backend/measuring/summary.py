@@ -15,6 +15,7 @@ from txi_backend.core.metrics import METRICS
 from txi_backend.core.types import Notice
 from txi_backend.errors import InputError
 from txi_backend.measuring.audit import audit, evidence
+from txi_backend.measuring.backlog import Backlog, growing_queue, queue_growth, too_brief
 from txi_backend.measuring.bottleneck import name_bottleneck, share_bottleneck
 from txi_backend.measuring.folder import (
     RECORDS,
@@ -39,6 +40,7 @@ from txi_backend.measuring.results import (
     slo_verdict,
 )
 from txi_backend.measuring.tally import Tally
+from txi_backend.measuring.turns import wrong_mix
 from txi_backend.measuring.usage import busy_host, expected_cache_hits, resources, sample_warnings
 from txi_backend.measuring.validity import INVALIDATING, check_validity, failures
 
@@ -53,15 +55,26 @@ def summarize(
 ) -> Stage:
     """A stage's figures, SLO checks, resources and warnings. `prefix_caching` is the server's setting, if known."""
     burst = client.method == "burst" and not (load.rate or load.users or config.load.replay)
-    tally = Tally(records, config, client, (load.concurrency or 0) * burst)
+    backlog = Backlog(config.load.burstiness if config.load.arrival == "bursty" else 1)
+    tally = Tally(
+        backlog.watch(records) if load.rate or config.load.replay else records,
+        config,
+        client,
+        (load.concurrency or 0) * burst,
+    )
     start_s, end_s = tally.window_s or (min(tally.sends_s, default=0), tally.last_done)
     duration_s = round(end_s - start_s, 6) if end_s > start_s else None
     throughput = Throughput(**{name: work / duration_s for name, work in tally.work.items() if duration_s and tally.ok})
     stage = _figures(load, tally, duration_s, throughput, config)
     stage.client, stage.method = client, client.method
     stage.resources = resources(samples, stage, config.load.price_per_hour)
+    stage.queue_growth = queue_growth(stage, backlog)
+    partial = [*_wrong_mix(stage, config), *(too_brief(stage, backlog) if config.slo else ())]
+    stage.representative = not partial
     notices = [
         *check_validity(stage, tally, config),
+        *growing_queue(stage, config.load),
+        *partial,
         *audit(stage, tally, config, prefix_caching),
         *sample_warnings(samples, expected_cache_hits(stage, config)),
         *filter(None, [busy_host(samples)]),
@@ -70,6 +83,11 @@ def summarize(
     stage.valid = not any(notice.code in INVALIDATING for notice in notices)
     name_bottleneck(stage, samples)
     return stage
+
+
+def _wrong_mix(stage: Stage, config: RunConfig) -> list[Notice]:
+    """Without an SLO, turns that do not fit the server's context are a finding, which has its own warning."""
+    return [] if stage.figure("conversations.outgrew") and not config.slo else list(wrong_mix(stage))
 
 
 def add_stage(report: Report, run: RunConfig, folder: Path, stage: Stage, samples: Sequence[Sample]) -> None:
@@ -98,7 +116,20 @@ def pool(stages: Sequence[Stage], records: Iterable[Record], config: RunConfig) 
         joules_per_token=mean("resources", "joules_per_token"),
         cost_per_million_tokens=mean("resources", "cost_per_million_tokens"),
     )
-    pooled.warnings = [*failures(pooled, tally, config), *evidence(pooled)]
+    # The queue is empty at the start of each stage, so a short one says little against a long one.
+    growing = [stage for stage in stages if stage.queue_growth]
+    if 3 * sum(stage.duration_s or 0 for stage in growing) >= (pooled.duration_s or 0) and growing:
+        pooled.queue_growth = growing[-1].queue_growth
+    pooled.client.turn_shares = stages[-1].client.turn_shares
+    brief = [notice for stage in stages for notice in stage.warnings if notice.code == "rate_too_brief"]
+    partial = [*_wrong_mix(pooled, config), *brief[len(stages) - 1 :]]
+    pooled.representative = not partial
+    pooled.warnings = [
+        *failures(pooled, tally, config),
+        *growing_queue(pooled, config.load),
+        *partial,
+        *evidence(pooled),
+    ]
     sound = not any(notice.code in INVALIDATING for notice in pooled.warnings)
     pooled.valid = sound and 2 * sum(stage.valid for stage in stages) > len(stages)
     share_bottleneck(pooled, stages)

@@ -1,6 +1,6 @@
 """Puts loads, runs, verdicts and warnings into the words that the terminal, the page and Markdown share."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from math import inf
 from pathlib import PurePath
@@ -13,7 +13,7 @@ from txi_backend.measuring.naming import short_names, short_values
 from txi_backend.measuring.records import StageLoad
 from txi_backend.measuring.results import Report, Stage, grouped, slo_verdict
 
-SLO_WORDS = {True: "met", False: "missed", None: "not shown"}
+SLO_WORDS = {True: "met", False: "missed", None: "unproven"}
 _VERDICTS = ("run_stopped", "capacity_not_shown")  # The verdict gives these warnings' text.
 
 
@@ -32,6 +32,15 @@ def load_phrase(load: StageLoad) -> str:
     )
     cap = f" (at most {load.concurrency} open)" if load.concurrency else ""
     return " with at most ".join(part for part in (pace, load.users and counted(load.users, "user")) if part) + cap
+
+
+def load_in(report: Report, load: StageLoad) -> str:
+    """A load of this run in words. Only the run's config says that it was a replay."""
+    if not (speed := (report.config.get("load") or {}).get("replay")):
+        return load_phrase(load)
+    pace = "the trace's own pace" if speed == 1 else f"{speed:g} times the trace's pace"
+    users = f" with at most {counted(load.users, 'user')}" if load.users else ""
+    return pace + users + (f" (at most {load.concurrency} open)" if load.concurrency else "")
 
 
 def load_order(load: StageLoad) -> tuple[float, ...]:
@@ -146,7 +155,11 @@ def pace_unit(reports: Sequence[Report]) -> tuple[str, str]:
 def stage_status(stage: Stage) -> str:
     if not stage.valid:
         return "invalid"
-    return SLO_WORDS[slo_verdict([stage])] if stage.slo else "ok"
+    return (
+        SLO_WORDS[slo_verdict([stage])]
+        if stage.slo
+        else {True: "ok", False: "overloaded", None: "unproven"}[slo_verdict([stage])]
+    )
 
 
 def searched(report: Report) -> bool:
@@ -164,7 +177,7 @@ class Verdict:
 
 def verdict(report: Report) -> Verdict:
     def where(status: str, stages: Iterable[Stage]) -> str:
-        return ", ".join(dict.fromkeys(load_phrase(s.load) for s in stages if stage_status(s) == status))
+        return ", ".join(dict.fromkeys(load_in(report, s.load) for s in stages if stage_status(s) == status))
 
     judged = [stage for stages in report.judged().values() for stage in stages]
     notices = {n.code: n.message for n in [*(n for s in report.stages for n in s.warnings), *report.warnings]}
@@ -178,28 +191,63 @@ def verdict(report: Report) -> Verdict:
     if not report.valid:
         place = f" at {invalid}" if (invalid := where("invalid", report.stages)) else ""
         return Verdict("bad", "Invalid", f"The figures{place} cannot be trusted; the warnings say why.")
-    if "capacity_not_shown" in notices:
-        return Verdict("warn", "Capacity not shown", notices["capacity_not_shown"])
-    if report.slo_met is False:
-        detail = f"No load tried met {slo}." if searched(report) else _misses(judged)
-        partly = (where("met", judged) or where("not shown", judged)) and not searched(report)
-        return Verdict("bad", "SLO missed at some loads" if partly else "SLO missed", detail)
+    unproven = notices.get("capacity_not_shown") or (not report.capacity and notices.get("speed_changed"))
+    if unproven:
+        return Verdict("bad", "Capacity unproven", unproven)
     if report.capacity:
-        return Verdict("good", f"Capacity: {load_phrase(report.capacity)}", f"The highest load that met {slo}.")
+        return _capacity(report, report.capacity, notices)
+    if report.slo_met is False and searched(report):
+        lowest = load_phrase(min(report.by_load(), key=load_order))
+        return Verdict("bad", "SLO missed", f"No load tried met {slo}. The lowest was {lowest}.")
+    if report.slo_met is False:
+        partly = where("met", judged) or where("unproven", judged)
+        return Verdict("bad", "SLO missed at some loads" if partly else "SLO missed", _misses(report, judged))
     if report.slo_met:
         return Verdict("good", "SLO met", f"Every load met {slo}.")
-    if needed := max((check.needed or 0 for stage in judged for check in stage.slo), default=0):
-        detail = f"The measured values keep {slo}, but it takes {needed:,} requests to show that"
-        return Verdict("warn", "SLO not shown", f"{detail}, and there were fewer at {where('not shown', judged)}.")
+    if where("overloaded", judged):
+        return Verdict("bad", "Overloaded", _misses(report, judged))
+    if place := where("unproven", judged):
+        kept = f"The measured values keep {slo}, but that is not proven at {place}." if slo else f"At {place}:"
+        return Verdict("bad", "SLO unproven" if slo else "Not the workload's mix", f"{kept} {why_unproven(judged)}")
     ok, failed = sum(s.requests.ok for s in report.stages), sum(s.requests.failed for s in report.stages)
     succeeded = "The only request" if (ok, failed) == (1, 0) else f"{ok:,} of {ok + failed:,} requests"
     return Verdict("good", "Valid", f"{succeeded} succeeded.")
 
 
-def _misses(stages: list[Stage]) -> str:
-    """One sentence per limit that was missed, naming the loads at which it was."""
-    loads = grouped((check.objective, load_phrase(s.load)) for s in stages for check in s.slo if check.missed)
-    return " ".join(f"{limit} does not hold at {', '.join(dict.fromkeys(where))}." for limit, where in loads.items())
+def _capacity(report: Report, capacity: StageLoad, codes: Container[str]) -> Verdict:
+    """A capacity is stated as a range unless the search closed in on it."""
+    met, above = f"The highest load that met {' and '.join(report.config.get('slo') or [])}.", report.capacity_below
+    headline = f"Capacity: {load_phrase(capacity)}"
+    if "search_bound" in codes:
+        return Verdict("good", f"Capacity: at least {load_phrase(capacity)}", f"{met} No higher load was tried.")
+    if above and "search_unsettled" in codes:
+        detail = f"{met} No load between these two was tried."
+        return Verdict(
+            "warn", f"Capacity: at least {load_phrase(capacity)}, and less than {load_phrase(above)}", detail
+        )
+    missed = f" The next that was tried, {load_phrase(above)}, did not." if above else ""
+    return Verdict("warn" if "speed_changed" in codes else "good", headline, met + missed)
+
+
+def why_unproven(stages: Sequence[Stage]) -> str:
+    """Why these stages, which missed no limit, do not prove that the SLO is met, and what would. It may be empty."""
+    codes = ("turn_mix", "rate_too_brief")
+    reasons = [notice.message for stage in stages for notice in stage.warnings if notice.code in codes][:1]
+    if lacking := [(check.needed, -s.requests.ok, check.objective) for s in stages for check in s.slo if check.needed]:
+        needed, fewest, objective = max(lacking)
+        reasons.append(
+            f"It takes {needed:,} requests to prove {objective}, and there were only {-fewest:,}. Give --requests "
+            f"{needed} or a longer --duration, or put the SLO on a lower percentile."
+        )
+    return " ".join(reasons)
+
+
+def _misses(report: Report, stages: list[Stage]) -> str:
+    """One sentence per limit that was missed, and one if a queue grew, naming the loads."""
+    found = [(f"{check.objective} does not hold", s.load) for s in stages for check in s.slo if check.missed]
+    found += [("The queue keeps growing", stage.load) for stage in stages if stage.queue_growth]
+    loads = grouped((what, load_in(report, load)) for what, load in found)
+    return " ".join(f"{what} at {', '.join(dict.fromkeys(where))}." for what, where in loads.items())
 
 
 def warnings(report: Report) -> list[str]:

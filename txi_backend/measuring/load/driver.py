@@ -20,6 +20,7 @@ from txi_backend.core.types import Notice, Reporter, Target
 from txi_backend.errors import InputError
 from txi_backend.measuring.distributions import Values
 from txi_backend.measuring.load.coordinator import Coordinator, SharedStage, WorkerSetup
+from txi_backend.measuring.load.mix import turn_shares
 from txi_backend.measuring.load.pool import connection_limit
 from txi_backend.measuring.load.request_queue import sampling_of
 from txi_backend.measuring.load.runner import SWITCH_INTERVAL_S, Outcome, Runner
@@ -27,8 +28,10 @@ from txi_backend.measuring.load.schedule import ENDLESS, Phase, Progress, StageS
 from txi_backend.measuring.load.sender import Sender, open_sender
 from txi_backend.measuring.load.stages import (
     OPENING_S,
+    WARMING_S,
     StageLength,
     StopRule,
+    is_warm,
     method,
     search_length,
     stage_length,
@@ -88,6 +91,9 @@ class Driver:
         self._running: Runner | SharedStage | None = None
         self._talks = workload if isinstance(workload, Conversations) else None
         self._rows = None if self._talks else workload.size  # A conversation that is held again is like a new one.
+        # A replay is its own mix.
+        self._turn_shares = turn_shares(self._talks) if self._talks and not load.replay else []
+        self._chunk_s = 0.0
         if self._talks and load.replay:
             self._talks.by_start()  # It refuses a file without times.
         for stage in stage_loads(load):
@@ -128,10 +134,22 @@ class Driver:
         if isinstance(self._sender, Coordinator):
             self._sender.close()
 
-    def warm_up(self) -> None:
-        """Send the warm-up requests, one by default, at the first stage's concurrency. Nothing is recorded."""
+    def warm_up(self, *, judged: bool = False) -> None:
+        """Send the warm-up requests, which are not recorded.
+
+        By default that is one. Before stages that are `judged`, more follow one by one until the server is warm.
+        """
         count = 1 if self._load.warmup is None else self._load.warmup
-        if count and (error := self.try_requests(count)) and not self._stopped:
+        until = time.monotonic() + WARMING_S
+        error = self.try_requests(count) if count else None
+        if judged and self._load.warmup is None and not self._load.replay:
+            # The stages must not run out of a small dataset's rows because of it.
+            most = self._rows // 10 if self._rows and not self._load.search else ENDLESS
+            paces_s = [self._chunk_s]
+            while not (error or self._stopped or is_warm(paces_s)) and len(paces_s) < most and time.monotonic() < until:
+                error = self.try_requests(1)
+                paces_s.append(self._chunk_s)
+        if error and not self._stopped:
             self.warnings.append(Notice("warmup_failed", f"A warm-up request failed: {error}"))
 
     def try_requests(self, count: int, *, at_once: bool = False) -> str | None:
@@ -167,18 +185,22 @@ class Driver:
         outputs_path: Path | None = None,
         objectives: Sequence[Objective] = (),
         needed: int | None = None,
+        held_s: float = 0.0,
     ) -> ClientFacts:
-        """Run one stage, and append its records. `needed` is explained in `search_length`."""
+        """Run one stage, and append its records. `needed` and `held_s` are explained in `search_length`."""
         load = self._load
         self._add_workers(stage)
         if load.search:
-            length = search_length(load, stage, self._latency_s, needed)
-            searched = [objective for objective in objectives if objective.metric in PER_REQUEST]
+            length = search_length(load, stage, self._latency_s, needed, held_s)
         else:
-            length, searched = stage_length(load, stage, self._rows, objectives), []
+            turns = ceil(1 / self._turn_shares[0] - 0.1) if self._turn_shares else 1
+            length = stage_length(load, stage, self._rows, objectives, self._latency_s, turns)
+        open_ended = load.search or length.needed < ENDLESS
+        searched = [objective for objective in objectives if open_ended and objective.metric in PER_REQUEST]
         spec = self._spec(index, stage, length, records_path, outputs_path)
         spec = replace(spec, limits=[(objective.metric, objective.limit) for objective in searched])
-        rule = StopRule(length, load, 1 if spec.paced else spec.slots, searched, self._latency_s)
+        think_s = self._talks.mean_think_s if self._talks else 0
+        rule = StopRule(length, load, 1 if spec.paced else spec.slots, searched, self._latency_s, think_s)
         outcome = self._watch(spec, "replay" if load.replay else load_phrase(stage), rule)
         self._cpu_share = outcome.cpu_share or 0.0
         longest = sorted(outcome.pauses_s, key=lambda pause: pause[0] - pause[1])[:_MOST_PAUSES]
@@ -195,6 +217,7 @@ class Driver:
             socket_limit=spec.slots if held_back else None,
             prompts_used=self._sender.position,
             workers=min(self._workers, spec.slots, spec.at_most),
+            turn_shares=self._turn_shares,
         )
 
     def _slots(self, stage: StageLoad, length: StageLength) -> int:
@@ -279,6 +302,7 @@ class Driver:
         self._reporter.progress(label, total, total)
         if succeeded := runner.progress.done - runner.progress.failed:
             self._latency_s = max(runner.progress.latency_us / succeeded / 1e6, 1e-4)
+            self._chunk_s = runner.progress.latency_us / (succeeded + runner.progress.chunks) / 1e6
         self._pace = self._pace.after(runner.progress)
         return result.result(0)
 

@@ -5,14 +5,17 @@ conversation, or a long wait, gets as many more users as it would hold in the st
 """
 
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 from txi_backend.core.types import Target
 from txi_backend.measuring.workloads import limits
+from txi_backend.measuring.workloads.conversations import Conversations
 from txi_backend.measuring.workloads.scripts import MESSAGE_TOKENS, Script
 
+_SAMPLED = 200
 _GOLDEN = 0.6180339887498949
 """Multiples of it fill the interval from 0 to 1 evenly, however many there are."""
 
@@ -23,6 +26,15 @@ class Start(NamedTuple):
     place: int
     """The first turn that the user sends, from 0."""
     wait_s: float
+
+
+def turn_shares(workload: Conversations) -> list[float]:
+    """The share of a workload's requests that are first turns, second turns, and so on."""
+    size = workload.size or _SAMPLED
+    lengths = Counter(len(workload.plan(index).turns) for index in range(0, size, size // (2 * _SAMPLED) + 1))
+    reaching = list(accumulate(lengths[turn] for turn in range(max(lengths), 0, -1)))[::-1]
+    total = sum(reaching)
+    return [float(f"{count / total:.4g}") for count in reaching]
 
 
 def turn_spans(script: Script, target: Target, latency_s: float) -> list[float]:

@@ -10,6 +10,7 @@ from msgspec import UNSET
 
 from txi_backend.config.run import DEFAULT_CONCURRENCIES, LoadConfig
 from txi_backend.config.slo import Objective
+from txi_backend.measuring.backlog import hold_s
 from txi_backend.measuring.load.schedule import ENDLESS, Phase, Progress
 from txi_backend.measuring.records import StageLoad
 from txi_backend.measuring.results import Method
@@ -17,10 +18,12 @@ from txi_backend.measuring.results import Method
 DEFAULT_S = 20.0
 """How long a default stage measures at most, unless an SLO needs more requests."""
 EVIDENCE_S = 60.0
-"""How long a default stage measures at most to get the requests that an SLO needs."""
-DECIDING_S = 300.0
-"""How long a stage measures at most at a load that decides a search."""
+"""After this long, a stage goes on only if it can get the requests that an SLO needs, and may still meet it."""
+DECIDING_S = 900.0
+"""How long a load is measured at most to get those requests."""
 OPENING_S = 120.0
+_LONGEST_THINKING_S = 1800.0
+WARMING_S, _MOST_WARMING, _WARM_IN_A_ROW = 15.0, 60, 12
 STABLE_LIMIT_S = 300.0
 STABLE_WITHIN = 0.05
 _DATASET_S, _RATE_S = 6.0, 10.0
@@ -73,9 +76,17 @@ def method(load: LoadConfig) -> Method:
 
 
 def stage_length(
-    load: LoadConfig, stage: StageLoad, rows: int | None, objectives: Sequence[Objective] = ()
+    load: LoadConfig,
+    stage: StageLoad,
+    rows: int | None,
+    objectives: Sequence[Objective] = (),
+    latency_s: float = 0.0,
+    turns: int = 1,
 ) -> StageLength:
-    """How much an ordinary stage measures. `rows` is the size of the dataset, if there is one."""
+    """How much an ordinary stage measures.
+
+    `rows` is the size of the dataset, if there is one, and `turns` is the usual length of a conversation.
+    """
     wave = 1 if stage.rate or load.replay else stage.users or stage.concurrency or load.requests or 1
     least = 1 if stage.users else wave  # A user may think for longer than the stage lasts.
     most = load.requests or ENDLESS
@@ -90,23 +101,27 @@ def stage_length(
         return StageLength(most, most, 0.0)
     least_s = _RATE_S if stage.rate else _DATASET_S if rows else 1.0
     most = max(rows, wave) if rows else ENDLESS
-    return StageLength(least, most, EVIDENCE_S, most_needed(objectives), least_s, max(100, 4 * wave))
+    if stage.rate and objectives:
+        least_s = hold_s(stage.rate, latency_s)
+    return StageLength(least, most, DECIDING_S, max(most_needed(objectives), turns), least_s, max(100, 4 * wave))
 
 
-def search_length(load: LoadConfig, stage: StageLoad, latency_s: float, needed: int | None) -> StageLength:
+def search_length(
+    load: LoadConfig, stage: StageLoad, latency_s: float, needed: int | None, held_s: float = 0.0
+) -> StageLength:
     """How much a stage of a search measures.
 
     The first stage at a load is short, and has no `needed`. At a load that decides the search, `needed` is how many
-    more requests it takes to judge the SLO.
+    more requests it takes to judge the SLO, and `held_s` is how long a rate must last to show that it holds.
     """
     given = stage_length(load, stage, None)
-    if load.requests or load.until_stable or (load.duration and needed is None):
+    if not held_s and (load.requests or load.until_stable or (load.duration and needed is None)):
         return given
     # At a rate, it takes several times a request's latency for a growing backlog to show.
     wave = ceil(3 * stage.rate * latency_s) if stage.rate else stage.users or given.at_least
     if needed is None:
         return StageLength(given.at_least, ENDLESS, EVIDENCE_S, max(4, 3 * wave // 2), 2.0 if stage.rate else 1.0)
-    least_s = load.duration or (_RATE_S if stage.rate else 1.0)
+    least_s = max(load.duration or (_RATE_S if stage.rate else 1.0), held_s)
     enough = 0 if load.duration else max(100, 3 * wave)
     return StageLength(given.at_least, ENDLESS, max(DECIDING_S, least_s), max(needed, 1), least_s, enough)
 
@@ -115,15 +130,29 @@ def most_needed(objectives: Sequence[Objective]) -> int:
     return max((objective.requests_needed for objective in objectives), default=1)
 
 
+def is_warm(paces_s: Sequence[float]) -> bool:
+    """Whether a warm-up may end. `paces_s` holds the time per chunk of each of its requests."""
+    latest = paces_s[-_WARM_IN_A_ROW:]
+    return len(paces_s) >= _MOST_WARMING or (len(latest) == _WARM_IN_A_ROW and max(latest) <= 2 * min(paces_s) + 0.002)
+
+
 class StopRule:
     """Follows one stage's progress, and says which phase it should be in.
 
-    `searched` are a search's objectives, and `latency_s` is how long a successful request took before this stage.
+    `searched` are the objectives whose limits the load counts against. `latency_s` is how long a successful request
+    took before this stage, and `think_s` is a user's mean wait, for which the opening must allow.
     """
 
     def __init__(
-        self, length: StageLength, load: LoadConfig, wave: int, searched: Sequence[Objective] = (), latency_s: float = 0
+        self,
+        length: StageLength,
+        load: LoadConfig,
+        wave: int,
+        searched: Sequence[Objective] = (),
+        latency_s: float = 0,
+        think_s: float = 0,
     ) -> None:
+        self._opening_s = OPENING_S + min(4 * think_s, _LONGEST_THINKING_S)
         self._patience_s = max(1, 3 * latency_s)
         self.length, self._load, self._wave, self._searched = length, load, wave, searched
         self.settled = False if load.until_stable else None
@@ -136,19 +165,22 @@ class StopRule:
         if progress.ready_for is Phase.DRAINING or self._only_fails(progress, elapsed_s):
             return Phase.DRAINING
         if not progress.measured:
-            return Phase.MEASURING if elapsed_s > OPENING_S else progress.ready_for
+            return Phase.MEASURING if elapsed_s > self._opening_s else progress.ready_for
         if self._opened_s is None:
             self._opened_s = elapsed_s
         self.measured_s = elapsed_s - self._opened_s
         if self.settled is False:
             self._readings.append(Reading(self.measured_s, progress.done - progress.failed, progress.latency_us / 1e6))
             self.settled = is_stable(self._readings, self._wave)
-        over = self.settled or self._has_enough(progress) or self._is_hopeless(progress)
+        overtime = self.length.needed < ENDLESS and self.measured_s >= max(EVIDENCE_S, self.length.least_s)
+        hopeless = (self._load.search or overtime) and self._is_hopeless(progress)
+        out_of_reach = overtime and progress.measured * self.length.until_s < self.length.needed * self.measured_s
+        over = self.settled or self._has_enough(progress) or hopeless or out_of_reach
         return Phase.CLOSING if over else Phase.MEASURING
 
     def _has_enough(self, progress: Progress) -> bool:
         length = self.length
-        enough = length.enough * (3 if self._is_too_close(progress) else 1)
+        enough = length.enough * (3 if self._load.search and self._is_too_close(progress) else 1)
         # Failed requests are no evidence for a latency limit.
         shown = progress.measured - progress.failed >= length.needed or progress.measured >= 2 * length.needed
         long_enough = progress.measured >= enough or self.measured_s >= length.enough_s
@@ -166,7 +198,7 @@ class StopRule:
         )
 
     def _is_hopeless(self, progress: Progress) -> bool:
-        """Whether a search's stage misses a limit by far, even if all its remaining requests stay within it."""
+        """Whether a stage misses a limit by far, even if all its remaining requests stay within it."""
         requests = max(progress.measured, most_needed(self._searched))
         missed = any(over > min(3 * share, (1 + share) / 2) * requests for over, share in self._counts(progress))
         failing = progress.failed > max(_FAILURES_IN_A_ROW, 3 * self._load.max_error_rate * progress.done)

@@ -28,12 +28,16 @@ _SKEWING = {
     "search_bound": "The search reached its highest load, so the capacity may be higher",
     "search_unsettled": "The search did not settle, so the capacity may be higher",
     "search_invalid_above": "The load above the capacity was invalid, so the capacity may be higher",
-    "capacity_not_shown": "Too few requests show the capacity",
+    "capacity_not_shown": "The capacity is unproven",
+    "speed_changed": "The server's speed changed during the search",
 }
 """The warnings that may change the order of two runs, with their titles."""
 _TITLES = _SKEWING | {
     "few_samples": "Too few requests for the highest percentiles",
-    "slo_not_shown": "Too few requests to show the SLO at some loads",
+    "slo_not_shown": "Too few requests to prove the SLO at some loads",
+    "queue_grows": "The queue kept growing at some loads",
+    "turn_mix": "The measured turns are not the workload's mix",
+    "rate_too_brief": "A rate was too brief to be judged",
     "random_weights": "The weights were random",
     "builtin_fallback": "The built-in server stood in for an engine",
     "requests_failed": "Some requests failed",
@@ -79,9 +83,9 @@ def about_the_figures(group: Group) -> Iterator[Doubt]:
     for entry in group.entries:
         for load, stages in entry.report.judged().items():
             pace = max(getattr(stage.throughput, group.field) or 0 for stage in stages)
-            kept = not any(check.missed for stage in stages for check in stage.slo)
+            kept = not any(stage.queue_growth or any(check.missed for check in stage.slo) for stage in stages)
             if entry is not best and pace > best.pace and kept and not all(stage.valid for stage in stages):
-                reached = f"{number(pace)} {group.unit} at {wording.load_phrase(load)}"
+                reached = f"{number(pace)} {group.unit} at {wording.load_in(entry.report, load)}"
                 why = [notice.message for stage in stages for notice in stage.warnings]
                 yield Doubt(f"{entry.label} reached {reached}, but that stage is invalid and does not count.", why)
                 break

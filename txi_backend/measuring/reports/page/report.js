@@ -1,6 +1,6 @@
 // Draws the charts of a run, a matrix or a tune, with the helpers of plots.js.
 const single = data.single;
-const SYMBOLS = { invalid: "x", missed: "circle-open" };
+const SYMBOLS = { invalid: "x", missed: "circle-open", overloaded: "circle-open" };
 
 function curve(points, run, chart) {
   // Label a load once, and only where its label has room.
@@ -23,7 +23,7 @@ function curve(points, run, chart) {
     textposition: "top left",
     cliponaxis: false,
     line: { color: colour(run), width: 2 },
-    marker: { size: 9, line: { width: points.map((point) => (point.status === "missed" ? 2 : 0)) }, symbol: points.map((point) => SYMBOLS[point.status] ?? "circle") },
+    marker: { size: 9, line: { width: points.map((point) => (SYMBOLS[point.status] === "circle-open" ? 2 : 0)) }, symbol: points.map((point) => SYMBOLS[point.status] ?? "circle") },
   };
 }
 
