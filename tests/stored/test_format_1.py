@@ -78,7 +78,7 @@ def test_it_is_reported_repeated_and_compared(copied):
 def test_it_is_resumed(copied):
     Path("run/report.json").write_text(json.dumps(SAVED | {"complete": False, "stages": SAVED["stages"][:1]}))
     done = txi("bench", "-c", "given.yaml", "--out", "run", "--resume", "--json")
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 1 and "SLO unproven" in done.stderr, done.stderr  # Ten new requests prove no p99.
     first, second = json.loads(done.stdout)["stages"]
     assert holds(first, SAVED["stages"][0])
     assert (second["load"]["concurrency"], second["requests"]["ok"]) == (2, 10)

@@ -128,7 +128,7 @@ def plan(
     from txi_backend.serving.plan import render
 
     form = "json" if as_json else form
-    variants = variants_of(given)
+    variants = variants_of(given, form)
     check_variants(variants, resume=resume)
     tolerance_for(variants, verify, tolerance)
     groups = plan_servers(variants, form, assume_gpu)
@@ -165,7 +165,7 @@ def check(
       txi check --url http://127.0.0.1:8000
     """
     from txi_backend.api.check import check_server
-    from txi_backend.cli.settings import single_run
+    from txi_backend.cli.settings import deployed_run
 
     def checked(model: str, results: "list[CheckResult]") -> None:
         if as_json:
@@ -174,7 +174,7 @@ def check(
             rows = [("pass" if result.passed else "FAIL", result.name, result.detail) for result in results]
             show_table(("RESULT", "CHECK", "DETAIL"), rows)
 
-    run = single_run(given)
+    run = deployed_run(given)
     with reporting() as reporter:
         passed = check_server(run, reporter, checked, junit=junit, out=out)
     raise typer.Exit(int(not passed))

@@ -140,7 +140,7 @@ def test_the_method_follows_from_the_load(load, expected):
 
 def measured_s(run, per_s, length, over_share=0.0):
     """How long a stage measures, on a server that ends so many requests per second."""
-    rule = StopRule(length, run.load, 8, run.objectives * run.load.search)
+    rule = StopRule(length, run.load, 8, run.objectives)
     for tenth in range(int(length.until_s * 10)):
         n = 1 + int(per_s * tenth / 10)
         progress = Progress(Phase.MEASURING, done=n, measured=n, judged=n, over=[int(n * over_share)])
@@ -151,12 +151,25 @@ def measured_s(run, per_s, length, over_share=0.0):
 
 @pytest.mark.parametrize(
     ("per_s", "slo", "seconds"),
-    [(1000, (), 1), (10, (), 10), (1, (), 20), (10, ["ttft.p99<1s"], 30), (1, ["ttft.p99<1s"], 60)],
+    [
+        (1000, (), 1),
+        (10, (), 10),
+        (1, (), 20),
+        (10, ["ttft.p99<1s"], 30),
+        (1, ["ttft.p99<1s"], 298),
+        (0.1, ["ttft.p99<1s"], 60),
+    ],
 )
 def test_a_default_stage_lasts_as_long_as_its_figures_need_within_a_bound(per_s, slo, seconds):
     run = config(slo)
     length = stage_length(run.load, StageLoad(8), None, run.objectives)
     assert measured_s(run, per_s, length) == pytest.approx(seconds, abs=0.3)
+
+
+def test_a_default_stage_does_not_go_on_for_an_slo_that_it_has_missed_by_far():
+    run = config(["ttft.p99<1s"])
+    length = stage_length(run.load, StageLoad(8), None, run.objectives)
+    assert measured_s(run, 1, length, over_share=0.5) == pytest.approx(60, abs=0.3)
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def test_a_generation_run_shows_figures_slo_goodput_and_cost(tmp_path):
     assert rows(text, "c=1")[:4] == [
         ["c=1", "3.60", "20", "0", "5.56", "178", "50.0"],
         ["c=1", "100", "100", "10.0", "10.0", "10.0", "10.0", "180", "180"],
-        ["c=1", "100", "ms", "5.56", "not", "shown"],
+        ["c=1", "100", "ms", "5.56", "unproven"],
         [
             "c=1",
             "16.0",
@@ -94,11 +94,11 @@ def test_the_verdict_comes_last(tmp_path, fields, line):
     assert shown(print_report, load_report(write_run(tmp_path, **fields))).splitlines()[-1].startswith(line)
 
 
-def test_a_short_run_within_its_limits_passes_but_does_not_claim_the_slo(tmp_path):
+def test_a_short_run_within_its_limits_does_not_pass_and_says_what_it_would_take(tmp_path):
     report = load_report(write_run(tmp_path, [(1, [1] * 3)], slo=["ttft.p99<1s"]))
     text = " ".join(shown(print_report, report).split())
-    assert (report.slo_met, report.passed) == (None, True)
-    assert "SLO not shown." in text and "299 requests" in text and "SLO met" not in text
+    assert (report.slo_met, report.passed) == (None, False)
+    assert "SLO unproven." in text and "299 requests" in text and "SLO met" not in text
 
 
 def test_a_kind_of_warning_is_said_once(tmp_path):
