@@ -12,6 +12,7 @@ from txi_backend.serving.models.layers import (
     Config,
     LayerKind,
     attention_heads,
+    layer_config,
     layer_kinds,
     mamba_inner_size,
     unknown_layer_types,
@@ -81,10 +82,13 @@ def kv_cache(config: Config, width: float, shards: int = 1, *, frees_windows: bo
         kinds = layer_kinds(config)
         kinds = kinds[: len(kinds) - config.get("num_kv_shared_layers", 0)]  # Those read an earlier layer's cache.
         counts = Counter(kinds)
-        attending: dict[LayerKind, int] = {"full": counts["full"] + counts["both"], "window": counts["window"]}
-        groups = tuple(
-            _group(config, kind, layers, width, shards, frees_windows) for kind, layers in attending.items() if layers
-        )
+        alike: dict[LayerGroup, list[tuple[Config, LayerKind]]] = {}
+        for layer, kind in sorted(enumerate(kinds), key=lambda pair: pair[1] == "window"):
+            if kind in ("full", "both", "window"):
+                own = layer_config(config, layer)
+                key = _group(own, kind, 1, width, shards, frees_windows)
+                alike.setdefault(key, []).append((own, kind))
+        groups = tuple(_group(*layers[0], len(layers), width, shards, frees_windows) for layers in alike.values())
         recurrent = counts["recurrent"] + counts["both"]
         state = int(recurrent * _state_bytes(config)) if recurrent else 0
     except CONFIG_ERRORS:
@@ -112,7 +116,8 @@ def _group(config: Config, kind: LayerKind, layers: int, width: float, shards: i
     else:
         _, kv_heads, head_size = attention_heads(config, kind)
         kv_heads = max(kv_heads, shards)  # With fewer heads than shards, engines copy them.
-        head_size = (head_size + config.get("v_head_dim", head_size)) // 2
+        value_size = (kind == "window" and config.get("swa_v_head_dim")) or config.get("v_head_dim", head_size)
+        head_size = (head_size + value_size) // 2
         size = 2 * kv_heads * head_size * width
         factors = f"2 x {layers} layers x {kv_heads} KV heads x {head_size} values"
     factors += f" x {width:g} byte{'s' * (width != 1)}"

@@ -5,6 +5,8 @@ of its own. Everything else in this package reads the result of `language_config
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
+from math import ceil
 from typing import Any, Literal
 
 Config = Mapping[str, Any]
@@ -46,6 +48,10 @@ _GGUF_NAMES = {
     "num_attention_heads": "attention.head_count",
     "num_key_value_heads": "attention.head_count_kv",
     "head_dim": "attention.key_length",
+    "v_head_dim": "attention.value_length",
+    "swa_head_dim": "attention.key_length_swa",
+    "swa_v_head_dim": "attention.value_length_swa",
+    "num_kv_shared_layers": "attention.shared_kv_layers",
     "intermediate_size": "feed_forward_length",
     "vocab_size": "vocab_size",
     "max_position_embeddings": "context_length",
@@ -59,7 +65,14 @@ _GGUF_NAMES = {
     "full_attention_interval": "full_attention_interval",
     "ssm_state_size": "ssm.state_size",
     "mamba_d_ssm": "ssm.inner_size",
+    "n_groups": "ssm.group_count",
+    "conv_kernel": "ssm.conv_kernel",
 }
+_LAYER_SIZES = (
+    *("num_attention_heads", "num_key_value_heads", "head_dim", "v_head_dim", "sliding_window"),
+    *("intermediate_size", "moe_intermediate_size", "num_experts", "num_experts_per_tok"),
+)
+"""The sizes that may be a list, with a value for each layer."""
 # A nested config leaves out the values that equal transformers' defaults.
 _DEFAULTS: dict[str, Config] = {
     "llama": {
@@ -90,7 +103,7 @@ _KINDS: dict[str, LayerKind] = {
 def language_config(configs: Mapping[str, Config]) -> Config:
     """Return the language model's settings from `ModelInfo.configs`, without null values, under Llama's names."""
     if gguf := configs.get("gguf"):
-        return _from_gguf(gguf)
+        return _with_layer_sizes(_from_gguf(gguf))
     config = _without_nulls(configs.get("config.json", {}))
     for key in _NESTS:
         if isinstance(nested := config.get(key), dict):
@@ -98,11 +111,6 @@ def language_config(configs: Mapping[str, Config]) -> Config:
     for name, others in _OTHER_NAMES.items():
         if name not in config and (other := next((other for other in others if other in config), None)):
             config[name] = config[other]
-    if config.get("model_type") == "gemma4_text" and isinstance(config.get("per_layer_config"), dict):
-        # Newer transformers saves the sizes of Gemma 4's full-attention layers once for each of them.
-        sizes = next((sizes for sizes in config.pop("per_layer_config").values() if isinstance(sizes, dict)), {})
-        names = {"head_dim": "global_head_dim", "num_key_value_heads": "num_global_key_value_heads"}
-        config |= {names[key]: value for key, value in sizes.items() if key in names}
     if config.get("multi_query") and not config.get("new_decoder_architecture"):
         config["num_key_value_heads"] = 1
     if isinstance(config.get("layer_types"), list | str):
@@ -113,7 +121,50 @@ def language_config(configs: Mapping[str, Config]) -> Config:
         config.setdefault(
             "linear_attn_config", {"num_heads": config["linear_num_heads"], "head_dim": config["linear_head_dim"]}
         )
-    return config
+    return _with_layer_sizes(config)
+
+
+def layer_config(config: Config, layer: int) -> Config:
+    """Return the settings with this layer's own sizes. Where layers differ, the model's size is the largest one."""
+    return {**config, **own} if (own := config.get("layer_sizes", {}).get(layer)) else config
+
+
+def _with_layer_sizes(config: dict[str, Any]) -> Config:
+    """Gather the ways of stating a size for each layer under `layer_sizes`. What is not understood stays in place."""
+    count, sizes = config.get("num_hidden_layers"), dict[int, dict[str, Any]]()
+    for name in _LAYER_SIZES:
+        values = config.get(f"{name}_per_layer", config.get(name))
+        with suppress(*CONFIG_ERRORS):
+            if isinstance(values, list) and count and len(values) >= count:
+                numbers = [int(value or 0) for value in values[:count]]
+                config[name] = max(numbers)
+                for layer, number in enumerate(numbers):
+                    sizes.setdefault(layer, {})[name] = number
+    with suppress(*CONFIG_ERRORS):
+        stated = {int(layer): _without_nulls(own) for layer, own in config["per_layer_config"].items()}
+        if not any(
+            "skip" in own for own in stated.values()
+        ):  # Each model names the parts that it skips in its own way.
+            sizes |= {layer: sizes.get(layer, {}) | own for layer, own in stated.items()}
+            del config["per_layer_config"]
+    with suppress(*CONFIG_ERRORS):
+        sizes |= dict(enumerate([_block_sizes(config, block) for block in config["block_configs"]]))
+        del config["block_configs"]
+    if any("num_attention_heads" in own for own in sizes.values()) and "head_dim" not in config:
+        with suppress(*CONFIG_ERRORS):  # A layer with fewer heads does not have larger ones.
+            config["head_dim"] = config["hidden_size"] // config["num_attention_heads"]
+    return {**config, "layer_sizes": sizes}
+
+
+def _block_sizes(config: Config, block: Config) -> dict[str, int]:
+    """Return the sizes of one layer of a DeciLM model, such as Llama Nemotron. A part that it lacks has size 0."""
+    attention, ffn, sizes = block["attention"], block["ffn"], {"num_key_value_heads": 0, "intermediate_size": 0}
+    if not (attention["no_op"] or attention.get("replace_with_linear")):
+        sizes["num_key_value_heads"] = config["num_attention_heads"] // attention["n_heads_in_group"]
+    if not (ffn["no_op"] or ffn.get("replace_with_linear")):
+        inner = ffn.get("intermediate_size") or ceil(int(2 * ffn["ffn_mult"] * config["hidden_size"] / 3) / 256) * 256
+        sizes["intermediate_size"] = inner
+    return sizes
 
 
 def config_fault(config: Config) -> str:
@@ -133,15 +184,22 @@ def layer_kinds(config: Config) -> list[LayerKind]:
     """Return the kind of each layer. Raises one of `CONFIG_ERRORS` if the config does not say."""
     if not 0 < config["num_hidden_layers"] <= 10_000:
         raise ValueError
-    layers = range(config["num_hidden_layers"])
+    return [_layer_kind(layer_config(config, layer), layer) for layer in range(config["num_hidden_layers"])]
+
+
+def _layer_kind(config: Config, layer: int) -> LayerKind:
     if names := config.get("layer_types"):
-        kinds = [_KINDS.get(names[layer % len(names)], "full") for layer in layers]
-        return [kind if kind != "window" or window_size(config) else "full" for kind in kinds]
+        kind = _KINDS.get(names[layer % len(names)], "full")
+        return kind if kind != "window" or window_size(config) else "full"
+    if config.get("layer_sizes", {}).get(layer, {}).get("num_key_value_heads") == 0:
+        # Each layer of Nemotron-H is a single block, so one with a feed-forward block has no state.
+        is_plain = str(config.get("model_type")).startswith("nemotron_h") and config.get("intermediate_size")
+        return "recurrent" if config.get("attention_or_state") and not is_plain else "none"
     if (attending := _attention_layers(config)) is not None:
-        return ["full" if layer in attending else "recurrent" for layer in layers]
-    if "ssm_state_size" in config:
-        return ["both" if "num_attention_heads" in config else "recurrent" for _ in layers]
-    return ["window" if window_size(config) and _slides(config, layer) else "full" for layer in layers]
+        return "full" if layer in attending else "recurrent"
+    if "ssm_state_size" in config and not config.get("attention_or_state"):
+        return "both" if "num_attention_heads" in config else "recurrent"
+    return "window" if window_size(config) and _slides(config, layer) else "full"
 
 
 def unknown_layer_types(config: Config) -> list[str]:
@@ -162,6 +220,7 @@ def attention_heads(config: Config, kind: LayerKind = "full") -> tuple[int, int,
     kv_heads = config.get("num_key_value_heads", heads)
     size = config.get("head_dim") or (256 if is_gemma else config["hidden_size"] // heads)
     if kind == "window":
+        heads, size = config.get("swa_num_attention_heads", heads), config.get("swa_head_dim", size)
         kv_heads = config.get("swa_num_key_value_heads", kv_heads)
     else:
         kv_heads, size = config.get("num_global_key_value_heads", kv_heads), config.get("global_head_dim", size)
@@ -203,9 +262,11 @@ def _slides(config: Config, layer: int) -> bool:
 def _from_gguf(metadata: Config) -> Config:
     kind = metadata.get("general.architecture")
     config = _without_nulls({name: metadata.get(f"{kind}.{key}") for name, key in _GGUF_NAMES.items()})
-    if isinstance(per_layer := config.get("num_key_value_heads"), list):  # A recurrent layer has 0 heads.
-        config |= {"num_key_value_heads": max(per_layer, default=0)}
-        config |= {} if all(per_layer) else {"attn_type_list": per_layer}
+    if isinstance(per_layer := config.get("num_key_value_heads"), list) and not all(per_layer):
+        config["attention_or_state"] = kind != "deci"  # A layer with 0 heads is recurrent, or in DeciLM is left out.
+    with suppress(*CONFIG_ERRORS):  # The layers for speculative decoding come last, and have no cache either.
+        uncached = config.get("num_kv_shared_layers", 0) + metadata.get(f"{kind}.nextn_predict_layers", 0)
+        config["num_kv_shared_layers"] = int(uncached)
     if "sliding_window_pattern" not in config and kind not in _FULL_ATTENTION_EVERY:
         config.pop("sliding_window", None)  # llama.cpp uses the window only where it knows which layers have one.
     return {"vocab_size": 0, **config, "model_type": kind}

@@ -12,6 +12,7 @@ from txi_backend.serving.models.layers import (
     Config,
     LayerKind,
     attention_heads,
+    layer_config,
     layer_kinds,
     mamba_inner_size,
 )
@@ -88,13 +89,13 @@ def _decoder(config: Config) -> Shape:
     head = _decoder_head(config, hidden, tied=family.startswith(("gemma", "cohere")) or family == "smollm3")
     layer_inputs = config.get("hidden_size_per_layer_input", 0) * len(kinds)  # Small Gemmas embed a token per layer.
     per_layer = layer_inputs * config.get("vocab_size_per_layer_input", 0)
-    blocks = [_feed_forward(config, layer) for layer in range(len(kinds))]
+    blocks = [_feed_forward(layer_config(config, layer), layer) for layer in range(len(kinds))]
     norms = (4 if family.startswith(("gemma2", "gemma3", "gemma4")) else 2) * hidden
     if family == "nemotron_h":  # Each of its layers is a single block.
         blocks, norms = [block for block, kind in zip(blocks, kinds, strict=True) if kind == "none"], hidden
     return Shape(
         embeddings=table + head + per_layer,
-        attention=sum(_mixer(config, kind) for kind in kinds),
+        attention=sum(_mixer(layer_config(config, layer), kind) for layer, kind in enumerate(kinds)),
         dense=sum(dense for dense, _ in blocks) + len(kinds) * norms + hidden + 3 * hidden * layer_inputs,
         experts=sum(experts for _, experts in blocks),
         expert_share=min(1, config.get("num_experts_per_tok", 1) / (config.get("num_experts") or 1)),
