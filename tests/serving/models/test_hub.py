@@ -268,3 +268,11 @@ def test_a_long_header_is_read_even_from_a_mirror_that_ignores_ranges(hub, repo,
     write_safetensors(repo / "model.safetensors", {f"{'long' * 50}.{n}.weight": np.zeros(1) for n in range(1000)})
     copy = fetch("acme/llm", no_weights=True).path / "model.safetensors"
     assert copy.read_bytes().endswith(np.ones(1000, "<f4").tobytes())
+
+
+@pytest.mark.parametrize("name", ["llama3", "acme/llama3"])
+def test_only_a_name_with_an_owner_may_be_private(hub, inspect, name):
+    hub.status = 401
+    with pytest.raises(InputError) as refusal:
+        inspect(name)
+    assert ("HF_TOKEN" in str(refusal.value), "OWNER/NAME" in str(refusal.value)) == ("/" in name, "/" not in name)

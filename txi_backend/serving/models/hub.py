@@ -16,8 +16,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import psutil
-from huggingface_hub import HfApi, constants, get_token, hf_hub_download, hf_hub_url
+from huggingface_hub import HfApi, constants, get_token, hf_hub_download, hf_hub_url, snapshot_download
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, tqdm  # type: ignore[attr-defined]
 
@@ -161,8 +162,7 @@ def _remove_partial_files(downloads: list[Future[None]], blobs: Path) -> None:
     finally:  # A second Ctrl-C cuts only the wait short.
         with suppress(OSError, psutil.Error):
             for path in (Path(file.path) for file in psutil.Process().open_files()):
-                # Older versions do resume, and their files' names have only one dot.
-                if path.parent == blobs.resolve() and path.match("*.*.incomplete"):
+                if path.parent == blobs.resolve() and path.suffix == ".incomplete":
                     path.unlink(missing_ok=True)
 
 
@@ -180,13 +180,15 @@ def _cache() -> Path:
 
 
 def _snapshot(repo: str, commit: str) -> Path:
-    return _cache() / f"models--{repo.replace('/', '--')}" / "snapshots" / commit
+    return _cache() / repo_folder_name(repo_id=repo, repo_type="model") / "snapshots" / commit
 
 
 def _cached_commit(repo: str, revision: str) -> str | None:
-    with suppress(OSError, ValueError):
-        revision = (_snapshot(repo, "any").parents[1] / "refs" / revision).read_text().strip()
-    return revision if re.fullmatch("[0-9a-f]{40,64}", revision) and _snapshot(repo, revision).is_dir() else None
+    with suppress(OSError, ValueError):  # No file is required, since txi downloads only a part of a repository.
+        options: dict[str, Any] = {"cache_dir": _cache(), "local_files_only": True, "ignore_patterns": "*"}
+        commit = Path(snapshot_download(repo, revision=revision, **options)).name
+        return commit if re.fullmatch("[0-9a-f]{40,64}", commit) else None  # A damaged reference names no commit.
+    return None
 
 
 def _ask(repo: str, revision: str | None) -> tuple[str, dict[str, int], str | None]:
@@ -280,9 +282,11 @@ def _explain(error: BaseException, repo: str, revision: str | None) -> TxiError:
     ):
         return InputError(f"{repo} has no revision {revision!r}. Name a branch, a tag or a commit that it has.")
     if status in (401, 403, 404):
+        # A private repository always has an owner.
+        advice = f"If it is private, {login}" if "/" in repo else "A model on the Hub is named OWNER/NAME"
         return InputError(
             f"{repo} is not a folder on this machine, and the Hub does not have it or does not show it to you "
-            f"(HTTP {status}). Check the spelling. If it is private, {login}."
+            f"(HTTP {status}). Check the spelling. {advice}."
         )
     if status == 429:
         reset = re.search(r"\bt=(\d+)", response.headers.get("RateLimit", ""))

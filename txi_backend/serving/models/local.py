@@ -10,6 +10,7 @@ from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
+from txi_backend.core.text import text_of
 from txi_backend.core.types import Notice
 from txi_backend.errors import InputError
 
@@ -47,7 +48,7 @@ class Listing:
 
     def text(self, file: str) -> str:
         try:
-            return self.locate(file).read_text("utf-8-sig", errors="replace")
+            return text_of(self.locate(file).read_bytes())
         except OSError as error:
             raise InputError(f"cannot read {file} of {self.name}: {error.strerror}. Check that file.") from None
 
