@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from txi_backend.config.server import ServerConfig
 from txi_backend.errors import InputError
+from txi_backend.serving.devices.layout import layout_of
 from txi_backend.serving.devices.rocm import KFD
 from txi_backend.serving.facts import Gpu, Inventory, Placement
 
@@ -35,6 +36,8 @@ class GpuRequest:
     cpu: bool
     needed: int
     """How many GPUs the shards need."""
+    spread: bool
+    """Whether the settings ask for shards or stages. On the CPU, only `engine_args` may."""
 
 
 def read_request(config: ServerConfig) -> GpuRequest:
@@ -59,7 +62,8 @@ def read_request(config: ServerConfig) -> GpuRequest:
         kfd=kfd,
         amd=kfd or config.device == "rocm",
         cpu=none or config.device == "cpu",
-        needed=(config.num_shard or (2 if config.sharded else 1)) * (config.pipeline_parallel or 1),
+        needed=layout_of(config).gpus,
+        spread=bool(config.sharded) or (config.num_shard or 1) * (config.pipeline_parallel or 1) > 1,
     )
 
 

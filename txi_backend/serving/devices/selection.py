@@ -246,7 +246,7 @@ def _check_usable(config: ServerConfig, gpus: list[Gpu], claimed: frozenset[str]
 
 
 def _checked(request: GpuRequest, placement: Placement, warnings: list[Notice]) -> Placement:
-    if request.needed > max(placement.count, 1):
+    if request.needed > max(placement.count, 1) and (placement.vendor or request.spread):
         raise InputError(_too_few(request, placement.count) + _lines(placement.gpus))
     return replace(placement, warnings=tuple(warnings))
 

@@ -6,6 +6,7 @@ from txi_backend.config.server import ServerConfig
 from txi_backend.core.types import Notice
 from txi_backend.errors import InputError
 from txi_backend.serving.devices import selection
+from txi_backend.serving.devices.layout import layout_of, with_parallel_sizes
 from txi_backend.serving.engines.base import Draft, Engine, Hardware
 from txi_backend.serving.facts import Host, Placement
 from txi_backend.serving.runtimes import Traits
@@ -29,6 +30,11 @@ def place(config: ServerConfig, host: Host, runtime: Traits, portable: bool = Fa
     return placement
 
 
+def with_layout(config: ServerConfig, placement: Placement) -> ServerConfig:
+    """The config in which the sizes in `engine_args` count as settings. On the CPU they only pass to the engine."""
+    return with_parallel_sizes(config) if placement.vendor else config
+
+
 def refuse_shards(config: ServerConfig, engine: Engine) -> None:
     if not engine.multi_gpu and (config.sharded or (config.num_shard or 1) * (config.pipeline_parallel or 1) > 1):
         raise InputError(
@@ -44,15 +50,16 @@ def hardware_of(host: Host, placement: Placement) -> Hardware:
 
 
 def count_shards(config: ServerConfig, engine: Engine, placement: Placement) -> int:
-    """The number of shards: `num_shard`, or by default one per GPU of a pipeline stage."""
-    stages = config.pipeline_parallel or 1
+    """The number of shards: `num_shard`, or by default one per GPU of a pipeline stage and a data-parallel rank."""
     if config.num_shard:
         return config.num_shard
     if not engine.multi_gpu or config.sharded is False or placement.vendor is None:
         return 1
-    if placement.count % stages:
-        raise InputError(f"{placement.count} GPUs do not divide into {stages} pipeline stages. Set num_shard.")
-    return max(placement.count // stages, 2 if config.sharded else 1)
+    layout = layout_of(config)
+    if placement.count % (groups := layout.stages * layout.copies):
+        parts = "pipeline stages" if layout.copies == 1 else "parallel ranks"
+        raise InputError(f"{placement.count} GPUs do not divide into {groups} {parts}. Set num_shard.")
+    return max(placement.count // groups, layout.least_shards)
 
 
 def explain(config: ServerConfig, runtime: Traits, placement: Placement, draft: Draft) -> None:
@@ -77,6 +84,7 @@ def explain(config: ServerConfig, runtime: Traits, placement: Placement, draft: 
         draft.warnings.append(Notice("gpu_power_shared", shared))
     if draft.shards > 1 and not config.num_shard:
         draft.notes.append(f"num_shard is {draft.shards}, to use the {placement.count} GPUs chosen.")
-    if (used := draft.shards * (config.pipeline_parallel or 1)) < placement.count:
+    layout = layout_of(config)
+    if (used := draft.shards * layout.stages * layout.copies) < placement.count:
         idle = f"The launch holds {placement.count} GPUs, but {draft.title} uses only {used}. Name fewer in device_ids."
         draft.warnings.append(Notice("unused_gpus", idle))
