@@ -80,12 +80,27 @@ def container_command(launch: Launch, scratch: str) -> list[str]:
     sif = sif_path(str(launch.image))
     words = [program_name(), "--quiet", "exec" if launch.program else "run", *_ISOLATION]
     words += ["--workdir", scratch, "--home", f"{scratch}/home:{HOME}"]
-    words += {"nvidia": ["--nv"], "amd": ["--rocm"], None: []}[launch.placement.vendor]
+    words += _gpu_options(launch.placement.vendor)
     if folder := _working_folder(sif):
         words += ["--pwd", folder]
     for mount in (*launch.mounts, *_other_devices(launch)):
         words += ["--mount", _mount_field(mount)]
     return [*words, str(sif), *launch.program]
+
+
+def _gpu_options(vendor: str | None) -> list[str]:
+    """Before Apptainer 1.4, --rocm also brings the host's ROCm libraries, which shadow the image's own."""
+    if vendor == "amd" and _predates_1_4():
+        return ["--bind", "/dev/kfd,/dev/dri"]
+    return {"nvidia": ["--nv"], "amd": ["--rocm"]}.get(vendor or "", [])
+
+
+def _predates_1_4() -> bool:
+    """Whether this machine has an older Apptainer, or Singularity, from which it was forked."""
+    with suppress(LaunchError, OSError, subprocess.TimeoutExpired):
+        said = subprocess.run([_program(), "--version"], capture_output=True, text=True, timeout=60).stdout
+        return bool(re.match(r"singularity|apptainer version 1\.[0-3]\.", said))
+    return False
 
 
 def sif_path(image: str) -> Path:
@@ -169,7 +184,7 @@ def _working_folder(sif: Path) -> str | None:
 
 
 def _other_devices(launch: Launch) -> list[Mount]:
-    """The device nodes that the user named, less the GPUs', which --rocm brings."""
+    """The device nodes that the user named, less the GPUs', which are passed in any case."""
     paths = [device.split(":") for device in launch.placement.devices if not re.match("/dev/(kfd|dri)", device)]
     return [Mount(source, rest[0] if rest and rest[0].startswith("/") else source, False) for source, *rest in paths]
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import tempfile
 from collections.abc import Mapping
@@ -23,7 +24,10 @@ from txi_backend.serving.runtimes.slurm.folder import JOB_VARIABLE
 ADDRESS = "node"
 COMPILE_CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT", "CUDA_CACHE_PATH")
 """They default to the home folder, which on a cluster is small, slow, and shared with other jobs."""
+ONE_AMD_MASK = '[ -z "${ROCR_VISIBLE_DEVICES-}" ] || unset CUDA_VISIBLE_DEVICES HIP_VISIBLE_DEVICES'
+"""Slurm may set several masks to the same ids. HIP would apply one within the other, and so hide the job's GPUs."""
 _SQSH = ".sqsh"
+_MASKS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 
 
 class NodeRuntime(ProcessRuntime):
@@ -53,7 +57,8 @@ class NodeRuntime(ProcessRuntime):
             caches = {name: str(launch.folders[0] / name.lower()) for name in COMPILE_CACHES if name not in os.environ}
             return super().command(launch, token, caches | dict(env))
         if uses_pyxis(launch):
-            return [*pyxis_command(launch, list(env)), *launch.args], {**os.environ, **env}
+            masks = {name: value for name, value in env.items() if name in _MASKS}
+            return [*pyxis_command(launch, list(env), masks), *launch.args], {**os.environ, **env}
         return ApptainerRuntime().command(launch, token, env)
 
 
@@ -90,8 +95,15 @@ def import_command(image: str, file: str) -> list[str]:
     return ["enroot", "import", "--output", file, source]
 
 
-def pyxis_command(launch: Launch, variables: list[str]) -> list[str]:
-    """The job step that runs the image, up to the server's arguments. It passes on only the named variables."""
+def pyxis_command(launch: Launch, variables: list[str], masks: Mapping[str, str] | None = None) -> list[str]:
+    """The job step that runs the image, up to the server's arguments. It passes on only the named variables.
+
+    Slurm overwrites a step's GPU masks after --export, so they are set inside it: to `masks`, or else from Slurm's own.
+    """
+    if masks is None:
+        setup = [ONE_AMD_MASK] * (launch.placement.vendor == "amd")
+    else:
+        setup = [f"unset {' '.join(_MASKS)}", *(f"export {name}={shlex.quote(ids)}" for name, ids in masks.items())]
     mounts = []
     for mount in launch.mounts:
         if re.search("[,:]", mount.source + mount.target):
@@ -103,7 +115,7 @@ def pyxis_command(launch: Launch, variables: list[str]) -> list[str]:
         *(f"--container-env={','.join(variables)}", "--container-remap-root", "--container-writable"),
         *("--no-container-mount-home", "--no-container-entrypoint"),
         # Some images keep their program in their working folder, which is not on their PATH.
-        *("/bin/sh", "-c", 'PATH="$PATH:." exec "$@"', "sh", *launch.program),
+        *("/bin/sh", "-c", "; ".join([*setup, 'PATH="$PATH:." exec "$@"']), "sh", *launch.program),
     ]
 
 

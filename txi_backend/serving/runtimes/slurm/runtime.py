@@ -151,7 +151,7 @@ def _job_script(folder: Path, launch: Launch) -> str:
     }
     lines = ["#!/bin/sh", *(f"export {name}={shlex.quote(value)}" for name, value in env.items())]
     if launch.placement.vendor == "amd":
-        lines.append(script.ONE_AMD_MASK)
+        lines.append(node.ONE_AMD_MASK)
     program = [sys.executable, "-P", "-m", f"{__package__}.inside", str(folder)]
     return "\n".join([*lines, f"exec {shlex.join(program)}", ""])
 

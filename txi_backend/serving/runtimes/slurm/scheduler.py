@@ -30,14 +30,19 @@ _ADVICE = {
         "No node has what the job asks for; `sinfo -o '%P %N %c %m %G %f'` shows what they have. Change --gpus, "
         "server.slurm.partition, or --cpus-per-task, --mem and the like in server.slurm.options."
     ),
+    r"dependency": "A job that it depends on has failed; change --dependency in server.slurm.options.",
     r"partition": "Set server.slurm.partition to one that `sinfo` lists.",
     r"qos": "Change the job's size, or give another --qos in server.slurm.options.",
     r"option|invalid": "Correct server.slurm.options; `sbatch --help` lists them.",
 }
 _HOPELESS = re.compile(
-    r"Partition(Time|Node)Limit|PartitionConfig|BadConstraints|Invalid(Account|QOS)|(QOS|Assoc)Max\w*PerJob\w*|QOSMin\w+"
+    r"PartitionTimeLimit|PartitionConfig|BadConstraints|Invalid(Account|QOS)|(Account|QOS)NotAllowed|MaxMemPerLimit"
+    r"|(QOS|Assoc)Max\w*Per(Job|Node)\w*|QOSMin\w+|DependencyNeverSatisfied"
 )
-"""The reasons with which a job waits for ever. Slurm accepts such a job unless the site enforces its limits."""
+"""The reasons with which a job waits for ever. Slurm accepts such a job unless the site enforces its limits.
+
+PartitionNodeLimit is not one of them, since it also stands for nodes that are down or drained.
+"""
 _USUAL_TIME_S = 4 * 3600.0
 _CPUS_PER_GPU = 4
 _GPU_FLAGS = ("--gres", "--gpus", "-G", "--gpus-per-node", "--gpus-per-task", "--gpus-per-socket")
