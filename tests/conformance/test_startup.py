@@ -79,7 +79,8 @@ def test_an_idle_endpoint_with_random_weights_goes_away(subject):
         pytest.skip("this engine has no request counters")
     with subject.up("--idle-timeout", "3s", no_weights=subject.engine != "llamacpp"):
         wait_for(lambda: not subject.stand.servers(), timeout=120)
-        assert NAME not in txi("ps").stdout
+        wait_for(lambda: NAME not in txi("ps").stdout)  # The watchdog removes the record after the server.
+        assert "idle" in txi("logs", NAME).stderr
 
 
 def test_bin_weights_a_separate_tokenizer_and_a_template_file_load_and_stay_unchanged(subject, tmp_path):

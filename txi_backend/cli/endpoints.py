@@ -41,11 +41,11 @@ def up(
     from txi_backend.api.ready_server import keeping_log
     from txi_backend.api.up import example_command
     from txi_backend.api.up import up as start_endpoint
-    from txi_backend.cli.settings import single_run
+    from txi_backend.cli.settings import deployed_run
     from txi_backend.config.server import ServerConfig
     from txi_backend.serving.state import key_file
 
-    config = single_run(given).server
+    config = deployed_run(given).server
     if not isinstance(config, ServerConfig):
         raise InputError("`url` or `name` in a config means a server that already runs; name a new one with --name")
     ttl_s, idle_s = _time_limit("--ttl", ttl), _time_limit("--idle-timeout", idle_timeout)
@@ -173,7 +173,7 @@ def down(
       txi down chat
       txi down --all
     """
-    from txi_backend.serving.cleanup.sweep import remove
+    from txi_backend.serving.cleanup.sweep import note_end, remove
     from txi_backend.serving.listing import find_endpoint, list_endpoints
 
     if bool(names) == everything:
@@ -188,6 +188,7 @@ def down(
     for server in servers:
         try:
             if server.lease.terms:
+                note_end(server, "`txi down` removed it")
                 server.drain()
             remove(server)
             removed.append(server)
@@ -235,10 +236,10 @@ def run(given: Given, context: typer.Context, out: LogFolder = None, as_json: Js
     """
     from txi_backend.api.ready_server import connected, keeping_log
     from txi_backend.api.up import check_command, run_command
-    from txi_backend.cli.settings import single_run
+    from txi_backend.cli.settings import deployed_run
 
     check_command(context.obj)
-    config = single_run(given).server
+    config = deployed_run(given).server
     with reporting() as reporter, keeping_log(out) as keep_log, connected(config, reporter) as ready:
         say(f"Ready at {ready.target.url}")
         if as_json and ready.instance:

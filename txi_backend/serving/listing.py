@@ -9,6 +9,7 @@ from txi_backend.serving.lease import current_user
 from txi_backend.serving.readiness import TIMED_OUT, health
 from txi_backend.serving.runtimes import RUNTIMES
 from txi_backend.serving.runtimes.base import Unreachable
+from txi_backend.serving.state import read_ending
 
 State = Literal["pending", "starting", "running", "unresponsive", "exited", "expired"]
 
@@ -32,6 +33,8 @@ def find_endpoint(name: str) -> Instance:
         raise errors[0]
     mine = [server.lease.name for server in servers if server.lease.user == user]
     hint = f"yours are {', '.join(mine)}" if mine else "start one with `txi up MODEL`"
+    if ending := read_ending(user, name):
+        raise InputError(f"no endpoint is named {name!r} any more. {ending} Start it again with `txi up`.")
     raise InputError(f"no endpoint is named {name!r}; {hint}")
 
 

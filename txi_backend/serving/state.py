@@ -1,8 +1,11 @@
 """The user's private state folder, with endpoints' API keys and the records of servers that run as processes."""
 
+import hashlib
 import json
 import os
+import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from txi_backend.core.files import replacing
@@ -45,6 +48,28 @@ def save_secrets(token: str, secrets: Mapping[str, str]) -> None:
 
 def read_secrets(token: str) -> dict[str, str]:
     return dict(json.loads(read_key(f"{token}.env") or "{}"))
+
+
+def note_ending(user: str, name: str, token: str, why: str, at: float | None = None) -> None:
+    """Keep when and why an endpoint ended, until the next one of its name ends. The first reason given stays."""
+    file = _ending_file(user, name)
+    with suppress(OSError, ValueError):
+        if file.read_text().startswith(f"{token} "):
+            return
+    when = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(at))
+    with suppress(LaunchError):  # A full disk must not keep a server from being removed.
+        write_private(file, f"{token} It ended at {when}, because {why}.".encode())
+
+
+def read_ending(user: str, name: str) -> str:
+    """How the last endpoint of this name ended, as a sentence, or nothing."""
+    with suppress(OSError, ValueError):
+        return _ending_file(user, name).read_text().partition(" ")[2]
+    return ""
+
+
+def _ending_file(user: str, name: str) -> Path:
+    return state_dir() / "endings" / hashlib.sha256(os.fsencode(f"{user}/{name}")).hexdigest()[:16]
 
 
 def forget(token: str) -> None:

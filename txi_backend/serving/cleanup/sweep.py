@@ -1,5 +1,6 @@
 """Removes one server, or every server that was abandoned."""
 
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -9,10 +10,20 @@ from txi_backend.serving.instance import Instance
 from txi_backend.serving.lease import current_user, is_abandoned, this_machine
 from txi_backend.serving.runtimes import traits_of
 from txi_backend.serving.runtimes.base import Runtime
-from txi_backend.serving.state import forget
+from txi_backend.serving.state import forget, note_ending
+
+
+def note_end(server: Instance, why: str) -> None:
+    """Keep why an endpoint ends, for `txi logs`. Its time limit comes before any other reason."""
+    lease = server.lease
+    if lease.terms and server.started:
+        expired = lease.expires_at is not None and lease.expires_at <= time.time()
+        why = "it reached its time limit (--ttl)" if expired else why
+        note_ending(lease.user, lease.name, lease.token, why, lease.expires_at if expired else None)
 
 
 def remove(server: Instance) -> None:
+    note_end(server, "a txi command removed it")
     server.remove()
     forget(server.lease.token)
 

@@ -118,25 +118,33 @@ def _listen(spec: dict[str, Any], heard: set[str], timeout_s: float) -> bool:
 def wait_for_expiry(
     find: Callable[[], Sequence["Instance"]], token: str, expires_at: float | None, idle_timeout_s: float | None
 ) -> None:
-    """Wait until the endpoint has expired, has been idle for too long, or is gone."""
+    """Wait until the endpoint has expired, has been idle for too long, or is gone, and keep the reason."""
+    from txi_backend.serving.cleanup.sweep import note_end
     from txi_backend.serving.readiness import idleness
     from txi_backend.serving.runtimes import traits_of
 
-    idle_for, server = idleness(read_key(token)), None
+    idle_for, server, why = idleness(read_key(token)), None, ""
+    idle = f"it was idle for {idle_timeout_s or 0:g} s (--idle-timeout)"
     with suppress(LaunchError):  # A job's time began only when it left the queue.
-        expires_at = next((each.lease.expires_at for each in find()), expires_at)
+        server = next(iter(find()), None)
+        expires_at = server.lease.expires_at if server else expires_at
     while expires_at is None or time.time() < expires_at:
         with suppress(LaunchError):  # The daemon may be restarting.
             if not (found := find()):
-                return
+                if server and idle_timeout_s and traits_of(server.runtime).enforces_lifetime:
+                    why = f"{idle}, or was removed on the cluster"
+                break
             server = server if server and server.tunnelled else found[0]  # Keep the object that holds the tunnel.
             if traits_of(server.runtime).enforces_lifetime:
                 server.tend(_RARE_CHECK_S)
             elif idle_timeout_s and idle_for(server.url) >= idle_timeout_s:
-                return
+                why = f"its server had exited, and {idle}" if server.exit() else idle
+                break
             else:
                 server.tend(min(_CHECK_S, (idle_timeout_s or 1e9) / 10))
         time.sleep(0.5)
+    if server and (why or (expires_at and expires_at <= time.time())):
+        note_end(server, why or "it reached its time limit")
 
 
 def _main(spec: dict[str, Any]) -> None:
