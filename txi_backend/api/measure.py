@@ -76,7 +76,7 @@ def _run_stages(trial: Trial, run: RunConfig, server: ReadyServer, driver: Drive
         if not (cause := causes.get("server_stopped") or (not stage.requests.unmeasured and causes.get("no_results"))):
             continue
         with deferred(driver.stop):  # A search overloads the server on purpose, and goes on if it recovers.
-            recovered = run.load.search and not driver.try_requests(1)
+            recovered = (run.load.search or set(stage.errors) == {"overloaded"}) and not driver.try_requests(1)
         more_to_do = run.load.search or next(_remaining_steps(trial.report, run), None)
         if not recovered and (more_to_do or "server_stopped" in causes):
             trial.give_up_last_stage()
@@ -97,6 +97,7 @@ def _run_stage(trial: Trial, run: RunConfig, server: ReadyServer, driver: Driver
     outputs = trial.folder / files.OUTPUTS if run.workload.save_outputs else None
     client, failure = ClientFacts(method=method(run.load)), None
     with deferred(driver.stop) as signals:
+        driver.wait_for_quota()
         with open_probes(server) as probes, sampling(probes, index, zero_s=lambda: driver.started_s) as samples:
             try:
                 client = driver.run(index, step.load, records, outputs, run.objectives, step.needed, step.held_s)

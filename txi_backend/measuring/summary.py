@@ -16,7 +16,7 @@ from txi_backend.core.types import Notice
 from txi_backend.errors import InputError
 from txi_backend.measuring.audit import audit, evidence
 from txi_backend.measuring.backlog import Backlog, growing_queue, queue_growth, too_brief
-from txi_backend.measuring.bottleneck import name_bottleneck, share_bottleneck
+from txi_backend.measuring.bottleneck import advise, name_bottleneck, share_bottleneck
 from txi_backend.measuring.folder import (
     RECORDS,
     append_samples,
@@ -41,7 +41,15 @@ from txi_backend.measuring.results import (
 )
 from txi_backend.measuring.tally import Tally
 from txi_backend.measuring.turns import wrong_mix
-from txi_backend.measuring.usage import busy_host, expected_cache_hits, resources, sample_warnings
+from txi_backend.measuring.usage import (
+    add_cache_hits,
+    busy_host,
+    expected_cache_hits,
+    most_input_tokens,
+    pool_cache_hits,
+    resources,
+    sample_warnings,
+)
 from txi_backend.measuring.validity import INVALIDATING, check_validity, failures
 
 
@@ -67,6 +75,7 @@ def summarize(
     throughput = Throughput(**{name: work / duration_s for name, work in tally.work.items() if duration_s and tally.ok})
     stage = _figures(load, tally, duration_s, throughput, config)
     stage.client, stage.method = client, client.method
+    add_cache_hits(stage, samples)
     stage.resources = resources(samples, stage, config.load.price_per_hour)
     stage.queue_growth = queue_growth(stage, backlog)
     partial = [*_wrong_mix(stage, config), *(too_brief(stage, backlog) if config.slo else ())]
@@ -76,7 +85,7 @@ def summarize(
         *growing_queue(stage, config.load),
         *partial,
         *audit(stage, tally, config, prefix_caching),
-        *sample_warnings(samples, expected_cache_hits(stage, config)),
+        *sample_warnings(samples, expected_cache_hits(stage, config), most_input_tokens(stage)),
         *filter(None, [busy_host(samples)]),
     ]
     stage.warnings = sorted(notices, key=lambda notice: notice.code not in INVALIDATING)
@@ -132,6 +141,7 @@ def pool(stages: Sequence[Stage], records: Iterable[Record], config: RunConfig) 
     ]
     sound = not any(notice.code in INVALIDATING for notice in pooled.warnings)
     pooled.valid = sound and 2 * sum(stage.valid for stage in stages) > len(stages)
+    pool_cache_hits(pooled, stages)
     share_bottleneck(pooled, stages)
     return pooled
 
@@ -204,6 +214,7 @@ def pool_repeats(report: Report, run: RunConfig, records: Path, loads: Iterable[
         if len(stages) > 1:
             pooled[load] = pool(list(stages.values()), read_records(records, *stages), run)
     report.pooled = list(pooled.values())
+    advise(report)
 
 
 def judge(report: Report, run: RunConfig) -> None:

@@ -31,7 +31,7 @@ _SHORTEST_JUDGED_S = 0.5
 _SHORTEST_SILENCE_S = 0.75
 
 _ADVICE = {
-    "overloaded": "Lower the load, or raise the server's max_concurrent_requests.",
+    "overloaded": "Lower the load, or raise the rate limit or the server's max_concurrent_requests.",
     "timeout": "Lower the load, or raise --request-timeout.",
     "unauthorized": "Check the API key.",
     "invalid_request": "Check the workload against the server's limits.",
@@ -70,7 +70,9 @@ def failures(stage: Stage, tally: Tally, config: RunConfig) -> Iterator[Notice]:
     if not tally.ok or stage.tokens.output == 0:
         which = "measured request" if tally.unmeasured else "request"
         what = "No token arrived" if tally.ok or "no_tokens" in stage.errors else f"No {which} succeeded"
-        yield Notice("no_results", f"{what}, so nothing was measured. Try the server with `txi check`.")
+        refused = set(stage.errors) == {"overloaded"}
+        why = "The server turned the requests away." if refused else "Try the server with `txi check`."
+        yield Notice("no_results", f"{what}, so nothing was measured. {why}")
 
 
 def _silences(stage: Stage, tally: Tally, config: RunConfig) -> Iterator[Notice]:

@@ -22,6 +22,7 @@ from txi_backend.measuring.distributions import Values
 from txi_backend.measuring.load.coordinator import Coordinator, SharedStage, WorkerSetup
 from txi_backend.measuring.load.mix import turn_shares
 from txi_backend.measuring.load.pool import connection_limit
+from txi_backend.measuring.load.quota import Quota
 from txi_backend.measuring.load.request_queue import sampling_of
 from txi_backend.measuring.load.runner import SWITCH_INTERVAL_S, Outcome, Runner
 from txi_backend.measuring.load.schedule import ENDLESS, Phase, Progress, StageSpec
@@ -88,6 +89,7 @@ class Driver:
         """When the last stage's clock began, on the monotonic clock."""
         self._latency_s = 0.1  # The last stage's mean, which decides how much the next one prepares.
         self._stopped = False
+        self._quota = Quota(reporter, lambda: self._stopped)
         self._running: Runner | SharedStage | None = None
         self._talks = workload if isinstance(workload, Conversations) else None
         self._rows = None if self._talks else workload.size  # A conversation that is held again is like a new one.
@@ -153,7 +155,17 @@ class Driver:
             self.warnings.append(Notice("warmup_failed", f"A warm-up request failed: {error}"))
 
     def try_requests(self, count: int, *, at_once: bool = False) -> str | None:
-        """Send requests without recording them, and return the last error, if any failed."""
+        """Send requests without recording them, and return the last error, if any. A rate limit is waited out."""
+        self.wait_for_quota()
+        errors = [self._send_unrecorded(count, at_once=at_once)]
+        self._quota.wait(lambda: errors.append(self._send_unrecorded(1)), confirm=True)
+        return errors[-1]
+
+    def wait_for_quota(self) -> None:
+        """Let a rate limit that the last requests met pass, so that it is not counted against the next load."""
+        self._quota.wait(lambda: self._send_unrecorded(1))
+
+    def _send_unrecorded(self, count: int, *, at_once: bool = False) -> str | None:
         most_open = count if at_once else stage_loads(self._load)[0].most_open or 8
         slots = min(count, most_open, connection_limit(count))
         spec = StageSpec(
@@ -304,7 +316,9 @@ class Driver:
             self._latency_s = max(runner.progress.latency_us / succeeded / 1e6, 1e-4)
             self._chunk_s = runner.progress.latency_us / (succeeded + runner.progress.chunks) / 1e6
         self._pace = self._pace.after(runner.progress)
-        return result.result(0)
+        outcome = result.result(0)
+        self._quota.note(outcome.limit_s, served=bool(succeeded))
+        return outcome
 
 
 def _progress_bar(rule: StopRule, progress: Progress) -> tuple[float, float]:

@@ -50,6 +50,8 @@ class Outcome(Struct):
     last_error: str | None = None
     window_s: tuple[float, float] | None = None
     pauses_s: list[tuple[float, float]] = []
+    limit_s: float | None = None
+    """The seconds until a rate limit that was met ends. It is 0 if the limit named no time."""
 
 
 def total_outcome(parts: Collection[Outcome], steady: bool) -> Outcome:
@@ -63,6 +65,7 @@ def total_outcome(parts: Collection[Outcome], steady: bool) -> Outcome:
         last_error=next((part.last_error for part in parts if part.last_error), None),
         window_s=(min(start for start, _ in windows), end_of(end for _, end in windows)) if windows else None,
         pauses_s=[pause for part in parts for pause in part.pauses_s],
+        limit_s=max((part.limit_s for part in parts if part.limit_s is not None), default=None),
     )
 
 
@@ -154,6 +157,7 @@ class Runner:
             last_error=self._records.last_error,
             window_s=window if self._window_start else None,
             pauses_s=[self._seconds(*pause) for pause in self._pauses],
+            limit_s=self._records.limit_s,
         )
 
     def _seconds(self, start: int, end: int) -> tuple[float, float]:
