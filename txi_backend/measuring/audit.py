@@ -10,7 +10,7 @@ from txi_backend.core.files import cache_dir
 from txi_backend.core.types import Notice, Target
 from txi_backend.errors import TxiError
 from txi_backend.measuring.activity import in_waves
-from txi_backend.measuring.load.stages import DEFAULT_S, EVIDENCE_S
+from txi_backend.measuring.load.stages import DEFAULT_S
 from txi_backend.measuring.results import Stage
 from txi_backend.measuring.tally import Tally
 from txi_backend.measuring.turns import conversation_warnings
@@ -183,7 +183,7 @@ def _samples(stage: Stage, config: RunConfig) -> Iterator[Notice]:
     timed_out = default and (stage.duration_s or 0) >= 0.9 * DEFAULT_S
     if unsure := [name for name, needed in (("p90", 10), ("p95", 20), ("p99", 100)) if ok < needed]:
         counted = "1 request is" if ok == 1 else f"{ok} requests are"
-        bound = f" A default stage ends after {DEFAULT_S:g} s, or {EVIDENCE_S:g} s for an SLO." if timed_out else ""
+        bound = f" A default stage ends after {DEFAULT_S:g} s, unless an SLO needs more." if timed_out else ""
         advice = "Raise --requests or --duration to get 100."
         yield Notice("few_samples", f"{counted} too few for {', '.join(unsure)}.{bound} {advice}")
     if load.repeats == 1:
@@ -197,7 +197,7 @@ def evidence(stage: Stage) -> Iterator[Notice]:
     if unshown := [f"{check.objective} needs {check.needed}" for check in stage.slo if check.needed]:
         yield Notice(
             "slo_not_shown",
-            f"The measured values keep the limit, but too few requests show it: {' and '.join(unshown)}, and the "
+            f"The measured values keep the limit, but too few requests prove it: {' and '.join(unshown)}, and the "
             f"stage had {stage.requests.ok}. Raise --requests or --duration.",
         )
 

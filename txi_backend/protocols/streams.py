@@ -39,6 +39,7 @@ class Stream(ABC):
 
     __slots__ = (
         "_data",
+        "_first_text",
         "_line",
         "chunks",
         "empty_at",
@@ -67,6 +68,7 @@ class Stream(ABC):
         self.texts: list[str] | None = [] if keep_text else None
         """The text of each chunk so far, if kept. Reasoning is not in it."""
         self.reply = Reply()
+        self._first_text = ""
         self._line = bytearray()
         self._data = bytearray()
 
@@ -113,6 +115,10 @@ class Stream(ABC):
     def _is_whole(self, asked_tokens: int | None) -> bool:
         """Whether a stream that ended with no finish reason still holds a whole reply."""
         return True
+
+    def _weigh_first_chunk(self) -> None:
+        if self.reply.text and _may_be_several(self._first_text):
+            self.reply.first_chunk_share = len(self._first_text) / len(self.reply.text)
 
     def _feed_lines(self, piece: bytes) -> None:
         whole, newline, rest = piece.rpartition(b"\n")
@@ -164,12 +170,15 @@ class _TgiStream(Stream):
             if event.error:
                 raise body_error({"error": event.error, "error_type": event.error_type})
             if token := event.token:  # Its text may be empty, half-way through a character.
+                if not self.chunks:
+                    self._first_text = token.text
                 self.chunks += 1
                 if self.texts is not None and not token.special:
                     self.texts.append(token.text)
             if event.generated_text is not None or event.details:
                 read_details(self.reply, event)
                 self.reply.text = event.generated_text or ""
+                self._weigh_first_chunk()
                 self.ended = True
                 return
 
@@ -183,7 +192,7 @@ class _OpenAiStream(Stream):
     If one of the first two chunks may hold several tokens, the text is kept: only it tells how they are spread.
     """
 
-    __slots__ = ("_attempts_left", "_calls", "_first_text", "_pattern", "_role_at", "_thoughts")
+    __slots__ = ("_attempts_left", "_calls", "_pattern", "_role_at", "_thoughts")
     _decoder = msgspec.json.Decoder(Completion)
 
     def __init__(self, keep_text: bool) -> None:
@@ -193,7 +202,7 @@ class _OpenAiStream(Stream):
         self._calls: list[Any] = []
         """The pieces of its tool calls; only the first, unless the text is kept."""
         self._thoughts: list[str] | None = [] if keep_text else None
-        self._attempts_left, self._first_text = _PATTERN_ATTEMPTS, ""
+        self._attempts_left = _PATTERN_ATTEMPTS
 
     def feed(self, piece: bytes, cuts: Sequence[bytes] = ()) -> None:
         if len(piece) > _BULK_BYTES:
@@ -213,8 +222,8 @@ class _OpenAiStream(Stream):
         if self._thoughts:
             reply.reasoning = "".join(self._thoughts)
             reply.text = reply.reasoning + reply.answer
-        if reply.text and not self._calls and _may_be_several(self._first_text):
-            reply.first_chunk_share = len(self._first_text) / len(reply.text)
+        if not self._calls:
+            self._weigh_first_chunk()
         if self._calls and self.texts is not None:
             reply.tool_calls = joined_calls(self._calls)
         return reply

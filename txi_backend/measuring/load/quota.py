@@ -20,10 +20,6 @@ class Quota:
         self._limit_s: float | None = None
         self._met_at, self._has_served = 0.0, False
 
-    @property
-    def used_up(self) -> bool:
-        return self._limit_s is not None
-
     def note(self, limit_s: float | None, served: bool) -> None:
         """Take in some requests' `Outcome.limit_s`, and whether any of them succeeded."""
         self._limit_s, self._met_at = limit_s, time.monotonic()
