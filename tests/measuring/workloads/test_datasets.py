@@ -90,7 +90,7 @@ def test_what_comes_before_the_first_user_turn_is_sent_or_named(opened, saved):
     talk = [turn("developer", "Be brief"), turn("narrator", "At sea"), turn("human", "Name a fish")]
     workload = opened(dataset=saved([{"conversations": talk}]))
     (prompt,) = workload.take(1)
-    assert prompt.messages == [{"role": "developer", "content": "Be brief"}, *HI]
+    assert prompt.messages == [{"role": "system", "content": "Be brief"}, *HI]
     assert "narrator" in messages(workload)["rows_repaired"]
 
 

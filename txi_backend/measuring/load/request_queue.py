@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 from urllib.parse import quote, urlsplit
 
 from msgspec import Struct
@@ -42,8 +42,12 @@ def sampling_of(config: WorkloadConfig) -> Sampling:
     return Sampling(**{name: getattr(config, name) for name in names})
 
 
-def preparer(target: Target, api: str, config: WorkloadConfig) -> Callable[[Prompt, bool], Prepared]:
-    """A function that builds the request for a prompt. Its second argument says whether the prompt is a repeat."""
+class Prepare(Protocol):
+    def __call__(self, prompt: Prompt, reused: bool, session_id: str = "") -> Prepared:
+        """Build a prompt's request. `reused` says whether it is a repeat, and `session_id` names its conversation."""
+
+
+def preparer(target: Target, api: str, config: WorkloadConfig) -> Prepare:
     stream, sampling, keep_prompt = not config.no_stream, sampling_of(config), config.save_outputs
     url = urlsplit(target.url)
     fields = {"host": url.netloc.encode("idna").decode(), "user-agent": "txi", "content-type": "application/json"}
@@ -55,10 +59,12 @@ def preparer(target: Target, api: str, config: WorkloadConfig) -> Callable[[Prom
     fields["accept-encoding"] = "identity"
     prefix = quote(url.path, safe="/%:@").encode()
     head = "".join(f"{name.title()}: {value}\r\n" for name, value in fields.items()).encode()
+    names_sessions = "x-session-id" not in fields  # The user's own header wins.
 
-    def prepare(prompt: Prompt, reused: bool) -> Prepared:
+    def prepare(prompt: Prompt, reused: bool, session_id: str = "") -> Prepared:
         request = build_request(target, prompt, api=api, stream=stream, sampling=sampling)
-        parts = prefix, request.path.encode(), head, len(request.body), request.body
+        headers = b"%bX-Session-ID: %b\r\n" % (head, session_id.encode()) if session_id and names_sessions else head
+        parts = prefix, request.path.encode(), headers, len(request.body), request.body
         return Prepared(
             b"POST %b%b HTTP/1.1\r\n%bContent-Length: %d\r\n\r\n%b" % parts,
             request.shape,

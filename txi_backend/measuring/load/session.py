@@ -1,17 +1,17 @@
 """One conversation while it is held: its history, its next request, and what a perfect cache would hold of it."""
 
-import json
 import re
+from hashlib import blake2b
 
 from txi_backend.measuring.records import CONTEXT_FULL, Record
 from txi_backend.measuring.workloads import limits
 from txi_backend.measuring.workloads.conversations import Conversations
+from txi_backend.measuring.workloads.history import as_reply, extended, with_reasoning
 from txi_backend.measuring.workloads.messages import has_media, message_text
 from txi_backend.measuring.workloads.scripts import MESSAGE_TOKENS, Message, Script
 from txi_backend.protocols.failures import ReplyError
 from txi_backend.protocols.replies import Reply
 from txi_backend.protocols.requests import Prompt
-from txi_backend.protocols.tool_calls import assistant_message
 
 _TOO_LONG = re.compile(
     r"context.(length|size|window)|maximum context|max(imum)?.(model|seq\w*|total|input|num).(len|tokens)"
@@ -25,6 +25,8 @@ class Session:
 
     def __init__(self, source: Conversations, number: int, index: int, script: Script) -> None:
         self._source, self.number, self._index, self.script = source, number, index, script
+        self.id = blake2b(b"%d %d" % (source.seed, number), digest_size=16).hexdigest()
+        """What a router knows the conversation by. It holds nothing of a file's own ids or text."""
         self.place, self.cold = 0, False
         self.ending: str | None = None
         self._history = source.opening(script, script.turns[0], number, index)
@@ -76,13 +78,17 @@ class Session:
         if self.place + 1 == len(turns):
             self.ending = "finished"
             return
-        turn, (message, tokens), self._cached = turns[self.place + 1], self._recorded(), given
-        if self._source.live and (own := _live(reply, turn.messages)):
-            message, tokens, self._known = own, max((record.output_tokens or 0) - reply.reasoning_tokens, 0), False
-            if self._source.api == "chat" and reply.answer == reply.text:  # Reasoning is left out of a history.
+        source, turn, self._cached = self._source, turns[self.place + 1], given
+        if source.live and reply.reasoning:
+            source.last_reasoning = reply.reasoning
+        message, tokens = self._recorded()
+        if source.live and (own := _live(reply, len(self._history), turn.messages)):
+            message, tokens, self._known = own, record.output_tokens or 0, False
+            if reply.answer.strip() and "reasoning" not in own:  # Its reasoning is left out of the history.
+                share = len(reply.answer) / (len(reply.answer) + len(reply.reasoning))
+                tokens = max(tokens - reply.reasoning_tokens, 0) if reply.reasoning_tokens else int(tokens * share)
+            if source.api == "chat" and (not reply.reasoning or "reasoning" in own):
                 self._cached += tokens
-            elif reply.text:
-                tokens = tokens * len(reply.answer) // len(reply.text)
         counted = self._counted
         self._advance(message, tokens)
         expected = self._counted if turn.restarts else given + self._counted - counted
@@ -91,7 +97,9 @@ class Session:
 
     def _recorded(self) -> tuple[Message | None, int]:
         turn = self.script.turns[self.place]
-        return (turn.answer, turn.answer_tokens) if turn.answer else (None, turn.output_tokens)
+        if not turn.answer:
+            return None, turn.output_tokens
+        return with_reasoning(turn.answer, self._source.last_reasoning), turn.answer_tokens
 
     def _advance(self, answer: Message | None, tokens: int) -> None:
         """Add a reply of so many tokens and the next turn's messages. The list is new, since a request may hold it."""
@@ -104,22 +112,16 @@ class Session:
             return
         answer = answer or source.words("assistant", self.number, -self.place, tokens)
         messages = turn.messages or [source.words("user", self.number, self.place, turn.tokens)]
-        if calls := answer.get("tool_calls"):
-            ids = (call["id"] for call in calls)
-            if answer is not script.turns[self.place - 1].answer:
-                messages = [{**m, "tool_call_id": next(ids)} if m["role"] == "tool" else m for m in messages]
-        self._history = [*self._history, answer, *messages]
+        self._history = extended(self._history, [answer, *messages])
         self._counted += tokens + turn.tokens
-        self._known = self._known and not (calls or (turn.messages and has_media(messages)))
+        self._known = self._known and not ("tool_calls" in answer or (turn.messages and has_media(messages)))
 
 
-def _live(reply: Reply, following: list[Message] | None) -> Message | None:
-    """The server's reply as history. None if the results of tools follow, and it did not make as many calls."""
-    message = assistant_message(reply)
-    calls = message.get("tool_calls") or []
+def _live(reply: Reply, place: int, following: list[Message] | None) -> Message | None:
+    """The server's reply as history. None if it is empty, or if results follow and it did not make as many calls."""
+    message: Message = {"role": "assistant", "content": reply.answer}
+    if reply.tool_calls or reply.reasoning:
+        message |= {"tool_calls": reply.tool_calls, "reasoning": reply.reasoning}
+    own = as_reply(message, place)
     results = sum(later["role"] == "tool" for later in following) if following else 0
-    if results or not calls:
-        return message if results == len(calls) else None
-    # Some servers refuse a call that has no result.
-    text = json.dumps([call["function"] for call in calls], ensure_ascii=False)
-    return {"role": "assistant", "content": f"{message['content'] or ''}\n{text}".strip()}
+    return own if own and results in (0, len(own.get("tool_calls", ()))) else None

@@ -186,7 +186,7 @@ class UserRunner(Runner):
         return now >= self._deadline and (due < ENDLESS or not self._spec.steady)
 
     def _send(self, session: Session, due: int, now: int) -> None:
-        item = self._sender.prepare(session.prompt(), False)
+        item = self._sender.prepare(session.prompt(), False, session.id)
         item.session, item.keep_reply = session, item.keep_reply or session.needs_reply
         id = self._next_id()
         if self._phase is Phase.MEASURING and not session.cold:

@@ -53,6 +53,8 @@ class Conversations:
         self.live = config.history != "recorded"
         self.warnings: list[Notice] = []
         self.survey: Survey | None = None
+        self.last_reasoning = ""
+        """The model's latest reasoning. With a live history it goes beside a file's call that has none of its own."""
         self._path, self._file = config.dataset, list[Script]()
         self._turns = None if config.turns == "all" else parse_lengths(config.turns or 1)
         self._think = None if config.think_time is None else parse_think_time(config.think_time)

@@ -91,7 +91,8 @@ def longest_history(path: Path, config: WorkloadConfig) -> int:
 
 def _text(message: Message) -> str:
     calls = message.get("tool_calls")
-    return message_text(message) + (json.dumps([call["function"] for call in calls], default=str) if calls else "")
+    called = json.dumps([call["function"] for call in calls], default=str) if calls else ""
+    return f"{message.get('reasoning', '')}{message_text(message)}{called}"
 
 
 def _measure(scripts: list[Script], count: Callable[[list[str]], list[int]]) -> list[int]:

@@ -6,7 +6,13 @@ from typing import Any
 
 from txi_backend.measuring.workloads.cells import shown
 
-_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bing": "assistant", "bard": "assistant"}
+_ROLES = {
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model", "ai", "bot", "chatbot"), "assistant"),
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response"), "tool"),
+    "function_call": "assistant",
+}
 _IMAGE_TYPES = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".gif": "gif", ".webp": "webp"}
 _IMAGE_BYTES = 12 * 2**20
 
@@ -29,18 +35,28 @@ def read_text(name: str, value: Any) -> str:
     return value if value.isascii() else value.encode(errors="replace").decode()
 
 
+def read_role(name: object) -> str | None:
+    """OpenAI's name for a role, or None if it is no role that files are known to have."""
+    return _ROLES.get(name.strip().lower()) if isinstance(name, str) else None
+
+
 def read_message(turn: dict[str, Any]) -> dict[str, Any]:
     turn = {key.lower(): value for key, value in turn.items()}
     role, content = turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))
-    if not isinstance(role, str) or not turn.keys() & {"content", "value", "tool_calls"}:
+    if not isinstance(role, str) or not turn.keys() & {"content", "value", "tool_calls", "function_call"}:
         raise ValueError(f"the message {shown(turn)} needs a role and content")
     if isinstance(content, list):
         content = [_part(part) for part in content]
-    elif content is not None:
+    elif content is not None and content == content:  # NaN is how pandas writes a missing value.
         content = read_text("a message's content", content)
+    else:
+        content = None
     rest = {key: turn[key] for key in ("name", "tool_calls", "tool_call_id") if turn.get(key)}
-    role = role.strip().lower()
-    return {"role": _ROLES.get(role, role), "content": content, **rest}
+    if turn.get("function_call"):  # OpenAI's older form of a call.
+        rest.setdefault("tool_calls", [turn["function_call"]])
+    if isinstance(reasoning := turn.get("reasoning_content") or turn.get("reasoning"), str):
+        rest["reasoning"] = read_text("a message's reasoning", reasoning)
+    return {"role": read_role(role) or role.strip().lower(), "content": content, **rest}
 
 
 def _part(part: Any) -> dict[str, Any]:

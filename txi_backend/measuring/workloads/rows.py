@@ -12,11 +12,12 @@ import msgspec
 
 from txi_backend.measuring.workloads.cells import FIELD_NAMES, is_missing, read_count, read_fields, read_seconds, shown
 from txi_backend.measuring.workloads.entries import Cells, bad_row, entries
+from txi_backend.measuring.workloads.history import extended
 from txi_backend.measuring.workloads.limits import LONGEST_TOKENS
-from txi_backend.measuring.workloads.messages import has_media, image_url, message_text, read_message, read_text
+from txi_backend.measuring.workloads.messages import has_media, image_url, message_text, read_message, read_role, read_text
 
 CHECKED_ROWS = 100_000
-SYSTEM_ROLES = ("system", "developer")
+MENDED = "had messages that are empty or out of turn, which were joined to their neighbours"
 
 # What each part of a row may be called, the likeliest meaning first.
 _NAMES = {
@@ -87,10 +88,22 @@ def read_rows(path: Path) -> Iterator[Row]:
                 first, *later = timed_turns(item) or [item]
                 row = read_row(line, first, path.parent, time_s)
                 row.later_turns = row.later_turns or later or None
+                if row.messages and not row.skipped:
+                    _make_request(row, row.messages)
                 time_s = row.time_s
                 yield row
         except (ValueError, RecursionError) as error:
             raise bad_row(path, line, error) from None
+
+
+def _make_request(row: Row, written: list[dict[str, Any]]) -> None:
+    """Give the row the history that it is sent with, as a request of its own."""
+    row.messages = extended([], [*written, row.reply] if row.reply else written)
+    if row.messages[-1]["role"] == "assistant":
+        row.reply = row.messages.pop()
+        row.answer = message_text(row.reply)
+    if [message["role"] for message in row.messages] != [message["role"] for message in written]:
+        row.repaired = row.repaired or MENDED
 
 
 @lru_cache(maxsize=256)
@@ -120,14 +133,48 @@ def unwrapped(entry: Any) -> list[Any]:
 
 
 def timed_turns(entry: Any) -> list[dict[str, Any]]:
-    """If the entry is one of AIPerf's sessions, its turns. Each is a row, and gets what stands beside `turns`."""
+    """If the entry is one of AIPerf's sessions, its requests. Each is a row, and gets what stands beside `turns`.
+
+    Only the user's turns are requests. The model's is the reply to the one before, and any other goes with the next.
+    """
     turns = entry.get("turns") if type(entry) is dict else None
     if not (isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns)):
         return []
     if any(key.lower() in ("content", "value", "tool_calls") for turn in turns for key in turn):
         return []
     beside = {key: value for key, value in entry.items() if key != "turns"}
-    return [beside | {key: value for key, value in turn.items() if (key, value) != ("role", "user")} for turn in turns]
+    rows: list[dict[str, Any]] = []
+    waiting: list[dict[str, Any]] = []
+    for turn in turns:
+        turn = dict(turn)
+        role = read_role(turn.pop("role", None)) or "user"
+        if role == "user":
+            rows.append(beside | turn)
+            for key in _keys(tuple(beside)).get("system", ()):  # From here on, it is part of the history.
+                del beside[key]
+            if waiting:
+                _messages_of(rows[-1])[:0], waiting = waiting, []
+        elif not rows:
+            texts = [beside.get("system"), *(message.get("content") for message in _messages_of(turn))]
+            beside["system"] = "\n\n".join(read_text("a turn's text", text) for text in texts if text)
+        elif role == "assistant" and not waiting:
+            _messages_of(rows[-1]).extend(_messages_of(turn, role))
+        else:
+            waiting += _messages_of(turn)
+    if waiting or (turns and not rows):
+        raise ValueError("the session ends with a system's or a tool's turn, which no request would hold; remove it")
+    return rows
+
+
+def _messages_of(turn: dict[str, Any], role: str = "user") -> list[dict[str, Any]]:
+    """The messages of a session's turn. Its text is moved into them."""
+    keys = _keys(tuple(turn))
+    if "messages" not in turn and (names := keys.get("text") or keys.get("texts")):
+        texts = turn.pop(names[0])
+        turn["messages"] = [{"role": role, "content": text} for text in (texts if type(texts) is list else [texts])]
+    if not isinstance(messages := turn.get("messages"), list) or not all(type(each) is dict for each in messages):
+        raise ValueError("a session with turns of several roles needs the text of each turn, and one has none")
+    return messages
 
 
 @lru_cache(maxsize=256)
@@ -300,7 +347,7 @@ def _read_conversation(row: Row, name: str, turns: Any) -> None:
         return
     if plain_name(name).startswith(("conversation", "turns")):
         first = roles.index("user")
-        system = [message for message in messages[:first] if message["role"] in SYSTEM_ROLES]
+        system = [message for message in messages[:first] if message["role"] == "system"]
         if len(system) < first:
             dropped = next(message["role"] for message in messages if message not in system)
             whose = "the model's turn" if dropped == "assistant" else f"a turn of the role {shown(dropped)}"

@@ -3,19 +3,19 @@
 Conversations start in the middle and are held many times over, so unlike other datasets they are kept in memory.
 """
 
-import json
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import pairwise, takewhile
+from itertools import dropwhile, pairwise
 from pathlib import Path
 from typing import Any
 
 from txi_backend.measuring.workloads.cells import is_missing, read_seconds, shown
 from txi_backend.measuring.workloads.entries import bad_row, entries
+from txi_backend.measuring.workloads.history import extended
 from txi_backend.measuring.workloads.messages import message_text
 from txi_backend.measuring.workloads.rows import (
-    SYSTEM_ROLES,
+    MENDED,
     Row,
     is_column,
     plain_name,
@@ -30,7 +30,6 @@ MOST_CHARACTERS = 64_000_000
 """No conversation is begun once this much has been read."""
 _ROW_CHARACTERS = 200
 _SESSION_KEYS = ("sessionid", "conversationid")
-_RESULTS = ("tool", "function", "observation", "ipython")
 
 _Timed = tuple[Row, float]
 """A row and its delay."""
@@ -119,7 +118,8 @@ def _messages(row: Row) -> list[Message]:
 def _script(rows: list[_Timed], whole_lengths: bool) -> Script:
     first = rows[0][0]
     script = Script([], blocks=first.blocks or [], start_s=first.time_s, line=first.line)
-    turns, said, before = script.turns, list[Message](), first
+    turns, before = script.turns, first
+    said, history = list[Message](), list[Message]()  # The last row's messages, as written and as they are sent.
     for row, delay_s in rows:
         messages = _messages(row)
         if not messages:
@@ -129,19 +129,22 @@ def _script(rows: list[_Timed], whole_lengths: bool) -> Script:
             elif whole_lengths and turns:
                 new[0].restarts = True
         else:
+            whole = extended([], messages)
             # Logs of agents hold each request as it was sent, with all of its history.
-            repeats = bool(row.messages and said) and len(messages) > len(said) and messages[: len(said)] == said
-            restarts = not repeats and any(m["role"] in ("system", "assistant") for m in messages[:-1])
+            extends = bool(row.messages and said) and len(messages) > len(said) and messages[: len(said)] == said
+            repeats = extends and len(whole) > len(history) and whole[: len(history)] == history
+            restarts = not repeats and (extends or any(m["role"] in ("system", "assistant") for m in messages[:-1]))
+            questions = [] if len(rows) > 1 else _questions(messages)
             if turns and restarts:
-                end = -1 if messages[-1]["role"] == "assistant" else len(messages)
-                new = [Turn(_mended(messages[:end]), answer=_mended(messages)[-1] if end < 0 else None, restarts=True)]
+                answered = whole[-1]["role"] == "assistant"
+                new = [Turn(whole[:-1] if answered else whole, answer=whole[-1] if answered else None, restarts=True)]
             else:
-                system = [] if turns else list(takewhile(lambda m: m["role"] in SYSTEM_ROLES, messages))
-                script.system = script.system or "\n\n".join(map(message_text, system))
-                fresh = _mended(messages)[len(said) if repeats else len(system) :]
-                only_questions = len(rows) == 1 and all(m["role"] == "user" for m in fresh)  # As in MT-Bench.
-                new = [Turn([message]) for message in fresh] if only_questions else _turns(fresh, turns)
-            said = messages
+                system = [] if turns or whole[0]["role"] != "system" else whole[:1]
+                script.system = script.system or "".join(map(message_text, system))
+                new = questions or _turns(whole[len(history) if repeats else len(system) :], turns)
+            if not questions and [m["role"] for m in whole] != [m["role"] for m in messages]:
+                row.repaired = row.repaired or MENDED
+            said, history = messages, whole
         for turn in new:
             turn.output_tokens, turn.fields = row.output_tokens or 0, row.fields or first.fields
         if new and turns:
@@ -156,59 +159,22 @@ def _script(rows: list[_Timed], whole_lengths: bool) -> Script:
     return script
 
 
-def _turns(messages: list[Message], earlier: list[Turn]) -> list[Turn]:
-    """Split messages at the model's replies. Replies before any other message answer the last of `earlier`."""
+def _questions(messages: list[Message]) -> list[Turn]:
+    """A turn for each message, if only the user speaks after the system prompt, as in MT-Bench."""
+    asked = list(dropwhile(lambda message: message["role"] == "system", messages))
+    if any(message["role"] != "user" for message in asked):
+        return []
+    return [Turn(sent) for message in asked if (sent := extended([], [message]))]
+
+
+def _turns(history: list[Message], earlier: list[Turn]) -> list[Turn]:
+    """Split a part of a history at the model's replies. A reply at its start answers the last of `earlier`."""
     turns: list[Turn] = []
-    for message in messages:
-        last = turns[-1] if turns else earlier[-1] if earlier else None
+    for message in history:
         if message["role"] == "assistant":
-            if last:
-                last.answer = _joined(last.answer, message) if last.answer else message
+            (turns or earlier)[-1].answer = message
         elif turns and turns[-1].messages and not turns[-1].answer:
             turns[-1].messages.append(message)
         else:
             turns.append(Turn([message]))
     return turns
-
-
-def _joined(first: Message, second: Message) -> Message:
-    """Two replies in a row as one, since chat templates want the roles to take turns."""
-    calls = [*first.get("tool_calls", ()), *second.get("tool_calls", ())]
-    text = "\n\n".join(filter(None, map(message_text, (first, second))))
-    return {"role": "assistant", "content": text, **({"tool_calls": calls} if calls else {})}
-
-
-def _mended(messages: list[Message]) -> list[Message]:
-    """The messages as servers take them: each call has an id and its arguments as text, and each result names a call.
-
-    Training files often leave these out. A result without any call before it is sent as the user's message.
-    """
-    mended, unanswered = [], list[str]()
-    for place, message in enumerate(messages):
-        role, calls = message["role"], message.get("tool_calls")
-        if role == "function_call":
-            message = {"role": "assistant", "content": message["content"]}
-        elif isinstance(calls, list) and all(isinstance(call, dict) for call in calls):
-            calls = [_call(call, f"c{place:05}{k:03}") for k, call in enumerate(calls)]
-            message = {**message, "tool_calls": calls}
-            unanswered += [call["id"] for call in calls]
-        elif calls:
-            message = {"role": role, "content": f"{message_text(message)}\n{calls}".strip()}
-        elif role in _RESULTS and unanswered:
-            given = message.get("tool_call_id")
-            answered = unanswered.pop(unanswered.index(given) if given in unanswered else 0)
-            message = {**message, "role": "tool", "tool_call_id": answered}
-        elif role in _RESULTS:
-            message = {"role": "user", "content": message["content"]}
-        else:
-            unanswered = []
-        mended.append(message if message["content"] is not None or calls else {**message, "content": ""})
-    return mended
-
-
-def _call(call: dict[str, Any], spare_id: str) -> dict[str, Any]:
-    function = call["function"] if isinstance(call.get("function"), dict) else call
-    arguments = function.get("arguments", {})
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments, default=str)
-    named = {"name": function.get("name"), "arguments": text}
-    return {"id": str(call.get("id") or spare_id), "type": "function", "function": named}
