@@ -6,9 +6,18 @@ from collections.abc import Iterator
 from datetime import timedelta
 from numbers import Real
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import ErrorDetails
 
 from txi_backend.errors import InputError
@@ -96,6 +105,18 @@ class Section(BaseModel):
                 advice = f"did you mean {near[0]!r}?" if near else f"the keys are {', '.join(names)}"
                 raise ValueError(f"unknown key {key!r}; {advice}")
         return settings
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _read_choice(cls, value: Any, info: ValidationInfo) -> Any:
+        """Let a choice such as the engine be typed in any case."""
+        if isinstance(value, str) and info.field_name:
+            kind = cls.model_fields[info.field_name].annotation
+            choices = [
+                name for each in (kind, *get_args(kind)) if get_origin(each) is Literal for name in get_args(each)
+            ]
+            return value.strip().lower() if value.strip().lower() in choices else value
+        return value
 
     @field_validator("*", mode="before")
     @classmethod

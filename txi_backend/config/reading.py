@@ -3,6 +3,7 @@
 import json
 import re
 import tomllib
+import unicodedata
 from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,12 @@ Tree = dict[str, Any]
 FORMAT = 1
 LARGEST_BYTES = 1 << 20
 _LARGEST_VALUES = 100_000
+_ODD_SPACE = re.compile(
+    r"""^[ \t-]*+(?:["']?[\w.-]++["']? *(?:(?=\s+[:=])|[:=] *+(?:[^\s"'#]++ *+(?=[^\S\n]*+(?:#|$)))?))?"""
+    r"[\xa0\u2000-\u200b\u202f\u3000]",
+    re.MULTILINE,
+)
+"""A space that no format takes for one, in a line's indentation, around its key, or after a value of one word."""
 _PATHS = ("server.model", "server.model.merge", "server.tokenizer", "workload.dataset", "workload.tokenizer")
 
 
@@ -56,12 +63,18 @@ def read_text(path: Path) -> str:
         raise InputError(f"cannot read the config {path}: {error.strerror}; check the path") from None
     if len(data) > LARGEST_BYTES:
         raise InputError(f"{path} is over 1 MiB, too large for a config; if it holds prompts, use --dataset")
-    return text_of(data)
+    return text_of(data, path)
 
 
 def read_file(path: Path) -> Tree:
     """The data of a YAML, JSON or TOML file, by its suffix. Errors never quote a line, which may hold a secret."""
     text, suffix = read_text(path), path.suffix.lower()
+    if odd := _ODD_SPACE.search(text):
+        line, name = text.count("\n", 0, odd.end()) + 1, unicodedata.name(odd[0][-1]).lower()
+        raise InputError(
+            f"{path}, line {line}: a {name} (U+{ord(odd[0][-1]):04X}) stands where a plain space belongs, as often "
+            "in text that is copied from a web page; retype the spaces there"
+        )
     try:
         if suffix == ".toml":
             tree: Any = tomllib.loads(text)

@@ -191,7 +191,9 @@ class RunConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _apply_preset(cls, settings: Any) -> Any:
-        return with_preset(settings) if isinstance(settings, dict) and settings.get("preset") is not None else settings
+        if not isinstance(settings, dict) or settings.get("preset") is None:
+            return settings
+        return with_preset({**settings, "preset": str(settings["preset"]).strip().lower()})
 
     @property
     def objectives(self) -> list[Objective]:

@@ -97,11 +97,17 @@ def test_a_late_accent_is_read_and_a_code_page_is_named(opened, saved, encoding)
     assert bool(warned(opened(dataset=path, family=None), "assumed_encoding")) == (encoding == "cp1252")
 
 
-@pytest.mark.parametrize("start", ["“naïve”\n", "a" * 2**20 + "\n"], ids=["mixed", "beyond the sample"])
-def test_a_file_with_bytes_of_another_encoding_opens_with_a_warning(opened, saved, start):
-    workload = opened(dataset=saved(start.encode() + "café\n".encode("cp1252")), family=None)
-    first, second = (prompt.texts[0] for prompt in workload.take(2))
-    assert (first, second[:3]) == (start.strip(), "caf") and "UTF-8" in warned(workload, "assumed_encoding")
+@pytest.mark.parametrize(
+    "start", ["“naïve”\n", "naïve\r", "名前\r\n", "a" * 2**20 + "\n"], ids=["quotes", "accent", "kanji", "late"]
+)
+def test_a_byte_of_another_encoding_is_refused_with_its_line(opened, saved, start):
+    with pytest.raises(InputError, match=r"data\.txt, line 2: the byte 0x.*save it as UTF-8"):
+        opened(dataset=saved(start.encode() + "café\n".encode("cp1252")), family=None)
+
+
+def test_half_a_character_in_utf_16_is_refused_with_its_line(saved):
+    with pytest.raises(InputError, match="line 2: the byte"):
+        list(read_rows(saved(f"{'Name a fish. ' * 99}\nand a \ud83d bird\n".encode("utf-16", "surrogatepass"))))
 
 
 @pytest.mark.parametrize("rows", [1, 20])
@@ -109,14 +115,9 @@ def test_a_file_with_bytes_of_another_encoding_opens_with_a_warning(opened, save
     ("text", "encoding"),
     [("名前を教えて", "shift_jis"), ("请介绍一下你自己", "gbk"), ("안녕하세요", "euc_kr"), ("Привет, мир", "cp1251")],
 )
-def test_a_file_in_another_code_page_is_never_read_in_silence(opened, saved, text, encoding, rows):
-    """Such bytes are often valid Windows-1252 too, so a refusal and a warning are both right."""
-    path = saved(f"{text}\n".encode(encoding) * rows, "a.txt")
-    try:
-        message = warned(opened(dataset=path, family=None), "assumed_encoding")
-    except InputError as error:
-        message = str(error)
-    assert "as UTF-8" in message
+def test_a_file_in_another_script_and_code_page_is_refused(saved, text, encoding, rows):
+    with pytest.raises(InputError, match=r"line 1: .*save it as UTF-8"):
+        list(read_rows(saved(f"{text}\n".encode(encoding) * rows, "a.txt")))
 
 
 def test_labels_are_named_in_the_description_and_other_columns_in_a_warning(opened, saved, said):

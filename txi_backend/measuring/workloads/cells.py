@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from datetime import UTC, datetime
+from functools import lru_cache
 from math import isfinite
 from typing import Any
 
@@ -11,7 +12,14 @@ from txi_backend.core.types import Target
 from txi_backend.protocols.fields import unsent_of_row
 
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.'’_ \xa0\u202f])\d{3}(?:\1\d{3})*(?:(?!\1)[.,](\d+))?")  # noqa: RUF001
+_TIME_ADVICE = "write a number, or a time like 2024-05-31 23:59:59.123"
 _MISSING = {"", "null", "none", "nan", "n/a", "na", "#n/a", "-"}
+
+
+@lru_cache(maxsize=256)
+def plain_name(name: str) -> str:
+    """A column's name without its case, spaces and underscores."""
+    return re.sub(r"[\s_\-\ufeff]", "", name).lower()
 
 
 def is_missing(value: object) -> bool:
@@ -29,24 +37,41 @@ def read_count(name: str, value: object) -> int:
 
 
 def read_seconds(name: str, value: object, unit_s: float) -> float:
-    """Seconds, from a number of `unit_s` or from an ISO date and time, which is UTC unless it names a zone."""
+    """Seconds, from a number of `unit_s` or from a date and time, which is UTC unless it names a zone."""
     if type(value) is int and abs(value) < 2**53:
         return value * unit_s
     if isinstance(value, datetime):
         value = value.isoformat()
     if isinstance(value, str) and ":" in value:
-        text = value.strip().upper().replace(" UTC", "Z")
-        if "/" in text:
-            text = re.sub(r"^(\d{4})/(\d\d)/", r"\1-\2-", text)
         try:
-            moment = datetime.fromisoformat(text)
+            moment = datetime.fromisoformat(value)  # Traces have millions of times, and this is far faster.
         except ValueError:
-            pass
-        else:
-            return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
-    elif (number := _number(name, value, whole=False)) is not None:
+            moment = _written_time(name, value)
+        return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+    if (number := _number(name, value, whole=False)) is not None:
         return number * unit_s
-    raise ValueError(f"{name} is {shown(value)}; write a number, or a time like 2024-05-31 23:59:59.123")
+    raise ValueError(f"{name} is {shown(value)}; {_TIME_ADVICE}")
+
+
+def _written_time(name: str, text: str) -> datetime:
+    """A date and time in any spelling that has only one reading."""
+    from dateutil.parser import parse
+
+    day_may_lead = not re.match(r"\s*\d{4}", text)
+    try:  # The readings differ if the day and the month can be swapped, or if a part of the date is missing.
+        one = parse(text, default=datetime(2000, 1, 1), tzinfos=_offset)
+        other = parse(text, default=datetime(2004, 3, 3), tzinfos=_offset, dayfirst=day_may_lead)
+    except (ValueError, OverflowError):
+        raise ValueError(f"{name} is {shown(text)}; {_TIME_ADVICE}") from None
+    if one != other:
+        raise ValueError(f"{name} is {shown(text)}, which can be read two ways; {_TIME_ADVICE}")
+    return one
+
+
+def _offset(zone: str | None, offset: int | None) -> int | None:
+    if zone and offset is None:  # A name such as IST stands for several zones.
+        raise ValueError(zone)
+    return offset
 
 
 def shown(value: object) -> str:
@@ -94,8 +119,14 @@ def read_fields(entry: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in entry.items():
         if (name := key.strip().lower()) not in _KINDS or value in ("", []):
             continue
-        if isinstance(value, str) and type(parsed := _parsed(value, _KINDS[name])) in _KINDS[name]:
+        if isinstance(value, str) and _fits(parsed := _parsed(value, _KINDS[name]), _KINDS[name]):
             value = parsed
+        if type(value) is float and not isfinite(value):
+            if is_missing(value):
+                continue
+            raise ValueError(f"{key} is {shown(value)}, which JSON cannot carry; write a number, or leave it out")
+        if type(value) is float and _KINDS[name] == (int,) and value.is_integer():  # pandas writes 40 as 40.0.
+            value = int(value)
         if type(value) in _KINDS[name]:
             fields[name] = value
     tools = fields.pop("tools", ())
@@ -112,6 +143,10 @@ def sendable(fields: Mapping[str, Any], target: Target, api: str) -> dict[str, A
         for name, value in fields.items()
         if name not in lost and name != "model" and target.job == ("embed" if name == "dimensions" else "generate")
     }
+
+
+def _fits(value: object, kinds: tuple[type, ...]) -> bool:
+    return type(value) in kinds or (type(value) is float and kinds == (int,))
 
 
 def _parsed(text: str, kinds: tuple[type, ...]) -> Any:

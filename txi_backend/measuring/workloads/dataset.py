@@ -59,7 +59,8 @@ class Dataset:
         found = self.survey
         if found.untimed_line:
             problem = "replay needs a timestamp on every row, and this one has none that txi can read"
-            raise bad_row(self._path, found.untimed_line, f"{problem}; use --rate, or a trace")
+            advice = "name the column timestamp and write times like 2024-05-31 23:59:59.123, or use --rate"
+            raise bad_row(self._path, found.untimed_line, f"{problem}; {advice}")
         # A lap has serial numbers of its own, so its text does not depend on how far a worker got in the one before.
         replay = copy(self)
         replay._serial += lap * self._serials(found.summary.requests)

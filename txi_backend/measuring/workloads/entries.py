@@ -2,7 +2,6 @@
 
 import csv
 import gzip
-import io
 import json
 import re
 import zlib
@@ -10,11 +9,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, BinaryIO, TextIO, cast
+from typing import Any, BinaryIO, cast
 
-from txi_backend.core.text import SAMPLE_BYTES, encoding_of
+from txi_backend.core.text import SAMPLE_BYTES, encoding_of, text_blocks
 from txi_backend.core.types import Notice
 from txi_backend.errors import InputError
+from txi_backend.measuring.workloads.other_forms import other_text
 
 ROW_CHARACTERS = 16 * 2**20
 NESTING = 32
@@ -47,29 +47,37 @@ def entries(path: Path, is_column: Callable[[str], bool]) -> Iterator[Entry]:
     if _is_parquet(path):
         yield from _parquet_entries(path)
         return
-    with _open(path) as file:
-        # Enough to tell the layout by, even if the whole file is one line.
-        head = file.read(2**16)
+    with _open(path) as (file, encoding):
+        blocks = text_blocks(file, encoding, path)
+        head = next(blocks, "")  # Enough to tell the layout by, even if the whole file is one line.
+        blocks = chain([head], blocks)
         lines = [line for line in head.split("\n") if line.strip()][:_HEAD_LINES]
         suffix = Path(path.name.lower().removesuffix(".gz")).suffix
         first = next((line for line in lines if not line.lstrip().startswith(("#", "//", "```"))), "")
+        header = None if _JSON_START.match(first) else _header(head, is_column, suffix in (".csv", ".tsv"))
         if _JSON_START.match(first):
-            yield from _json(path, head, file)
-        elif header := _header(head, is_column, suffix in (".csv", ".tsv")):
-            yield from _table(path, _lines(path, head, file), *header)
+            yield from _json(path, blocks)
+        elif (kind := other_text(lines)) and (not header or header[0] > 1):
+            raise InputError(
+                f"{path} is {kind}, and its lines would be sent as prompts; give a file of prompts or a trace. "
+                'If they are prompts, write each as {"prompt": "..."}'
+            )
+        elif header:
+            yield from _table(path, _lines(path, blocks), *header)
         elif suffix in (".json", ".jsonl", ".ndjson"):
-            yield from _json(path, head, file)
+            yield from _json(path, blocks)
         elif suffix in (".csv", ".tsv") and lines:
             raise InputError(
                 f"{path}: no column in its first lines has a known name (it starts {first[:80]!r}); name the text "
                 "column 'prompt', or give the file the ending .txt to send each line as it is"
             )
         else:
-            yield from ((n, line.strip()) for n, line in enumerate(_lines(path, head, file), 1) if line.strip())
+            yield from ((n, line.strip()) for n, line in enumerate(_lines(path, blocks), 1) if line.strip())
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[io.TextIOWrapper]:
+def _open(path: Path) -> Iterator[tuple[BinaryIO, str]]:
+    """The file's bytes, unpacked, and their encoding."""
     try:
         if path.exists() and not path.is_file():
             kind = "a folder" if path.is_dir() else "a pipe or a device, which cannot be read twice"
@@ -85,9 +93,7 @@ def _open(path: Path) -> Iterator[io.TextIOWrapper]:
             text = start.decode(encoding, "replace")
             if 20 * len(re.findall(r"[\x00-\x08\x0e-\x19]", text)) > len(text):
                 raise _unreadable(path, "not text")
-            if "\ufffd" * 4 in text and "\ufffd".encode(encoding, "ignore") not in start:
-                raise InputError(f"{path} is damaged, or in an encoding that txi cannot tell; save it as UTF-8")
-            yield stack.enter_context(io.TextIOWrapper(raw, encoding, "replace"))
+            yield raw, encoding
     except FileNotFoundError:
         raise InputError(f"the dataset {path} does not exist; check the path") from None
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
@@ -107,37 +113,29 @@ def _unreadable(path: Path, kind: str) -> InputError:
 
 
 def encoding_warnings(path: Path) -> list[Notice]:
-    """A warning if the file's text may be misread. Other code pages cannot be told from Windows-1252."""
+    """A warning for a file that is not in Unicode. Other Latin code pages cannot be told from Windows-1252."""
     if _is_parquet(path):
         return []
-    with _open(path) as file:
-        if file.encoding == "cp1252":
-            message = f"{path.name} is not UTF-8, and was read as Windows-1252. If that is wrong, save it as UTF-8."
-            return [Notice("assumed_encoding", message)]
-        file.reconfigure(errors="strict")
-        try:
-            while file.read(2**16):
-                pass
-        except UnicodeError:
-            message = (
-                f"{path.name} was read as {file.encoding.upper()}, but parts of it are in another encoding or damaged. "
-                "Their characters are sent as U+FFFD, the replacement character. Save the whole file as UTF-8."
-            )
-            return [Notice("assumed_encoding", message)]
-    return []
+    with _open(path) as (_, encoding):
+        message = f"{path.name} is not UTF-8, and was read as Windows-1252. If that is wrong, save it as UTF-8."
+        return [Notice("assumed_encoding", message)] if encoding == "cp1252" else []
 
 
 def _too_long(path: Path, line: int) -> InputError:
     return bad_row(path, line, f"the row is longer than the limit of {ROW_CHARACTERS:,} characters")
 
 
-def _lines(path: Path, head: str, file: TextIO) -> Iterator[str]:
+def _lines(path: Path, blocks: Iterator[str]) -> Iterator[str]:
     """The file's lines. Only a line feed ends one, since U+2028 and similar separators can be part of a prompt."""
-    start = io.StringIO(head + file.readline(ROW_CHARACTERS + 1))
-    for number, line in enumerate(chain(start, iter(lambda: file.readline(ROW_CHARACTERS + 1), "")), 1):
-        if len(line) > ROW_CHARACTERS:
+    number, size, begun = 1, 0, list[str]()
+    for block in chain(blocks, "\n"):
+        *ends, rest = block.split("\n")
+        if size + len(ends[0] if ends else rest) > ROW_CHARACTERS:
             raise _too_long(path, number)
-        yield line.strip("\ufeff\x1a")
+        if ends:
+            ends[0], size, begun = "".join([*begun, ends[0]]), 0, []
+            yield from (line.strip("\ufeff\x1a") + "\n" for line in ends)
+        number, size, begun = number + len(ends), size + len(rest), [*begun, rest]
 
 
 def _header(head: str, is_column: Callable[[str], bool], named_so: bool) -> tuple[int, str] | None:
@@ -192,10 +190,10 @@ class Cells(dict[str, str]):
     """A table's row, in which numbers and lists are text too."""
 
 
-def _json(path: Path, buffer: str, file: TextIO) -> Iterator[Entry]:
+def _json(path: Path, blocks: Iterator[str]) -> Iterator[Entry]:
     """The rows of JSON lines, of one array, or of objects that span lines: only a row at a time is in memory."""
-    decode = json.JSONDecoder().raw_decode
-    at, line, ended, depth = 0, 1, False, 0
+    decode = json.JSONDecoder(parse_constant=_constant).raw_decode
+    buffer, at, line, ended, depth = "", 0, 1, False, 0
     while True:
         start = cast(re.Match[str], _BETWEEN_ROWS.match(buffer, at)).end()
         between = buffer[at:start]
@@ -224,11 +222,18 @@ def _json(path: Path, buffer: str, file: TextIO) -> Iterator[Entry]:
                 raise bad_row(path, line, f"the row is not valid JSON ({reason}): {shown!r}") from None
             if len(buffer) - at > ROW_CHARACTERS:
                 raise _too_long(path, line) from None
-            more = file.read(min(max(2**18, len(buffer) - at), ROW_CHARACTERS + 1 - (len(buffer) - at)))
+            more = "".join(islice(blocks, (len(buffer) - at) // 2**16 + 1))  # A long row doubles the buffer.
             buffer, at, ended = buffer[at:] + more, 0, not more
         else:
+            if end - at > ROW_CHARACTERS:
+                raise _too_long(path, line)
             yield line, value
             line, at = line + buffer.count("\n", at, end), end
+
+
+def _constant(name: str) -> float | None:
+    """Python and pandas write a missing value as NaN."""
+    return None if name == "NaN" else float(name)
 
 
 def _check_depth(value: object, room: int) -> None:
@@ -268,4 +273,6 @@ def _without_nulls(value: Any) -> Any:
     """The value without null members. Parquet gives each object in a column the keys of all the others, as nulls."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [_without_nulls(item) for item in value]
+    return value if value == value else None  # NaN is a missing value too.

@@ -1,4 +1,4 @@
-"""Builds every history that txi sends, from a file's messages and from live replies, in a form that strict servers take.
+"""Builds every history that txi sends, from files and from live replies, in a form that strict servers take.
 
 Chat templates and servers refuse much that files hold. A history here has at most one system message, which is its
 first. The user speaks next, and the roles then take turns. No message is empty. Each tool call is followed by its
@@ -53,7 +53,10 @@ def as_reply(message: Message, place: int = 0) -> Message | None:
         name, arguments = read_call(call)
         if name and arguments is not None:
             written = call["function"].get("arguments")
-            function = {"name": name, "arguments": _text(written if written and isinstance(written, str) else arguments)}
+            function = {
+                "name": name,
+                "arguments": _text(written if written and isinstance(written, str) else arguments),
+            }
             id = _unused_id(call.get("id"), calls, place)
             calls.append({"id": id, "type": "function", "function": function})
         else:
@@ -65,7 +68,7 @@ def as_reply(message: Message, place: int = 0) -> Message | None:
 
 
 def with_reasoning(reply: Message, reasoning: str | None) -> Message:
-    """A reply with calls gets the reasoning, unless it has its own. vLLM reads one name, and other servers the other."""
+    """A reply with calls gets the reasoning, unless it has its own. vLLM reads one name, and others the other."""
     if not reasoning or "tool_calls" not in reply or "reasoning" in reply:
         return reply
     return {**reply, "reasoning": reasoning, "reasoning_content": reasoning}

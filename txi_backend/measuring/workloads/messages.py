@@ -44,13 +44,11 @@ def read_message(turn: dict[str, Any]) -> dict[str, Any]:
     turn = {key.lower(): value for key, value in turn.items()}
     role, content = turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))
     if not isinstance(role, str) or not turn.keys() & {"content", "value", "tool_calls", "function_call"}:
-        raise ValueError(f"the message {shown(turn)} needs a role and content")
+        raise ValueError(f"the message {shown(turn)} needs a role and content, as in OpenAI's chat API")
     if isinstance(content, list):
         content = [_part(part) for part in content]
-    elif content is not None and content == content:  # NaN is how pandas writes a missing value.
+    elif content is not None:
         content = read_text("a message's content", content)
-    else:
-        content = None
     rest = {key: turn[key] for key in ("name", "tool_calls", "tool_call_id") if turn.get(key)}
     if turn.get("function_call"):  # OpenAI's older form of a call.
         rest.setdefault("tool_calls", [turn["function_call"]])
@@ -61,7 +59,7 @@ def read_message(turn: dict[str, Any]) -> dict[str, Any]:
 
 def _part(part: Any) -> dict[str, Any]:
     if not isinstance(part, dict) or not isinstance(part.get("type"), str):
-        raise ValueError(f"the content part {shown(part)} needs a type")
+        raise ValueError(f"the content part {shown(part)} needs a type, as in OpenAI's chat API")
     if part["type"] in ("text", "input_text", "output_text"):
         text = part.get("text", part.get("value", part.get("content")))
         return {"type": "text", "text": read_text("a part's text", text)}

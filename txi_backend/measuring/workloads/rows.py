@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
@@ -10,11 +11,27 @@ from typing import Any
 
 import msgspec
 
-from txi_backend.measuring.workloads.cells import FIELD_NAMES, is_missing, read_count, read_fields, read_seconds, shown
+from txi_backend.measuring.workloads.cells import (
+    FIELD_NAMES,
+    is_missing,
+    plain_name,
+    read_count,
+    read_fields,
+    read_seconds,
+    shown,
+)
 from txi_backend.measuring.workloads.entries import Cells, bad_row, entries
 from txi_backend.measuring.workloads.history import extended
 from txi_backend.measuring.workloads.limits import LONGEST_TOKENS
-from txi_backend.measuring.workloads.messages import has_media, image_url, message_text, read_message, read_role, read_text
+from txi_backend.measuring.workloads.messages import (
+    has_media,
+    image_url,
+    message_text,
+    read_message,
+    read_role,
+    read_text,
+)
+from txi_backend.measuring.workloads.other_forms import refuse_other_parts, refuse_other_rows, refuse_other_tools
 
 CHECKED_ROWS = 100_000
 MENDED = "had messages that are empty or out of turn, which were joined to their neighbours"
@@ -22,7 +39,7 @@ MENDED = "had messages that are empty or out of turn, which were joined to their
 # What each part of a row may be called, the likeliest meaning first.
 _NAMES = {
     "text": "prompt text_input instruction question input inputs text query content sentence prompts context",
-    "system": "system system_prompt system_message",
+    "system": "system system_prompt system_message instructions",
     "texts": "texts documents passages",
     "messages": "messages conversations conversation turns",
     "ids": "input_ids logits prompt_token_ids",
@@ -30,13 +47,17 @@ _NAMES = {
     "input_tokens": "input_length ContextTokens request_tokens input_tokens prompt_tokens prompt_tokens_count "
     "num_prefill_tokens",
     "output_tokens": "output_tokens output_length output_tokens_count GeneratedTokens response_tokens "
-    "max_completion_tokens max_tokens max_new_tokens output_len completion_tokens num_decode_tokens",
+    "max_completion_tokens max_tokens max_new_tokens max_output_tokens output_len completion_tokens "
+    "num_decode_tokens",
     "time": "timestamp timestamp_ms timestamp_s arrived_at",
     "delay": "delay",
     "blocks": "hash_ids",
 }
 _TIME_UNITS_S = {"timestampms": 0.001, "timestamps": 1, "arrivedat": 1}
 _BATCH_ENVELOPE = ("custom_id", "method", "url", "body")
+_LIST_OR_OBJECT = re.compile(r"""\s*(\[\s*)?\{\s*["']""").match
+_HAS_A_ROLE = re.compile(r"""["'](role|from|type)["']\s*:\s*["'](system|developer|user|human)["']""", re.I).search
+_HAS_CONTENT = re.compile(r"""["'](content|value|parts)["']\s*:""").search
 
 
 class Row(msgspec.Struct, gc=False):
@@ -79,11 +100,11 @@ def read_rows(path: Path) -> Iterator[Row]:
     """The rows of a file. Raises `InputError`, with the file and the line, at a row that cannot be understood."""
     time_s = None
     for line, entry in entries(path, is_column):
-        if row := _trace_row(line, entry):
-            time_s = row.time_s
-            yield row
-            continue
         try:
+            if row := _trace_row(line, entry):
+                time_s = row.time_s
+                yield row
+                continue
             for item in unwrapped(entry):
                 first, *later = timed_turns(item) or [item]
                 row = read_row(line, first, path.parent, time_s)
@@ -107,11 +128,6 @@ def _make_request(row: Row, written: list[dict[str, Any]]) -> None:
 
 
 @lru_cache(maxsize=256)
-def plain_name(name: str) -> str:
-    return re.sub(r"[\s_\-\ufeff]", "", name).lower()
-
-
-@lru_cache(maxsize=256)
 def _keys(names: tuple[str, ...]) -> dict[str, list[str]]:
     """For each part, the keys that may hold it."""
     given = {plain_name(name): name for name in reversed(names)}
@@ -126,6 +142,7 @@ def is_column(name: str) -> bool:
 def unwrapped(entry: Any) -> list[Any]:
     """The rows of `{"data": [...]}` and its like, or else the entry itself."""
     if type(entry) is dict and not _keys(tuple(entry)):
+        refuse_other_rows(entry)
         lists = [value for value in entry.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
         if len(lists) == 1:
             return lists[0]
@@ -193,6 +210,7 @@ def _trace_row(line: int, entry: Any) -> Row | None:
     """A fast path for a well-formed row of a trace, since traces have millions. It gives what `read_row` would."""
     if not (isinstance(entry, dict) and (keys := _trace_keys(names := tuple(entry)))):
         return None
+    refuse_other_rows(entry)
     given, generated, time, blocks, unused = keys
     unit_s = _unit_s(names, type(entry) is Cells)
     try:
@@ -223,16 +241,19 @@ def read_row(line: int, entry: Any, folder: Path, previous_s: float | None) -> R
     if not isinstance(entry, dict):
         raise ValueError(f'{shown(entry)} is not a row; write an object such as {{"prompt": "..."}}')
     outer: list[str] = []
+    refuse_other_rows(entry)
     if isinstance(entry.get("body"), dict):
         outer = [name for name in entry if name not in _BATCH_ENVELOPE]
         entry = entry["body"]
+        refuse_other_rows(entry)
     keys = _keys(tuple(entry))
     found: dict[str, tuple[str, Any]] = {}
     for part, names in keys.items():
         for name in names:
             value = entry[name]
             if value not in (None, "", []) if part == "text" else not is_missing(value) and value != []:
-                in_cell = isinstance(entry, Cells) and part in ("texts", "messages", "ids", "blocks")
+                in_cell = isinstance(entry, Cells) and part in ("texts", "ids", "blocks")
+                in_cell = in_cell or (part == "messages" and isinstance(value, str))
                 if plain_name(name) == "turns" and not str(value).startswith("["):  # It may be their number.
                     continue
                 found[part] = name, _json_cell(name, value) if in_cell else value
@@ -273,7 +294,8 @@ def read_row(line: int, entry: Any, folder: Path, previous_s: float | None) -> R
     elif "output_tokens" in keys and not row.answer:
         row.repaired = "had an empty output length, and got the default"
     unused = [name for name in entry if name not in used and name.strip().lower() not in (row.fields or ())]
-    row.unused = (*outer, *(name for name in unused if name and entry[name] not in (None, "", [])))
+    row.unused = (*outer, *(name for name in unused if name and entry[name] != [] and not is_missing(entry[name])))
+    refuse_other_tools(row.fields or {})
     try:
         if "time" in found:
             unit_s = _unit_s(tuple(entry), isinstance(entry, Cells))
@@ -293,6 +315,19 @@ def _json_cell(name: str, cell: str) -> Any:
         raise ValueError(f"{name} is {shown(cell)}, not a JSON list") from None
 
 
+def _messages_in(name: str, text: str) -> Any:
+    """The messages that a log has stored as text. A prompt may open with JSON too, and then stays as it is."""
+    if not text.rstrip().endswith(("]", "}")):
+        return text
+    with suppress(ValueError):
+        if isinstance(value := json.loads(text), list):
+            return value
+    raise ValueError(
+        f"{name} is {shown(text)}, which holds messages as text and would be sent as one prompt; "
+        'write them as a JSON list, under "messages"'
+    )
+
+
 def _integers(name: str, value: Any) -> list[int]:
     if not isinstance(value, list):
         raise ValueError(f"{name} is {shown(value)}, not a list of whole numbers")
@@ -302,6 +337,8 @@ def _integers(name: str, value: Any) -> list[int]:
 def _read_texts(row: Row, entry: dict[str, Any], found: dict[str, tuple[str, Any]]) -> list[str]:
     """Read a prompt, a batch, or a query and its documents. Returns the keys that it read."""
     name, value = found.get("text") or found["texts"]
+    if isinstance(value, str) and _LIST_OR_OBJECT(value) and _HAS_A_ROLE(value) and _HAS_CONTENT(value):
+        value = _messages_in(name, value)
     if isinstance(value, list) and isinstance(value[0], dict):
         _read_conversation(row, name, value)
         return [name]
@@ -341,6 +378,7 @@ def _read_conversation(row: Row, name: str, turns: Any) -> None:
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise ValueError(f"{name} is {shown(turns)}, not a list of messages")
     messages = [read_message(turn) for turn in turns]
+    refuse_other_parts(messages)
     roles = [message["role"] for message in messages]
     if "user" not in roles:
         row.skipped = "with no user turn"

@@ -10,7 +10,7 @@ from itertools import dropwhile, pairwise
 from pathlib import Path
 from typing import Any
 
-from txi_backend.measuring.workloads.cells import is_missing, read_seconds, shown
+from txi_backend.measuring.workloads.cells import is_missing, plain_name, read_seconds, shown
 from txi_backend.measuring.workloads.entries import bad_row, entries
 from txi_backend.measuring.workloads.history import extended
 from txi_backend.measuring.workloads.messages import message_text
@@ -18,7 +18,6 @@ from txi_backend.measuring.workloads.rows import (
     MENDED,
     Row,
     is_column,
-    plain_name,
     read_row,
     timed_turns,
     unwrapped,
