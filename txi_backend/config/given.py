@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from txi_backend.config.base import parse_given_share
+from txi_backend.config.limits import check_limits
 from txi_backend.config.presets import PRESETS
 from txi_backend.config.run import RunConfig, WorkloadConfig
 from txi_backend.config.server import ServerConfig
@@ -34,6 +35,7 @@ class Unused(NamedTuple):
 def given_run(tree: dict[str, Any]) -> RunConfig:
     """The run that these sections describe. Refuses a setting that would be misread or could not work."""
     run = RunConfig(**tree)
+    check_limits(run)
     load, server = run.load, run.server
     if masked := next(masked_settings(tree), None):
         how = "--header" if masked.startswith("workload.headers.") else f"--set {masked}=VALUE, or in the file"

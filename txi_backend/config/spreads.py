@@ -48,9 +48,9 @@ def parse_lengths(value: int | str) -> Spread[int]:
     """Read a number, a range or a distribution. One without bounds is cut four standard deviations from its mean."""
     text = str(value).replace(" ", "").lower()
     lengths = None
-    if match := re.fullmatch(r"(\d+)(?:(?:-|\.\.|:)(\d+))?", text):
+    if match := re.fullmatch(r"(\d{1,30})(?:(?:-|\.\.|:)(\d{1,30}))?", text):
         lengths = Spread(int(match[1]), int(match[2] or match[1]))
-    elif match := re.fullmatch(r"(log)?normal:(\d+\.?\d*),(\d+\.?\d*)(?:,(\d+),(\d+))?", text):
+    elif match := re.fullmatch(r"(log)?normal:(\d{1,30}(?:\.\d*)?),(\d{1,30}(?:\.\d*)?)(?:,(\d+),(\d+))?", text):
         mean, sd = float(match[2]), float(match[3])
         low, high = (int(match[4]), int(match[5])) if match[4] else (max(1, round(mean - 4 * sd)), round(mean + 4 * sd))
         if low <= mean <= high:

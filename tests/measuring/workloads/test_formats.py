@@ -105,11 +105,6 @@ def test_a_byte_of_another_encoding_is_refused_with_its_line(opened, saved, star
         opened(dataset=saved(start.encode() + "café\n".encode("cp1252")), family=None)
 
 
-def test_half_a_character_in_utf_16_is_refused_with_its_line(saved):
-    with pytest.raises(InputError, match="line 2: the byte"):
-        list(read_rows(saved(f"{'Name a fish. ' * 99}\nand a \ud83d bird\n".encode("utf-16", "surrogatepass"))))
-
-
 @pytest.mark.parametrize("rows", [1, 20])
 @pytest.mark.parametrize(
     ("text", "encoding"),

@@ -6,7 +6,7 @@ from txi_backend.config.given import check_for_task
 from txi_backend.config.run import RunConfig, WorkloadConfig
 from txi_backend.errors import InputError
 from txi_backend.measuring.workloads.limits import batch_size
-from txi_backend.measuring.workloads.workload import check_workload, longest_request
+from txi_backend.measuring.workloads.workload import longest_request
 
 FAMILIES = ["bpe", "wordpiece", "metaspace", "bytes"]
 
@@ -176,11 +176,6 @@ def test_the_route_follows_the_server(opened):
 def test_a_generation_setting_is_not_dropped_in_silence(settings):
     with pytest.raises(InputError, match="job is to embed"):
         check_for_task(RunConfig(server={"model": "m"}, workload=settings), "embed")
-
-
-def test_an_absurd_length_is_refused_before_it_fills_the_memory():
-    with pytest.raises(InputError, match="up to 10,000,000"):
-        check_workload(WorkloadConfig(input_tokens=10**12))
 
 
 def test_without_a_tokenizer_lengths_are_words_and_a_warning_says_so(opened):

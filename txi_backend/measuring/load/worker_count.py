@@ -1,6 +1,7 @@
 """How many processes send a stage's load if the user does not say: as many as it needs, and the machine can spare."""
 
 import os
+import resource
 from contextlib import suppress
 from math import ceil, inf
 from pathlib import Path
@@ -43,8 +44,7 @@ def needed_workers(
     stage: StageLoad, load: LoadConfig, config: WorkloadConfig, trace: Survey | None, pace: Pace, too_few: int = 0
 ) -> int:
     """The workers for a stage. `too_few` is a number of workers that were `BUSY` in the stage before."""
-    think_s = _mean(parse_think_time(config.think_time or 0))
-    turns = _mean(parse_lengths(DEFAULT_TURNS if config.turns == "all" else config.turns or 1))
+    think_s, turns = mean_of(parse_think_time(config.think_time or 0)), mean_turns(config)
     rate = stage.rate or inf
     if load.replay and trace and trace.end_s > trace.start_s:
         rate = _PEAK * load.replay * trace.summary.requests / (trace.end_s - trace.start_s)
@@ -54,7 +54,12 @@ def needed_workers(
     return max(min(needed, int(slots / _FEWEST_SLOTS)), 1)
 
 
-def _mean(values: Spread[int] | Spread[float]) -> float:
+def mean_turns(config: WorkloadConfig) -> float:
+    """The turns of an average conversation. A file's are not known yet, and are taken to be the default."""
+    return mean_of(parse_lengths(DEFAULT_TURNS if config.turns == "all" else config.turns or 1))
+
+
+def mean_of(values: Spread[int] | Spread[float]) -> float:
     return values.mean or (values.low + values.high) / 2
 
 
@@ -67,6 +72,13 @@ def spare_workers() -> int:
     )
     memory = min(psutil.virtual_memory().available, _quota("memory.max"))
     return max(int(min(cores / 2, memory / 2 / _WORKER_BYTES, _MOST_WORKERS)), 1)
+
+
+def memory_limit(processes: int) -> float:
+    """The most bytes that so many processes could have here, if nothing else ran."""
+    each = resource.getrlimit(resource.RLIMIT_AS)[0]
+    whole = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min(whole, _quota("memory.max"), inf if each == resource.RLIM_INFINITY else each * processes)
 
 
 def _quota(name: str, root: Path = Path("/")) -> float:

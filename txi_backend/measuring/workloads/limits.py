@@ -7,8 +7,6 @@ from txi_backend.errors import InputError
 INPUT_TOKENS = 128
 OUTPUT_TOKENS = 64
 BATCH_SIZE = 8
-LONGEST_TOKENS = 10_000_000
-"""No prompt is written beyond this, so that a typing mistake cannot fill the memory."""
 TEMPLATE_TOKENS = 64
 """Room left for a chat template, which only the server applies."""
 PAYLOAD_BYTES = 2_000_000

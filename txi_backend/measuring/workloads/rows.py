@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from txi_backend.config.limits import LONGEST_TOKENS
 from txi_backend.measuring.workloads.cells import (
     FIELD_NAMES,
     is_missing,
@@ -22,7 +23,6 @@ from txi_backend.measuring.workloads.cells import (
 )
 from txi_backend.measuring.workloads.entries import Cells, bad_row, entries
 from txi_backend.measuring.workloads.history import extended
-from txi_backend.measuring.workloads.limits import LONGEST_TOKENS
 from txi_backend.measuring.workloads.messages import (
     has_media,
     image_url,

@@ -110,7 +110,3 @@ def longest_request(config: WorkloadConfig, job: TaskKind) -> int | None:
 def _check_settings(config: WorkloadConfig) -> None:
     if config.dataset and config.shared_prefix_tokens:
         raise InputError("shared_prefix_tokens shapes synthetic prompts; drop it, or drop the dataset")
-    lengths = config.shared_prefix_tokens, config.input_tokens, config.system_tokens
-    longest = max(parse_lengths(length or 1).high for length in lengths)
-    if longest > limits.LONGEST_TOKENS:
-        raise InputError(f"txi writes inputs of up to {limits.LONGEST_TOKENS:,} tokens; {longest:,} were asked for")
