@@ -15,9 +15,11 @@ from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 from txi_backend.measuring.load.request_queue import Prepared
 from txi_backend.measuring.load.spans import gaps_between, token_times
 from txi_backend.measuring.load.timing import FirstTokenPoller
+from txi_backend.protocols import rate_limits
 from txi_backend.protocols.failures import UNREADABLE, ReplyError, compression, status_error
-from txi_backend.protocols.replies import Outline, Reply, decode_reply
+from txi_backend.protocols.replies import Reply, decode_reply
 from txi_backend.protocols.streams import Stream, open_stream, read_string
+from txi_backend.protocols.vectors import Outline
 
 # Limits on a reply's size. They are far above any real reply, but bound the memory that endless ones can take.
 _REFUSAL_BYTES, _BASE_BYTES, _TOKEN_BYTES, _VECTOR_BYTES = 500_000, 1_500_000, 4096, 1_200_000
@@ -33,6 +35,7 @@ _HEADERS = {
     b"location",
     b"x-compute-tokens",
     b"x-prompt-tokens",
+    *(name.encode() for name in rate_limits.HEADERS),
 }
 
 
@@ -278,8 +281,10 @@ class Connection(asyncio.Protocol):
         if self._status != 200:
             raise status_error(self._status, body, self._headers)
         item = self.item
-        request = item.wire.partition(b"\r\n\r\n")[2] if item.shape == "rerank" else b""
-        return decode_reply(item.shape, body, item.inputs, self._headers, request)
+        request = item.wire.partition(b"\r\n\r\n")[2] if item.shape in ("rerank", "embed") else b""
+        return decode_reply(
+            item.shape, body, item.inputs, self._headers, request, self._outline and self._outline.sizes
+        )
 
     def _close_stream(self, stream: Stream) -> Reply:
         reply = stream.close(self.item.output_tokens)
