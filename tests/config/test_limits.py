@@ -13,7 +13,7 @@ SERVER = {"server": {"model": "m"}}
 
 @pytest.mark.parametrize(("section", "name"), [(section, name) for section in LIMITS for name in LIMITS[section]])
 def test_a_value_above_its_limit_is_refused_but_a_stored_one_opens(section, name):
-    tree = {**SERVER, "workload": {"dataset": "trace.jsonl"}}
+    tree = {"server": {"model": "m", "runtime": "kubernetes"}, "workload": {"dataset": "trace.jsonl"}}
     tree[section] = {**tree.get(section, {}), name: LIMITS[section][name] + 1}
     with pytest.raises(InputError, match=rf"{section}\.{name} is .*the limit is {LIMITS[section][name]:,}"):
         given_run(tree)

@@ -202,7 +202,7 @@ class RunConfig(Section):
     @model_validator(mode="after")
     def _refuse_contradictions(self) -> Self:
         if self.load.search and not self.slo:
-            raise ValueError("search needs a limit to search for; add one such as --slo 'ttft.p99<500ms'")
+            raise ValueError("search needs a limit to search for; add one such as --slo 'latency.p99<2s'")
         if self.load.replay and not self.workload.dataset:
             raise ValueError("replay needs a trace; give one with --dataset")
         if self.workload.turns == "all" and not self.workload.dataset:

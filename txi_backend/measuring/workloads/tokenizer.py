@@ -80,7 +80,8 @@ def _download(name: str) -> Path:
     except Exception as error:
         status = getattr(getattr(error, "response", None), "status_code", None)
         if status in (401, 403, 404):
-            raise LookupError(f"the Hub has no {_FILE} under that name, or it needs HF_TOKEN") from None
+            private = ", or it needs HF_TOKEN" if "/" in name else ""
+            raise LookupError(f"the Hub has no {_FILE} under that name{private}") from None
         raise LookupError(f"the Hub cannot be reached ({status or type(error).__name__})") from None
 
 
