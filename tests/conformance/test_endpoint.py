@@ -129,8 +129,6 @@ def test_over_long_input_is_refused_or_cut_to_the_stated_limit(subject, server):
 def test_a_wrong_or_missing_key_is_refused(subject, server):
     if not subject.key:
         pytest.skip("this engine has no API key")
-    if (subject.engine, subject.job) == ("vllm", "classify"):
-        pytest.skip("vLLM asks for no key at /classify")
     for key in ("wrong-key-5678", None):
         stranger = Client(replace(server.target, api_key=key))
         assert {refusal(stranger, TEXT, *route) for route in routes(subject)} == {"unauthorized"}

@@ -14,7 +14,7 @@ from .flags import GENERATION_TASKS, Settings, parse
 
 def main() -> None:
     settings = parse()
-    # Exit at once: there is no state to save, and an import or a forward pass cannot be interrupted. The handlers
+    # Until it serves, exit at once: there is no state to save, and an import cannot be interrupted. The handlers
     # are needed because the first process of a container ignores a signal that has no handler.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     signal.signal(signal.SIGINT, lambda *_: os._exit(130))

@@ -15,7 +15,7 @@ _DTYPES = ("float32", "float16", "bfloat16")
 # Ignoring these flags changes neither the model nor its answers.
 _IGNORED = (
     *("--cors-allow-origin", "--cuda-graphs", "--disable-custom-kernels", "--disable-grammar-support"),
-    *("--disable-spans", "--enable-prefill-logprobs", "--env", "--graceful-termination-timeout", "--json-output"),
+    *("--disable-spans", "--enable-prefill-logprobs", "--env", "--json-output"),
     *("--master-addr", "--master-port", "--max-best-of", "--max-top-n-tokens", "--max-waiting-tokens"),
     *("--otlp-endpoint", "--otlp-service-name", "--prometheus-port", "--shard-uds-path", "--tokenization-workers"),
     *("--uds-path", "--usage-stats", "--validation-workers", "--waiting-served-ratio"),
@@ -72,6 +72,9 @@ class Settings:
     hostname: str = _network(default="127.0.0.1")
     port: int = _network("0 picks a free port (or set PORT)", "-p", type=int, default=3000, env="PORT")
     api_key: str | None = _network("require this bearer token (or set API_KEY)", env="API_KEY")
+    graceful_termination_timeout: int = _network(
+        "how long open requests may take to finish after SIGTERM (120)", type=int, default=120, metavar="SECONDS"
+    )
 
     max_concurrent_requests: int | None = _limit("queued and running inputs (128; 512)")
     max_input_tokens: int | None = _limit("tokens per input (the model's limit)", "--max-input-length")

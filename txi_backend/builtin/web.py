@@ -2,6 +2,8 @@
 
 import asyncio
 import hmac
+import os
+import signal
 import socket
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from contextlib import aclosing, nullcontext
@@ -151,17 +153,20 @@ def serve(endpoints: Iterable[Endpoint], settings: Settings, listener: socket.so
         server_header=False,
         # The default of 5 s can close a connection just as a client with a low request rate reuses it.
         timeout_keep_alive=24 * 3600,
+        timeout_graceful_shutdown=settings.graceful_termination_timeout,
     )
     server = _Uvicorn(config)
+    signal.signal(signal.SIGTERM, server.handle_exit)  # It takes no new requests, and finishes the open ones.
     listener.listen(config.backlog)
     host, port = listener.getsockname()[:2]
     print(f"Listening on http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
     uvloop.run(server.serve([listener]))
+    os._exit(0)  # A forward pass may still run for a request that was given up.
 
 
 class _Uvicorn(uvicorn.Server):
     def capture_signals(self) -> Any:
-        """Keep the signal handlers that were set at start-up, because uvicorn's would wait for open streams."""
+        """Keep the signal handlers that are set already, so that Ctrl-C does not wait for open streams."""
         return nullcontext()
 
 

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
+from txi_backend.core.secrets import mask, mask_tree
+
 if TYPE_CHECKING:
     from rich.console import Console
     from rich.progress import Progress
@@ -62,7 +64,7 @@ def plain(text: str) -> str:
 def say(line: str) -> None:
     _clear_progress()
     with suppress(OSError):  # A closed terminal must not get in the way of the clean-up.
-        print(plain(line), file=sys.stderr, flush=True)
+        print(plain(mask(line)), file=sys.stderr, flush=True)
 
 
 def show_error(message: str) -> None:
@@ -71,8 +73,6 @@ def show_error(message: str) -> None:
 
 def show_json(value: Any, *, masked: bool = True) -> None:
     import msgspec
-
-    from txi_backend.core.secrets import mask_tree
 
     data = msgspec.to_builtins(value, enc_hook=str)
     _clear_progress()

@@ -1,5 +1,6 @@
 """The `server` section: a server to launch, or one that already runs."""
 
+import json
 import os
 import re
 from pathlib import Path
@@ -10,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_serializer, f
 
 from txi_backend.config.base import Count, Seconds, Section, as_list
 from txi_backend.config.slurm import SlurmConfig
-from txi_backend.core.secrets import MASK, is_secret_name, remember
+from txi_backend.core.secrets import MASK, is_secret_name, mask_shapes, remember
 from txi_backend.core.types import TASK_KINDS
 from txi_backend.protocols.servers import SERVERS
 
@@ -110,6 +111,13 @@ class KubernetesConfig(Section):
     cache_claim: str | None = None
     cache_path: str | None = None
     client_image: str | None = None
+
+    @field_validator("*")
+    @classmethod
+    def _refuse_secrets(cls, value: object) -> object:
+        if mask_shapes(text := json.dumps(value, default=str)) != text:
+            raise ValueError("it holds a token or a password, which everyone who reads the pod would see; remove it")
+        return value
 
 
 class ServerConfig(Section):

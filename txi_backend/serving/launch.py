@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from txi_backend.core.files import replacing
-from txi_backend.core.secrets import MASK, mask, mask_args, remember
+from txi_backend.core.secrets import mask, mask_args, remember
 from txi_backend.core.types import Dialect, Notice
 from txi_backend.errors import LaunchError
 from txi_backend.serving.facts import ModelInfo, Placement
@@ -182,13 +182,13 @@ def _writing(folder: Path) -> Iterator[None]:
 
 def masked_args(launch: Launch) -> list[str]:
     remember(launch.api_key, *launch.secret_env.values())
-    return mask_args(MASK if word == launch.api_key and word.startswith("--") else word for word in launch.args)
+    return mask_args(launch.args)
 
 
-def secret_args(launch: Launch, key: str = "API_KEY") -> dict[int, str]:
+def secret_args(launch: Launch) -> dict[int, str]:
     """The positions of the arguments that hold a secret, each with the variable from which an export takes it."""
     pairs = enumerate(zip(launch.args, masked_args(launch), strict=True))
-    return {at: key if word == launch.api_key else f"TXI_ARGUMENT_{at}" for at, (word, shown) in pairs if word != shown}
+    return {at: f"TXI_ARGUMENT_{at}" for at, (word, shown) in pairs if word != shown}
 
 
 def explained_args(launch: Launch) -> list[str]:
@@ -197,9 +197,9 @@ def explained_args(launch: Launch) -> list[str]:
     return [f"{key} (the argument {shown[at]} after {shown[at - 1]})" for at, key in secret_args(launch).items()]
 
 
-def exported_args(launch: Launch, escape: Callable[[str], str], reference: str, key: str = "API_KEY") -> list[str]:
+def exported_args(launch: Launch, escape: Callable[[str], str], reference: str) -> list[str]:
     """The escaped arguments for an export. A secret one becomes `reference`, with its variable in place of the %s."""
-    hidden = secret_args(launch, key)
+    hidden = secret_args(launch)
     return [reference % hidden[at] if at in hidden else escape(word) for at, word in enumerate(launch.args)]
 
 

@@ -78,12 +78,18 @@ class ModelMounts:
             return PurePosixPath(model.name.partition(":")[0])
         if not self.in_container:
             return PurePosixPath(model.path)
+        target = PurePosixPath("/", parent, _slug(model.name))
+        if model.weights == "gguf":  # Its folder may hold anything, so only the parts themselves are mounted.
+            for name in (PurePosixPath(file).name for file in model.files):
+                part = model.path.with_name(name)
+                # The Hub's file may not be there yet. Its link is followed when the container starts.
+                self._mount(Mount(str(part if model.source == "hub" else part.resolve()), str(target / name)))
+            return target / model.path.name
         if model.linked:
             # Symbolic links that leave the folder resolve only if every folder is mounted at its own path.
             for folder in (model.root, *model.linked):
                 self._mount(Mount(str(folder), str(folder)))
             return PurePosixPath(model.path)
-        target = PurePosixPath("/", parent, _slug(model.name))
         self._mount(Mount(str(model.root), str(target)))
         return target / model.path.relative_to(model.root)
 

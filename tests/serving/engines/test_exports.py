@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.serving.engines.cases import DOCKER, EMBEDDER, codes, host, model, planned
+from tests.serving.engines.cases import DOCKER, EMBEDDER, host, model, planned
 from txi_backend.api.server_groups import ServerGroup, export_servers
 from txi_backend.errors import InputError
 from txi_backend.serving.plan.render import plan_json, plan_text
@@ -67,10 +67,6 @@ def test_no_export_holds_a_secret(export, engine, key):
 def test_secrets_come_from_the_environment_of_whoever_runs_an_export():
     assert "API_KEY" in after(words_of(planned(api_key="sesame-5678"), API_KEY="mine"), "--env")
     assert service_of(planned(api_key="sesame-5678"))["environment"]["API_KEY"] == "${API_KEY:?}"
-    as_argument = planned(engine="sglang", api_key="sesame-5678")
-    assert codes(as_argument) == ["key_in_arguments"]
-    assert after(words_of(as_argument, API_KEY="mine"), "--api-key") == ["mine"]
-    assert after(service_of(as_argument)["command"], "--api-key") == ["${API_KEY:?}"]
 
 
 def test_a_secret_in_engine_args_comes_from_a_variable_and_is_never_the_mask():

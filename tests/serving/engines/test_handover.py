@@ -159,11 +159,6 @@ def test_tensorrt_starts_with_what_its_image_sets_up_for_bash(tmp_path):
     assert said.splitlines() == ["found", *launch.args]
 
 
-def test_a_key_for_vllm_comes_with_the_routes_that_it_leaves_open():
-    assert codes(planned(engine="vllm", api_key="sesame-street")) == ["key_not_enforced"]
-    assert codes(planned(engine="vllm")) == []
-
-
 @pytest.mark.parametrize(
     "setting", [{"engine_args": {"alias": "a\0"}}, {"environment": ["A=\0"]}, {"volumes": {"/a\0": {"bind": "/a"}}}]
 )

@@ -242,7 +242,7 @@ def test_llamacpp_needs_flash_attention_for_a_quantized_cache(cache, flags, star
 def test_trtllm_keeps_the_memory_fraction_when_its_options_file_replaces_the_section():
     launch = planned(engine="trtllm", gpu_memory_fraction=0.5, kv_cache_dtype="fp8")
     options = json.loads(launch.overlay.files["txi-options.yaml"])
-    assert options == {"kv_cache_config": {"dtype": "fp8", "free_gpu_memory_fraction": 0.5}}
+    assert options["kv_cache_config"] == {"dtype": "fp8", "free_gpu_memory_fraction": 0.5}
 
 
 def test_usage_reporting_is_always_off():

@@ -11,10 +11,12 @@ from txi_backend.serving.engines.knobs import Knob, doubling, fp8_knobs
 from txi_backend.serving.engines.tool_parsers import ask_for_parser, wants_parser
 from txi_backend.serving.facts import ModelInfo, Placement
 from txi_backend.serving.models.budget import EngineMemory
+from txi_backend.serving.models.fit import context_length
 
 VERSION = "1.2.1"
 _OPTIONS = "txi-options.yaml"
 _OPTIONS_FLAG = "--extra_llm_api_options"
+_STEP_TOKENS = 8192
 
 
 def _image(hardware: Hardware) -> str | None:
@@ -61,10 +63,14 @@ def _describe(draft: Draft) -> None:
         meaning = "To TensorRT-LLM, gpu_memory_fraction is the KV cache's share of what the weights leave free."
         draft.warnings.append(Notice("different_meaning", meaning))
     if draft.demand and (draft.demand.beam_width or 1) > 1:  # It refuses a request with any other width.
-        draft.put("--max_beam_width", draft.demand.beam_width, owner="beam_width")
+        is_given = draft.flag_value("--max_beam_width") == str(draft.demand.beam_width)
+        draft.put("--max_beam_width", None if is_given else draft.demand.beam_width, owner="beam_width")
     if not built:
         draft.make_room("--max_batch_size", draft.concurrency, 2048)
-        draft.make_room("--max_num_tokens", draft.request_tokens, 8192)
+        draft.make_room("--max_num_tokens", draft.request_tokens, _STEP_TOKENS)
+        step = draft.flag_value("--max_num_tokens") or ""
+        if _OPTIONS_FLAG not in draft.user_flags and not draft.is_replaced("--enable_chunked_prefill"):
+            draft.limit_context(int(step) if step.isdecimal() else _STEP_TOKENS)  # A prompt must fit in one step.
     if wants_parser(draft, "--tool_parser"):
         ask_for_parser(draft, "--tool_parser", "returns tool calls as plain text")
     draft.env["TRTLLM_NO_USAGE_STATS"] = "1"
@@ -80,6 +86,8 @@ def _options(draft: Draft, built: bool) -> dict[str, Any]:
             draft.warnings.append(Notice("prefix_caching_on", advice))
     # A built engine has its number formats compiled in.
     if not built:
+        if _OPTIONS_FLAG not in draft.user_flags:  # Without it, a request's response_format is ignored in silence.
+            options["guided_decoding_backend"] = "xgrammar"
         if dtype := draft.take("dtype"):
             options["dtype"] = dtype
             draft.owners[_OPTIONS_FLAG] = "dtype"
@@ -96,7 +104,9 @@ def _knobs(model: ModelInfo, placement: Placement) -> Iterator[Knob]:
     if model.weights != "tensorrt":  # A built engine has its limits and number formats compiled in.
         eight_bits = fp8_knobs(model, placement)
         yield from (knob for knob in eight_bits if knob.setting != "quantize")  # It takes only quantized checkpoints.
-        yield Knob("max_batch_tokens", doubling(2048, 32768), default=8192)
+        shortest = min(context_length(model) or _STEP_TOKENS, _STEP_TOKENS)  # A step is also the longest prompt.
+        steps = tuple(step for step in doubling(2048, 32768) if step >= shortest)
+        yield Knob("max_batch_tokens", steps, default=_STEP_TOKENS)
     yield Knob("gpu_memory_fraction", (0.7, 0.8, 0.95), default=0.9, blind=False)
 
 

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 
-from txi_backend.core.types import Notice
+from txi_backend.errors import InputError
 from txi_backend.serving.engines.base import OWN_SAMPLING_NOTE, Draft, Engine, Hardware
 from txi_backend.serving.engines.cpu_cache import size_cpu_cache
 from txi_backend.serving.engines.knobs import Knob, doubling, fp8_knobs
@@ -18,6 +18,7 @@ from txi_backend.serving.engines.support import (
     worst,
 )
 from txi_backend.serving.engines.tool_parsers import set_vllm_parser
+from txi_backend.serving.engines.wrappers import VLLM_MIDDLEWARE, vllm_gate
 from txi_backend.serving.facts import ModelInfo, Placement, Vendor
 from txi_backend.serving.models.budget import EngineMemory
 
@@ -89,6 +90,8 @@ def _describe(draft: Draft) -> None:
     if (method := draft.flags.get("--quantization")) and method not in catalog("vllm")["quantization"]:
         advice = "Use a method that it has, such as fp8, or a checkpoint that is already quantized."
         draft.refuse_if_pinned("unknown_quantization", f"vLLM {VERSION} has no quantize {method}. {advice}")
+    if method == "fp8" and draft.pinned and not draft.model.quantization:  # At load, the plain name is deprecated.
+        draft.put("--quantization", "fp8_per_tensor")
     if (graphs := draft.take("cuda_graphs")) == "0":
         draft.put("--enforce-eager", owner="cuda_graphs")
     elif graphs:
@@ -99,23 +102,41 @@ def _describe(draft: Draft) -> None:
     if draft.model.job == "generate":
         # More sequences than a step has tokens is an error, and the smallest default step has 2048.
         step = int(draft.flags.get("--max-num-batched-tokens") or 2048)
-        # The default is 128 on a CPU, and 256 or 1,024 on a GPU, depending on its memory.
-        default = 256 if draft.hardware.vendor else 128
+        default = _default_sequences(draft)
         draft.make_room("--max-num-seqs", draft.concurrency and min(draft.concurrency, step), default)
         draft.put("--enable-prompt-tokens-details")
         set_vllm_parser(draft)
-        if draft.demand:
+        if draft.measures:
             draft.put("--generation-config", "vllm")
             draft.reasons["--generation-config"] = OWN_SAMPLING_NOTE
     if draft.hardware.vendor is None:
         _limit_cpu_cache(draft)
     if draft.settings.get("api_key"):
-        gap = (
-            "vLLM asks for the API key under /v1, but /invocations, /classify, /rerank, /score and /pooling run the "
-            "model without it. Keep its port off networks that you do not trust."
-        )
-        draft.warnings.append(Notice("key_not_enforced", gap))
+        _guard_routes(draft)
+    draft.put("--shutdown-timeout", draft.drain_s)  # Without it, vLLM aborts its open requests at SIGTERM.
+    if (drain_s := draft.flag_value("--shutdown-timeout") or "").isdecimal():
+        draft.drain_s = int(drain_s)
     draft.env["VLLM_NO_USAGE_STATS"] = "1"
+
+
+def _default_sequences(draft: Draft) -> int:
+    if draft.hardware.vendor is None:
+        return 128
+    large = [(gpu.memory_bytes or 0) >= 70 * 2**30 and "a100" not in gpu.name.lower() for gpu in draft.gpus]
+    return 1024 if large and all(large) else 256
+
+
+def _guard_routes(draft: Draft) -> None:
+    """vLLM asks for its key only under a few prefixes, while /invocations, /score and others run the model too."""
+    if "--grpc" in draft.user_flags or draft.user_env.get("VLLM_USE_RUST_FRONTEND", "0") != "0":
+        raise InputError(
+            "With --grpc or VLLM_USE_RUST_FRONTEND, txi cannot make vLLM ask for the API key on every route. "
+            "Drop that setting, or set api_key to false to publish it open."
+        )
+    draft.env["VLLM_USE_RUST_FRONTEND"] = "0"
+    draft.wrapper = vllm_gate()
+    draft.put("--middleware", VLLM_MIDDLEWARE)
+    draft.reasons["--middleware"] = "A small middleware makes vLLM ask for the key everywhere but /health and /metrics."
 
 
 def _limit_cpu_cache(draft: Draft) -> None:
@@ -144,7 +165,8 @@ def _knobs(model: ModelInfo, placement: Placement) -> Iterator[Knob]:
     yield Knob("max_batch_tokens", doubling(512, 16384), default=4096, at_least="max_batch_size")
     yield Knob("max_batch_size", doubling(16, 2048), default=256, blind=False)
     if placement.vendor:
-        yield Knob("gpu_memory_fraction", (0.8, 0.85, 0.95), default=0.9, blind=False)
+        # Left alone it takes all that is free, so any fraction makes its cache smaller.
+        yield Knob("gpu_memory_fraction", (0.8, 0.85, 0.95), default=1.0, blind=False)
 
 
 ENGINE = Engine(

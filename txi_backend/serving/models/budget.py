@@ -1,7 +1,7 @@
 """How much of a GPU's memory an engine gives to the weights and the KV cache, and the settings that change it."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -23,6 +23,8 @@ class EngineMemory:
 
     share: float = 1
     """The share of the whole GPU that the engine uses if gpu_memory_fraction is not set."""
+    own_share: Callable[[ServerConfig, Gpu, int], float] | None = None
+    """For an engine that works out its share itself: that share, given the settings, a GPU and the number of GPUs."""
     largest_share: float = 1
     """The most that it may use, depending on its version and the GPU. A model is refused only if this is too little."""
     fraction_scale: float = 1
@@ -46,6 +48,8 @@ _SETTING_BY_FLAG = {
     **dict.fromkeys(("quantization", "quantize"), "quantize"),
     **dict.fromkeys(("kv-cache-dtype", "cache-type-k"), "kv_cache_dtype"),
     "dtype": "dtype",
+    "chunked-prefill-size": "max_batch_tokens",
+    "max-running-requests": "max_batch_size",
 }
 _UNMODELLED = re.compile(r"offload|kv-cache-memory|data-parallel|context-parallel|dp-size|hf-overrides")
 
@@ -77,6 +81,8 @@ def memory_budget(config: ServerConfig, engine: EngineMemory, gpus: Sequence[Gpu
         cache_share = fraction or engine.cache_share
     elif fraction:
         share = largest = fraction * engine.fraction_scale
+    if engine.own_share:
+        share = min(engine.own_share(config, gpu, count) for gpu in gpus)
     overhead = int((engine.overhead_gib + (0 if config.cuda_graphs == "0" else engine.graphs_gib)) * _GIB)
 
     def within(share: float) -> int:
@@ -96,7 +102,7 @@ def with_flags(config: ServerConfig, flags: Flags) -> tuple[ServerConfig, list[s
     unknown = []
     for flag, value in flags.items():
         name = flag.lstrip("-").replace("_", "-")
-        if name == "enforce-eager":
+        if name in ("enforce-eager", "disable-decode-cuda-graph"):
             update["cuda_graphs"] = "0"
         elif _UNMODELLED.search(name):
             unknown.append(flag)

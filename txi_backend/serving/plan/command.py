@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from txi_backend.config.server import ServerConfig
-from txi_backend.core.secrets import is_secret_name, mask, mask_args
+from txi_backend.core.secrets import is_secret_name, mask_args, mask_value, remember_within
 from txi_backend.core.types import Notice
 from txi_backend.errors import InputError
 from txi_backend.serving.devices.discovery import VISIBILITY_VARIABLES
@@ -29,6 +29,8 @@ _ESSENTIAL = ("dtype", "pooling", "quantize", "kv_cache_dtype", "num_shard", "pi
 _ASKS_NOTHING = {"dtype": "auto", "kv_cache_dtype": "auto", "num_shard": 1, "pipeline_parallel": 1, "api_key": False}
 _CONTAINER_ONLY = ("shm_size", "memory_limit", "volumes")
 _HONOURED_KWARGS = ("trust_remote_code", "torch_dtype", "dtype", "revision")
+_REPEATABLE = ("--middleware",)
+"""Flags whose values add up, so that those in `engine_args` do not replace txi's."""
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
 
 
@@ -112,17 +114,25 @@ def flag_values(engine_args: Mapping[str, Any] | Sequence[str], engine: Engine) 
 
 
 def command_line(draft: Draft, engine: Engine, engine_args: Mapping[str, Any] | Sequence[str]) -> tuple[str, ...]:
-    """`engine_args` replace txi's automatic flags, and may not contradict a setting."""
+    """`engine_args` replace txi's automatic flags, and may not contradict a setting.
+
+    A flag that takes a value is left out if they set it to false, which suits an older program that lacks it.
+    """
     extra = to_flags(engine_args, engine)
-    theirs = set(map(_identity, draft.user_flags))
-    if "api-key" in theirs:
+    if draft.is_replaced("--api-key"):
         raise InputError("An API key in engine_args would lock txi out of the server. Give it as api_key.")
     for flag, setting in draft.owners.items():
-        if _identity(flag) in theirs:
+        if draft.is_replaced(flag):
             raise InputError(f"engine_args has {flag}, but txi sets that from {setting}. Drop one of the two.")
     words = list(draft.positional)
+    pairs = engine_args.items() if isinstance(engine_args, Mapping) else ()
+    unwanted = {key.lstrip("-").replace("_", "-") for key, value in pairs if value is False}
     for flag, value in draft.flags.items():
-        if _identity(flag) in theirs:
+        if flag in _REPEATABLE:
+            words += [flag, str(value)]
+        elif flag[2:].replace("_", "-") in unwanted and value is not None and flag not in draft.owners:
+            draft.reasons[flag] = f"engine_args leaves out txi's own {flag} {value}."
+        elif draft.is_replaced(flag):
             draft.reasons[flag] = f"engine_args replaces txi's own {' '.join(filter(None, (flag, value)))}."
         else:
             words += [flag] if value is None else [flag, value]
@@ -134,11 +144,6 @@ def command_line(draft: Draft, engine: Engine, engine_args: Mapping[str, Any] | 
                     "Give it in environment, under the flag's name in upper case."
                 )
     return (*words, *extra)
-
-
-def _identity(flag: str) -> str:
-    """The same for every spelling of a flag, and for its negation."""
-    return flag.replace("_", "-").removeprefix("--").removeprefix("no-")
 
 
 def _text(value: object) -> str:
@@ -172,7 +177,8 @@ def forward_variables(
             raise InputError(
                 f"environment has {name}, but txi sets that from {draft.owners[name]}. Drop one of the two."
             )
-        elif is_secret_name(name) or mask(value) != value:
+        elif is_secret_name(name) or mask_value(value) != value:
+            remember_within({"environment": {name: value}})
             draft.env.pop(name, None)
             secrets[name] = value
         else:

@@ -2,6 +2,7 @@
 
 import math
 
+from txi_backend.core.secrets import mask
 from txi_backend.serving.launch import Launch, secret_args
 from txi_backend.serving.runtimes.kubernetes.manifests import Object, documents, server_pod
 
@@ -37,11 +38,12 @@ def _pod(launch: Launch, name: str) -> Object:
         {"name": key, "valueFrom": {"secretKeyRef": {"name": name, "key": key, "optional": may_lack}}}
         for key, may_lack in optional.items()
     ]
-    pod: Object = server_pod(launch, "API_KEY", secrets) | {
+    pod: Object = server_pod(launch, secrets) | {
         "restartPolicy": "Always",
         "terminationGracePeriodSeconds": _UNLISTING_S + launch.stop_s,
     }
     [server] = pod["containers"]
+    server["image"] = mask(server["image"])
     probe = server["startupProbe"] | {"periodSeconds": _PERIOD_S}
     server["startupProbe"] = probe | {"failureThreshold": math.ceil(launch.startup_timeout_s / _PERIOD_S)}
     server["readinessProbe"] = probe | {"failureThreshold": 3}

@@ -71,7 +71,7 @@ def anchor_job(launch: Launch, lease: Lease, seconds: float) -> Object:
 def secret_keys(launch: Launch) -> dict[str, str]:
     """What the server's container takes from the Secret, since a pod's spec is widely readable."""
     variables = {f"server.{name}": value for name, value in launch.secret_env.items()}
-    arguments = {name: launch.args[at] for at, name in secret_args(launch, KEY).items()}
+    arguments = {name: launch.args[at] for at, name in secret_args(launch).items()}
     return variables | ({KEY: launch.api_key} if launch.api_key else {}) | arguments
 
 
@@ -88,19 +88,19 @@ def service(launch: Launch, name: str, labels: Mapping[str, str]) -> Object:
 def server_job(launch: Launch, labels: Mapping[str, str], *, is_endpoint: bool = False) -> Object:
     token = labels[TOKEN]
     secrets = [_from_secret(name, token, key=f"server.{name}") for name in launch.secret_env]
-    secrets += [_from_secret(name, token) for name in dict.fromkeys(secret_args(launch, KEY).values())]
+    secrets += [_from_secret(name, token) for name in secret_args(launch).values()]
     stage = _client(launch.runtime_config, STAGE, ["stage", literal(transfer.fetch_spec(launch))], "100m", "128Mi")
     stage["env"] = [{"name": "HF_HUB_CACHE", "value": transfer.HUB.target}]
     stage["env"] += [_from_secret(name, token, optional=True) for name in ("HF_TOKEN", "HF_ENDPOINT")]
     stage["volumeMounts"] = [_in_cache(mount) for mount in transfer.VOLUMES]
-    pod = server_pod(launch, KEY, secrets) | {"initContainers": [stage]}
+    pod = server_pod(launch, secrets) | {"initContainers": [stage]}
     if is_endpoint:
         pod["terminationGracePeriodSeconds"] = launch.stop_s
     return _job(f"txi-{token}", labels, SERVER, pod, launch.replicas)
 
 
-def server_pod(launch: Launch, key: str, secrets: Sequence[Object]) -> Object:
-    """The spec of the server's pod, given the variables that come from a Secret. `key` is the one with the API key."""
+def server_pod(launch: Launch, secrets: Sequence[Object]) -> Object:
+    """The spec of the server's pod, given the variables that come from a Secret."""
     settings, placement = launch.runtime_config, launch.placement
     volumes: dict[str, Object] = {"cache": _cache(settings), "shm": {"emptyDir": {"medium": "Memory"}}}
     if launch.shm_size:
@@ -114,7 +114,7 @@ def server_pod(launch: Launch, key: str, secrets: Sequence[Object]) -> Object:
     server = _image(str(launch.image)) | {
         "name": SERVER,
         "command": [literal(word) for word in wrapped(launch).program],
-        "args": exported_args(launch, literal, "$(%s)", key),
+        "args": exported_args(launch, literal, "$(%s)"),
         "env": [*({"name": name, "value": literal(value)} for name, value in env.items()), *secrets],
         "ports": [{"name": "http", "containerPort": launch.port}],
         "resources": settings.resources | {"limits": settings.resources.get("limits", {}) | limits},

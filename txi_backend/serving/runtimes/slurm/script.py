@@ -5,7 +5,7 @@ import shlex
 from dataclasses import replace
 
 from txi_backend.config.slurm import clock_seconds, flag_of
-from txi_backend.core.secrets import mask
+from txi_backend.core.secrets import mask, mask_args
 from txi_backend.serving.devices.discovery import VISIBILITY_VARIABLES
 from txi_backend.serving.launch import SCRATCH_VARIABLE, Launch, Mount, by_flag, exported_args, wrapped
 from txi_backend.serving.runtimes import apptainer
@@ -22,7 +22,7 @@ _SCRATCH, _CACHE = "\0scratch\0", "\0cache\0"
 def server_script(launch: Launch, name: str, expected_s: float | None) -> str:
     options = scheduler.sbatch_options(launch.runtime_config, launch.placement.count, expected_s)
     options += _early_signal(launch, options)
-    lines = ["#!/bin/bash", *(f"#SBATCH {_directive(option)}" for option in (f"--job-name={name}", *options))]
+    lines = ["#!/bin/bash", *map(_directive, (f"--job-name={name}", *options))]
     lines += ["set -euo pipefail", "umask 077", ""]
     lines += _requirements(launch)
     lines += [
@@ -73,9 +73,11 @@ def _until_stopped(launch: Launch) -> list[str]:
 
 
 def _directive(option: str) -> str:
-    """An option for an #SBATCH line. sbatch has its own quoting, in which a backslash escapes even within quotes."""
-    option = mask(option)
-    return option if option == shlex.quote(option) else '"' + re.sub(r'(["\\])', r"\\\1", option) + '"'
+    """An option as an #SBATCH line. sbatch has its own quoting, in which a backslash escapes even within quotes."""
+    if (shown := mask_args([option])[0]) != option:
+        return f"# This option holds a secret, so give it to sbatch yourself: {shown}"
+    quoted = option if option == shlex.quote(option) else '"' + re.sub(r'(["\\])', r"\\\1", option) + '"'
+    return f"#SBATCH {quoted}"
 
 
 def _word(text: str) -> str:
