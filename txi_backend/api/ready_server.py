@@ -158,7 +158,7 @@ def _by_url(config: AttachConfig, headers: Mapping[str, str], reporter: Reporter
     remember(key)
     job = TASK_KINDS[config.task] if config.task else None
     timeout_s = config.connection_timeout
-    ask = partial(detect, str(config.url), api_key=key, headers=headers, model=config.model, job=job)
+    ask = partial(detect, str(config.url), api_key=key, headers=headers, model=config.model, job=job, say=reporter.say)
     target = wait_for(partial(ask, starting=bool(timeout_s)), timeout_s, reporter)
     return ReadyServer(config, target, _facts(target))
 

@@ -33,6 +33,7 @@ def plan(
     if config.engine != "auto":
         gpus.refuse_shards(config, choice.engine)
     placement = gpus.place(config, host, choice.runtime, portable)
+    config = gpus.with_layout(config, placement)
     hardware = gpus.hardware_of(host, placement)
     generic = replace(hardware, gpu_archs=frozenset()) if host.has_generic_images else hardware
     choice = choose_image(choice, config, model, generic)

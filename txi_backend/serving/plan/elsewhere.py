@@ -14,6 +14,7 @@ from txi_backend.core.secrets import is_secret_name
 from txi_backend.core.types import Demand, Notice, TaskKind
 from txi_backend.errors import InputError
 from txi_backend.serving.devices.discovery import discover
+from txi_backend.serving.devices.layout import layout_of
 from txi_backend.serving.devices.request import read_request
 from txi_backend.serving.facts import Daemon, Host, Inventory, ModelInfo
 from txi_backend.serving.images import is_ours
@@ -40,7 +41,8 @@ def plan_assumed(
     if request.cpu or (request.amd and gpus[0].vendor != "amd"):
         asked = "the CPU" if request.cpu else "an AMD GPU"
         raise InputError(f"--assume-gpu is {text}, but device, devices or gpus asks for {asked}. Drop one of them.")
-    if not (request.gpus or request.device_ids or request.render_nodes or config.num_shard or config.sharded is False):
+    has_shards = layout_of(config).shards or config.sharded is False
+    if not (request.gpus or request.device_ids or request.render_nodes or has_shards):
         config = config.model_copy(update={"gpus": len(gpus)})
     card = find_card(gpus[0].name)
     arch = "arm64" if card and card.key == "gh200" else "amd64"  # A GH200 comes with its own Arm CPU.
