@@ -1,6 +1,6 @@
 """Whole replies, decoded and checked. Every decoder raises `ReplyError`, and nothing else, on bad bytes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -159,7 +159,7 @@ def decode_reply(
     inputs: int = 1,
     headers: Mapping[str, str] | None = None,
     request: bytes = b"",
-    outlined: Sequence[int] | None = None,
+    outlined: Collection[int] | None = None,
 ) -> Reply:
     """Decode a 200 reply that was not streamed. TGI and TEI give their input count in `headers` (lower-case names).
 

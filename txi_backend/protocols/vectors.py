@@ -4,7 +4,7 @@ import binascii
 import math
 import re
 import struct
-from collections.abc import Sequence
+from collections.abc import Collection
 from typing import Any
 
 import msgspec
@@ -17,10 +17,10 @@ _FORMATS = {"float16": "e", "fp8_e5m2": "e", "int8": "b", "binary": "b", "uint8"
 _BITS_PER_NUMBER = {"binary": 8, "ubinary": 8}
 _NUMBER_STARTS = frozenset(b"-0123456789")
 _SHORT_LIST_BYTES = 512
+_CUT_DOWN = [0.0]
+"""What `Outline` leaves of a vector."""
 _OVERFLOWS = re.compile(rb"[eE]\+?[1-9][0-9]{2}").search
 _MOST_KNOWN_LENGTHS = 4096
-_known_lengths: set[tuple[int, int]] = set()
-"""Pairs of a vector's size and a length in bytes that the text of such a vector has had."""
 
 
 class _Asked(msgspec.Struct, gc=False):
@@ -35,7 +35,7 @@ class _Asked(msgspec.Struct, gc=False):
 _ASKED = msgspec.json.Decoder(_Asked)
 
 
-def read_vectors(found: list[Any], request: bytes, outlined: Sequence[int] | None) -> tuple[list[Any], int | None]:
+def read_vectors(found: list[Any], request: bytes, outlined: Collection[int] | None) -> tuple[list[Any], int | None]:
     """The vectors as lists of numbers, and their size if the model chose it and not the request.
 
     `outlined` are the `Outline.sizes` of a reply that was shrunk. Its vectors are checked, but not given in full.
@@ -46,6 +46,9 @@ def read_vectors(found: list[Any], request: bytes, outlined: Sequence[int] | Non
         asked = _Asked()
     kind, sizes, vectors = asked.embed_dtype or asked.output_dtype or "float32", set(outlined or ()), []
     for vector in found:
+        if vector == _CUT_DOWN:
+            vectors.append(vector)
+            continue
         if isinstance(vector, str):
             raw = _unbase64(vector)
             if outlined is not None and kind == "float32" and not asked.endianness and _surely_finite(raw):
@@ -55,8 +58,7 @@ def read_vectors(found: list[Any], request: bytes, outlined: Sequence[int] | Non
             vector = _unpacked(raw, kind, asked.endianness == "big")
         if not isinstance(vector, list) or not vector:
             raise ReplyError("malformed", "an embedding is empty, or is not a list of numbers")
-        if vector != [0.0]:  # That is what `Outline` leaves of a vector.
-            sizes.add(len(vector))
+        sizes.add(len(vector))
         vectors.append(vector)
     if len(sizes) > 1:
         raise different_sizes(*sorted(sizes)[:2])
@@ -108,22 +110,24 @@ class Outline:
     """Shrinks an embedding reply as it arrives, so that it can be checked without decoding its floats.
 
     Each long list of numbers is cut down to `[0]`. The search for brackets runs at memory speed, but counting numbers
-    does not. So they are counted in a reply's first vector, and in those whose text has a length that is new.
+    does not. So `known` keeps the count for each length of text, and may be shared by the replies of one model.
     """
 
-    __slots__ = ("_commas", "_inside", "parts", "sizes")
+    __slots__ = ("_known", "_open", "parts", "sizes")
 
-    def __init__(self) -> None:
+    def __init__(self, known: dict[int, int] | None = None) -> None:
         self.parts: list[bytes] = []
-        self.sizes: list[int] = []
-        """How many numbers the lists that were counted had."""
-        self._inside, self._commas = False, 0
+        self.sizes: set[int] = set()
+        """How many numbers the lists that were cut down had."""
+        self._known = {} if known is None else known
+        self._open: list[bytes] = []
+        """The text of a list that has not ended yet."""
 
     def feed(self, piece: bytes) -> None:
-        find, keep, size, sizes = piece.find, self.parts.append, len(piece), self.sizes
-        at, inside = 0, self._inside
+        find, keep, size, begun, known = piece.find, self.parts.append, len(piece), self._open, self._known
+        at = 0
         while at < size:
-            if not inside:
+            if not begun:
                 end = find(91, at) + 1 or size  # [
                 keep(piece[at:end])
                 at = end
@@ -131,26 +135,32 @@ class Outline:
                 if at == size or piece[at] not in _NUMBER_STARTS:
                     continue
             end = find(93, at)  # ]
-            whole, stop = not inside and end >= 0, size if end < 0 else end
+            if end < 0:
+                end = size
             # Servers write a NaN or an infinity as null, nan, NaN or Infinity.
-            if find(110, at, stop) >= 0 or find(78, at, stop) >= 0:  # n, N
+            if find(110, at, end) >= 0 or find(78, at, end) >= 0:  # n, N
                 raise ReplyError("malformed", _NOT_FINITE)
-            if whole and end - at < _SHORT_LIST_BYTES:
-                continue
-            if not inside:
+            if end == size:
+                begun.append(piece[at:])
+                return
+            if begun or not (count := known.get(end - at)):
+                self._end_list(b"".join([*begun, piece[at:end]]))
+                begun.clear()
+            else:
+                self.sizes.add(count)
                 keep(b"0")
-            if not (whole and sizes and (sizes[0], end - at) in _known_lengths):
-                self._count(piece[at:stop], ends=end >= 0, whole=whole)
-            at, inside = stop, end < 0
-        self._inside = inside
+            at = end
 
-    def _count(self, numbers: bytes, *, ends: bool, whole: bool) -> None:
-        marks = numbers.translate(None, b"0123456789.")
-        if (b"E" in marks or marks.count(b"e") != marks.count(b"e-")) and _OVERFLOWS(numbers):
-            raise ReplyError("malformed", _NOT_FINITE)
-        self._commas += marks.count(b",")
-        if ends:
-            self.sizes.append(self._commas + 1)
-            self._commas = 0
-        if whole and len(_known_lengths) < _MOST_KNOWN_LENGTHS:
-            _known_lengths.add((self.sizes[-1], len(numbers)))
+    def _end_list(self, numbers: bytes) -> None:
+        if len(numbers) < _SHORT_LIST_BYTES:
+            self.parts.append(numbers)
+            return
+        if not (count := self._known.get(len(numbers))):
+            marks = numbers.translate(None, b"0123456789.")
+            if (b"E" in marks or marks.count(b"e") != marks.count(b"e-")) and _OVERFLOWS(numbers):
+                raise ReplyError("malformed", _NOT_FINITE)
+            count = marks.count(b",") + 1
+            if len(self._known) < _MOST_KNOWN_LENGTHS:
+                self._known[len(numbers)] = count
+        self.sizes.add(count)
+        self.parts.append(b"0")
