@@ -11,8 +11,9 @@ from txi_backend.config.run import RunConfig
 from txi_backend.measuring.compare.ranking import rank
 from txi_backend.measuring.records import Record, StageLoad
 from txi_backend.measuring.results import ClientFacts, Report
-from txi_backend.measuring.search import BOUNDS, MOST_LOADS, answer, next_step
+from txi_backend.measuring.search import BOUNDS, MOST_LOADS, answer, lowest_miss, next_step
 from txi_backend.measuring.summary import judge, pool, summarize
+from txi_backend.measuring.wording import verdict
 
 
 def search(config, make_stage):
@@ -27,6 +28,7 @@ def search(config, make_stage):
             report.pooled = [*others, pool(stages, records[step.load], config)]
     report.capacity, warning = answer(report, config)
     report.warnings, report.complete = [warning] if warning else [], True
+    report.capacity_below = lowest_miss(report, config)
     judge(report, config)
     return report
 
@@ -126,9 +128,44 @@ def test_an_invalid_stage_does_not_count_as_met():
     assert (report.capacity.concurrency, codes(report)) == (10, ["search_invalid_above"])
 
 
-def queue(step, rng, slots, service_s, method):
-    """A minute of random arrivals at a server with so many slots."""
-    window = (3 * service_s, 60 + 3 * service_s) if method == "steady" else (0, 60)
+def test_an_open_bracket_is_stated_as_a_range(monkeypatch):
+    assert verdict(searched(lambda *_: 0.1)).headline == "Capacity: at least concurrency 16384"
+    monkeypatch.setattr("txi_backend.measuring.search.MOST_LOADS", 5)
+    found = verdict(searched(lambda level, *_: 0.1 if level < 200 else 2))
+    assert found.headline == "Capacity: at least concurrency 64, and less than concurrency 256"
+    assert "No load between these two was tried" in found.detail
+
+
+@pytest.mark.parametrize("factor", [2, 0.5])
+@pytest.mark.parametrize("moment", range(1, 8))
+def test_a_change_of_speed_is_noticed_and_gives_no_false_capacity(factor, moment):
+    report = searched(lambda level, number, _: (0.1 + level / 45) * (factor if number >= moment else 1))
+    assert codes(report) == ["speed_changed"] and "speed changed" in report.warnings[0].message
+    if moment == 1:  # Only the first stage ran at the old speed, and the answer does not rest on it.
+        assert report.capacity.concurrency == pytest.approx(45 * (1 / factor - 0.1), rel=0.07)
+    else:
+        assert (report.capacity, report.passed, verdict(report).headline) == (None, False, "Capacity unproven")
+
+
+def test_a_slow_start_at_a_new_load_is_outweighed():
+    def latency_s(level, number, k):
+        return 0.1 if level > 8 else 0.05 if number == 0 and k < 2 else 0.001
+
+    report = searched(latency_s, "latency.p99<20ms", concurrency=8)
+    assert report.capacity == StageLoad(8)
+
+
+def test_a_rate_that_only_short_stages_kept_is_held_before_it_is_a_capacity():
+    config = RunConfig(server={"model": "m"}, slo="latency.p90<500ms", load={"search": True, "rate": 50})
+    rng = random.Random(1)
+    report = search(config, lambda step, _: queue(step, rng, 4, 0.074, "steady", max(step.held_s, 2)))
+    assert 45 < report.capacity.rate < 55.5
+    assert max(stage.duration_s for stage in report.by_load()[report.capacity]) >= 8
+
+
+def queue(step, rng, slots, service_s, method, seconds=60):
+    """Random arrivals at a server with so many slots."""
+    window = (3 * service_s, seconds + 3 * service_s) if method == "steady" else (0, seconds)
     free, records, due = [0.0] * slots, [], 0.0
     while due < window[1]:
         done = max(heapq.heappop(free), due) + service_s * rng.uniform(0.5, 1.5)

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable
 from itertools import accumulate, pairwise
-from math import ceil, inf
+from math import ceil, inf, trunc
 from typing import NamedTuple
 
 from txi_backend.measuring.records import Record
@@ -40,7 +40,8 @@ class Activity:
         self._failures: list[tuple[float, float, bool]] = []
         """When each failed request was due and ended, and whether it could not even connect."""
 
-    def add(self, succeeded: list[Record], failed: list[Record]) -> None:
+    def add(self, succeeded: list[Record], failed: list[Record], longest_gap_us: float = inf) -> None:
+        """`longest_gap_us` is a bound on the gaps in the streams, which spares looking through each of them."""
         if not (ended := succeeded + failed):
             return
         ends_s = [r.done_s for r in ended]
@@ -51,10 +52,10 @@ class Activity:
         self._closed.update(_slices(ends_s))
         self._last_answered_due_s = max([self._last_answered_due_s, *(r.due_s for r in succeeded)])
         self._failures += [(r.due_s, r.done_s, r.sent_s is None) for r in failed]
-        firsts_s, lasts_s = [], []
+        firsts_s, lasts_s, may_pause = [], [], longest_gap_us > _FLOWING_S * 1e6
         for r in succeeded:
             first_s = r.done_s if r.first_token_s is None else r.first_token_s
-            if r.done_s - first_s > _FLOWING_S and r.gaps_us and max(r.gaps_us) > _FLOWING_S * 1e6:
+            if may_pause and r.done_s - first_s > _FLOWING_S and max(r.gaps_us, default=0) > _FLOWING_S * 1e6:
                 # A stream with a long gap counts as answered only at the moments when its chunks arrived.
                 chunks_s = [first_s + offset / 1e6 for offset in accumulate(r.gaps_us, initial=0)]
                 firsts_s += chunks_s
@@ -95,7 +96,7 @@ class Activity:
 
 
 def _slices(times_s: list[float]) -> list[int]:
-    return [int(time_s * _SLICES_PER_S) for time_s in times_s]
+    return [trunc(time_s * _SLICES_PER_S) for time_s in times_s]
 
 
 def in_waves(sends_s: Iterable[float], latency_s: float, concurrency: int) -> bool:

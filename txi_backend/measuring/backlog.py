@@ -9,13 +9,14 @@ between arrivals. The rate is known, so the luck of one stage's arrivals has lit
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, compress, pairwise
 from math import sqrt
 from statistics import fmean, median
 from typing import NamedTuple
 
 from txi_backend.config.run import LoadConfig
 from txi_backend.core.types import Notice
+from txi_backend.measuring.distributions import in_order
 from txi_backend.measuring.records import Record
 from txi_backend.measuring.results import Stage
 
@@ -65,20 +66,20 @@ class Backlog:
     def __init__(self, burstiness: float = 1.0) -> None:
         self._least_requests = _LEAST_REQUESTS / min(burstiness, 1)
         self._due, self._first, self._done = array("d"), array("d"), array("d")
-        self._tokens, self._turns = array("q"), array("q")
+        self._tokens, self._is_first = array("q"), array("b")
         self._last_measured_s = 0.0
 
     def watch(self, records: Iterable[Record]) -> Iterator[Record]:
         """Pass the records on, and note their times. A request that was never sent has waited until it was dropped."""
         due, first, done = self._due.append, self._first.append, self._done.append
-        tokens, turns = self._tokens.append, self._turns.append
+        tokens, is_first = self._tokens.append, self._is_first.append
         for r in records:
             if not r.error or (r.error == "cancelled" and r.sent_s is None):
                 due(r.due_s)
                 first(r.first_token_s or r.done_s)
                 done(r.done_s)
                 tokens(-1 if r.error else r.output_tokens or 0)
-                turns(r.turn or 1)
+                is_first(r.turn in (None, 1))
                 if r.due_s > self._last_measured_s and (r.measured or r.error):
                     self._last_measured_s = r.due_s
             yield r
@@ -95,7 +96,7 @@ class Backlog:
         """
         columns: Sequence[Sequence[float]] = self._due, self._first, self._done, self._tokens
         if first_turns:
-            columns = [[value for value, turn in zip(c, self._turns, strict=True) if turn == 1] for c in columns]
+            columns = [list(compress(column, self._is_first)) for column in columns]
         due, first, done, tokens = columns
         if len(due) < _FEWEST or not (span_s := self.span_s()):
             return None
@@ -197,7 +198,7 @@ class _Count:
     """How many of some moments have passed, as time goes on."""
 
     def __init__(self, moments_s: Iterable[float]) -> None:
-        self._moments = array("d", sorted(moments_s))
+        self._moments = in_order(array("d", moments_s))
         self._sums = array("d", accumulate(self._moments, initial=0.0))
 
     def mean(self, start_s: float, end_s: float) -> float:

@@ -3,7 +3,8 @@
 docs/metrics.md defines each figure. An undefined figure is None, never 0.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from msgspec.structs import replace
 from txi_backend.config.run import LoadConfig, RunConfig, WorkloadConfig
 from txi_backend.config.slo import VALID_SHARE, Objective
 from txi_backend.core.metrics import METRICS
-from txi_backend.core.types import Notice
+from txi_backend.core.types import Notice, Progress
 from txi_backend.errors import InputError
 from txi_backend.measuring.audit import audit, evidence
 from txi_backend.measuring.backlog import Backlog, growing_queue, queue_growth, too_brief
@@ -51,6 +52,8 @@ from txi_backend.measuring.usage import (
     sample_warnings,
 )
 from txi_backend.measuring.validity import INVALIDATING, check_validity, failures
+
+_BATCH = 256
 
 
 def summarize(
@@ -173,22 +176,39 @@ def _figures(
     return stage
 
 
-def workload_facts(records: Iterable[Record]) -> WorkloadFacts:
+class _Lengths:
     """The lengths of the measured requests that succeeded, as the server counted them."""
-    requests = 0
-    counts, totals, longest = [0, 0, 0], [0, 0, 0], [0, 0, 0]
-    for record in records:
-        if record.error or not record.measured:
-            continue
-        requests += 1
-        given, generated = record.input_tokens, record.output_tokens
-        for k, length in enumerate((given, generated, None if given is None else given + (generated or 0))):
-            if length is not None:
-                counts[k] += 1
-                totals[k] += length
-                longest[k] = max(longest[k], length)
-    isl, osl, sequence = ((totals[k] / counts[k], longest[k]) if counts[k] else (None, None) for k in range(3))
-    return WorkloadFacts(requests, *isl, *osl, *sequence)
+
+    def __init__(self) -> None:
+        self._requests, self._counts, self._totals, self._longest = 0, [0, 0, 0], [0, 0, 0], [0, 0, 0]
+
+    def add(self, records: list[Record]) -> None:
+        pairs = [(r.input_tokens, r.output_tokens) for r in records if r.measured and not r.error]
+        self._requests += len(pairs)
+        inputs = [given for given, _ in pairs if given is not None]
+        outputs = [generated for _, generated in pairs if generated is not None]
+        sequences = [given + (generated or 0) for given, generated in pairs if given is not None]
+        for k, lengths in enumerate((inputs, outputs, sequences)):
+            self._counts[k] += len(lengths)
+            self._totals[k] += sum(lengths)
+            self._longest[k] = max([self._longest[k], *lengths])
+
+    def facts(self) -> WorkloadFacts:
+        parts = zip(self._totals, self._counts, self._longest, strict=True)
+        isl, osl, sequence = ((total / count, longest) if count else (None, None) for total, count, longest in parts)
+        return WorkloadFacts(self._requests, *isl, *osl, *sequence)
+
+
+def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
+    remaining = iter(records)
+    return iter(lambda: list(islice(remaining, _BATCH)), [])
+
+
+def workload_facts(records: Iterable[Record]) -> WorkloadFacts:
+    lengths = _Lengths()
+    for batch in _batches(records):
+        lengths.add(batch)
+    return lengths.facts()
 
 
 def _check(objective: Objective, tally: Tally, requests: Requests) -> SloCheck:
@@ -232,7 +252,7 @@ def judge(report: Report, run: RunConfig) -> None:
         report.slo_met = slo_verdict(stage for stages in report.judged().values() for stage in stages)
 
 
-def rebuild(folder: Path) -> Report:
+def rebuild(folder: Path, progress: Progress = lambda *_: None) -> Report:
     """The saved report with every figure computed again. Nothing is written."""
     saved = load_report(folder)
     if not saved.stages:
@@ -241,10 +261,19 @@ def rebuild(folder: Path) -> Report:
         saved.warnings.append(Notice("no_records", f"{RECORDS} is missing, so these are the figures as saved."))
         return saved
     config, samples = _saved_config(saved), read_samples(folder)
-    rebuilt = {}
+    rebuilt, lengths, read = {}, _Lengths(), 0
+    total = sum(stage.requests.ended + stage.requests.cancelled for stage in saved.stages)
+
+    def noted(batch: list[Record]) -> list[Record]:
+        nonlocal read
+        lengths.add(batch)
+        progress(f"Reading the records of {folder}", read := read + len(batch), total)
+        return batch
+
     for index, own_records in stage_records(folder, len(saved.stages)):
         old, taken = saved.stages[index], [sample for sample in samples if sample.stage == index]
-        rebuilt[index] = summarize(old.load, own_records, old.client, config, saved.server.prefix_caching, taken)
+        records = chain.from_iterable(map(noted, _batches(own_records)))
+        rebuilt[index] = summarize(old.load, records, old.client, config, saved.server.prefix_caching, taken)
         if not taken:
             rebuilt[index].resources = old.resources
     stages = []
@@ -261,8 +290,7 @@ def rebuild(folder: Path) -> Report:
         kept = [notice for notice in old.warnings if notice.code not in codes]
         valid = new.valid and (old.valid or not kept)
         stages.append(replace(new, repeat=old.repeat, warnings=new.warnings + kept, valid=valid))
-    records = (record for record in read_records(folder / RECORDS) if record.stage < len(stages))
-    report = replace(saved, stages=stages, workload=workload_facts(records) if rebuilt else saved.workload, pooled=[])
+    report = replace(saved, stages=stages, workload=lengths.facts() if rebuilt else saved.workload, pooled=[])
     pool_repeats(report, config, folder / RECORDS, report.by_load())
     for stage in [*stages, *report.pooled]:
         _keep_verdict(stage, saved.by_load()[stage.load])

@@ -4,7 +4,7 @@ from array import array
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable
-from itertools import accumulate, chain, islice
+from itertools import accumulate, islice
 from math import inf
 from operator import mul
 
@@ -86,20 +86,27 @@ class Tally:
                 self.messages.setdefault(r.error or "connect", r.message or "")
             else:
                 succeeded.append(r)
+        measured = [r for r in succeeded if r.measured]
+        streams = [r for r in measured if r.first_token_s is not None]
+        longest_gap_us = self._gaps.add([r.gaps_us for r in streams])
         # A request that was turned away got an answer, so it shows neither a silence nor that the server had stopped.
-        self.activity.add(succeeded, [r for r in failed if r.error != "overloaded"])
+        lost = [r for r in failed if r.error != "overloaded"]
+        self.activity.add(succeeded, lost, longest_gap_us if len(measured) == len(succeeded) else inf)
         self._add_sends(succeeded + [r for r in failed if r.sent_s is not None])
         self._add_work(succeeded)
-        measured = [r for r in succeeded if r.measured]
         self.ok += len(measured)
         self.unmeasured += len(succeeded) - len(measured)
-        self._add_metrics(measured)
-        self._add_streams([r for r in measured if r.first_token_s is not None])
+        from_due = self._add_metrics(measured)
+        self._add_streams(streams)
         self._add_tokens(measured)
         self.checks.add(measured)
+        broke: set[int] = set()
         for limit in self._limits:
-            measured = [r for r in measured if _keeps(r, limit)]
-        self.good += len(measured)
+            values = from_due.get(limit.metric)
+            if values and len(values) == len(measured) and limit.allows(max(values)):
+                continue
+            broke.update(k for k, r in enumerate(measured) if not _keeps(r, limit))
+        self.good += len(measured) - len(broke)
 
     def _add_sends(self, sent: list[Record]) -> None:
         start_s, end_s = self.window_s or (-inf, inf)
@@ -117,7 +124,12 @@ class Tally:
     def _add_work(self, succeeded: list[Record]) -> None:
         """Each successful request adds the share of its work that arrived inside the window."""
         window = self.window_s
-        shares = [_share_within(r, *window) for r in succeeded] if window else [r.measured for r in succeeded]
+        shares: list[float] = [r.measured for r in succeeded]
+        if window:
+            start_s, end_s = window
+            shares = [
+                1.0 if start_s < (r.sent_s or 0) and r.done_s <= end_s else _share_within(r, *window) for r in succeeded
+            ]
         amounts: dict[str, list[int | None]] = {
             "requests_per_s": [1] * len(succeeded),
             "inputs_per_s": [r.inputs for r in succeeded],
@@ -128,34 +140,45 @@ class Tally:
             if any(amount is not None for amount in column):
                 self.work[name] = self.work.get(name, 0) + sum(map(mul, shares, [amount or 0 for amount in column]))
 
-    def _add_metrics(self, measured: list[Record]) -> None:
+    def _add_metrics(self, measured: list[Record]) -> dict[str, list[float]]:
+        """Returns the values that an SLO would limit, for each metric that has one per request."""
         sends, dues = [r.sent_s or 0.0 for r in measured], [r.due_s for r in measured]
+        paused = self.pauses.within
+        met_a_pause = bool(self.without_pauses and measured) and paused(min(dues), max(r.done_s for r in measured)) > 0
+        limited = {}
         for name, value in PER_REQUEST.items():
-            self._per_request[name].add(map(value, measured, sends))
+            limited[name] = self._per_request[name].add(map(value, measured, sends))
         for name, values in self.from_due.items():
-            values.add(waits := list(map(PER_REQUEST[name], measured, dues)))
-            if self.without_pauses:
+            limited[name] = values.add(waits := list(map(PER_REQUEST[name], measured, dues)))
+            if met_a_pause:
                 timed = ((due_s, ms) for due_s, ms in zip(dues, waits, strict=True) if ms is not None)
-                paused = self.pauses.within
                 self.without_pauses[name].add(ms - paused(due_s, due_s + ms / 1000) * 1000 for due_s, ms in timed)
+            elif self.without_pauses:
+                self.without_pauses[name].add(waits)
+        return limited
 
     def _add_streams(self, streams: list[Record]) -> None:
         self.streams += len(streams)
-        self._gaps.add(chain.from_iterable([r.gaps_us for r in streams]))
         if self._first_wave > 1:
             self.ttft_after_first_wave.add([ttft_ms(r, r.sent_s or 0.0) for r in streams if r.id >= self._first_wave])
+        chunks = streamed_tokens = 0
         for r in streams:
             gaps, tokens, timed = len(r.gaps_us), r.output_tokens or 0, r.timed_tokens
             first_s = r.first_token_s or 0.0
             span_s = (r.last_token_s or first_s) - first_s
-            self.chunks += gaps + 1
-            self.streamed_tokens += tokens if timed is None else timed or gaps + 1
-            self.withheld += timed is not None and timed < tokens - 1
-            self.untimed += tokens > 1 and (span_s <= 0 or (timed is not None and timed < 2))
+            chunks += gaps + 1
+            streamed_tokens += tokens if timed is None else timed or gaps + 1
+            if timed is not None or span_s <= 0:
+                self.withheld += timed is not None and timed < tokens - 1
+                self.untimed += tokens > 1 and (span_s <= 0 or (timed is not None and timed < 2))
             if gaps >= _BUFFERED_GAPS:
                 # A buffered stream comes in a few reads, or at under 50 µs per chunk after a wait 100 times as long.
                 rushed = span_s < 50e-6 * gaps and span_s < (first_s - (r.sent_s or 0.0)) / 100
-                self.buffered += rushed or r.gaps_us.count(0) >= 0.9 * gaps
+                # Only a stream with a gap of 0 among its first tenth can have nine in ten of them.
+                at_once = not all(r.gaps_us[: gaps // 10 + 1]) and r.gaps_us.count(0) >= 0.9 * gaps
+                self.buffered += rushed or at_once
+        self.chunks += chunks
+        self.streamed_tokens += streamed_tokens
 
     def _add_tokens(self, measured: list[Record]) -> None:
         outputs = [r for r in measured if r.output_tokens is not None]
@@ -168,10 +191,11 @@ class Tally:
             "cached": [r.cached_tokens for r in measured if r.cached_tokens is not None],
         }
         self.tokens.update({name: sum(column) for name, column in counts.items() if column})
-        for r in measured:
-            self.estimated += r.estimated
-            if r.output_tokens is not None and r.asked_output_tokens is not None:
-                self._check_output(r, r.output_tokens, r.asked_output_tokens)
+        self.estimated += sum([r.estimated for r in measured])
+        for r in outputs:
+            if r.asked_output_tokens is not None and not r.output_tokens == r.asked_output_tokens > len(r.gaps_us):
+                self._check_output(r, r.output_tokens or 0, r.asked_output_tokens)
+        for r in [r for r in measured if r.input_tokens != r.asked_input_tokens or r.cached_tokens]:
             template = 0
             if r.input_tokens is not None and (asked := r.asked_input_tokens) is not None:
                 template = r.input_tokens - asked

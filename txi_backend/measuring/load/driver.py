@@ -15,7 +15,7 @@ from txi_backend.config.slo import Objective
 from txi_backend.core.channel import Channel
 from txi_backend.core.concurrency import in_thread
 from txi_backend.core.metrics import PER_REQUEST
-from txi_backend.core.secrets import is_secret_name, remember
+from txi_backend.core.secrets import is_secret_name, remember, remembered
 from txi_backend.core.types import Notice, Reporter, Target
 from txi_backend.errors import InputError
 from txi_backend.measuring.distributions import Values
@@ -81,9 +81,7 @@ class Driver:
         self.warnings = list(_ineffective_settings(target, workload.api, config))
         self._target, self._workload, self._load, self._reporter, self._alive = target, workload, load, reporter, alive
         self._seed = random.randrange(2**31) if config.seed is None else config.seed
-        self._secrets = [value for name, value in config.headers.items() if is_secret_name(name)]
-        self._secrets += [target.api_key] if target.api_key else []
-        remember(*self._secrets)
+        remember(*(value for name, value in config.headers.items() if is_secret_name(name)), target.api_key)
         self._streams = not config.no_stream and target.job == "generate"
         self.started_s = 0.0
         """When the last stage's clock began, on the monotonic clock."""
@@ -114,7 +112,7 @@ class Driver:
             tokenizer=workload.tokenizer.to_str() if workload.tokenizer else None,
             seed=workload.seed,
             position=position,
-            secrets=self._secrets,
+            secrets=list(remembered()),
             workers=self._workers,
             numbers=list(range(self._workers)),
         )

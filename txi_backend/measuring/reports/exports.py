@@ -11,6 +11,7 @@ import msgspec
 from txi_backend.core.display import printable, setting
 from txi_backend.core.metrics import METRICS
 from txi_backend.core.secrets import mask_tree
+from txi_backend.core.types import Progress
 from txi_backend.errors import InputError
 from txi_backend.measuring import wording
 from txi_backend.measuring.compare.ranking import rank
@@ -41,18 +42,18 @@ _ADDED = ["requests.unmeasured", "method"]
 """The CSV's columns keep their places, for readers that count them. These go last, followed by any other metric."""
 
 
-def export(format: str, folders: Sequence[Path]) -> str:
+def export(format: str, folders: Sequence[Path], progress: Progress = lambda *_: None) -> str:
     """The runs, rebuilt from their records, in one of `FORMATS`. The JSON formats hold one object per line."""
     if format not in FORMATS:
         raise InputError(f"{format!r} is not an export format; choose from {', '.join(FORMATS)}")
-    return FORMATS[format]([(folder, rebuild(folder)) for folder in folders])
+    return FORMATS[format]([(folder, rebuild(folder, progress)) for folder in folders])
 
 
-def export_files(format: str, folders: Sequence[Path]) -> dict[str, str]:
+def export_files(format: str, folders: Sequence[Path], progress: Progress = lambda *_: None) -> dict[str, str]:
     """An export's files, keyed by relative path. The other tools' formats hold one stage per file."""
     if format in _NAMES:
-        return {_NAMES[format]: export(format, folders)}
-    reports, files = [rebuild(folder) for folder in folders], {}
+        return {_NAMES[format]: export(format, folders, progress)}
+    reports, files = [rebuild(folder, progress) for folder in folders], {}
     if not (stages := sum(len(report.stages) for report in reports)):
         raise InputError(_NOTHING)
     names = [folder.resolve().name for folder in folders]
