@@ -55,6 +55,6 @@ def test_a_setting_without_effect_is_named(load, said):
 def test_what_the_first_release_saved_still_opens_and_repeats(tmp_path):
     saved = {"server": {"model": "m"}, "load": {"max_error_rate": 1.0}, "slo": ["error_rate<1"]}
     RunConfig(**saved | {"load": {"search": True, "rate": [5.0], "search_by": "concurrency", "pods": 2}})
-    (tmp_path / "report.json").touch()
+    (tmp_path / "report.json").write_text('{"format": 1, "valid": true, "stages": []}')
     run = expand(own_format(saved, tmp_path / "config.yaml"))[0].run
     assert (run.load.max_error_rate, run.objectives[0].limit) == (1, 1)
