@@ -2,8 +2,10 @@ import pytest
 
 from txi_backend.config.run import WorkloadConfig
 from txi_backend.errors import InputError
+from txi_backend.measuring.workloads import rows as rows_module
+from txi_backend.measuring.workloads.facts import dataset_facts
 from txi_backend.measuring.workloads.rows import read_rows
-from txi_backend.measuring.workloads.workload import check_workload
+from txi_backend.measuring.workloads.workload import check_workload, constrains_output, expects_structure, offers_tools
 
 AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 BURST = "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
@@ -82,8 +84,19 @@ def test_a_trace_row_is_the_same_on_the_short_way_and_the_long_one(saved):
     assert [row.input_tokens for row in short] == [300, 1024, 0, 9]
 
 
+def test_a_dataset_is_scanned_once_for_all_its_facts_and_again_when_it_changes(saved, monkeypatch):
+    scans, read = [], rows_module.entries
+    monkeypatch.setattr(rows_module, "entries", lambda *given: scans.append(given) or read(*given))
+    config = WorkloadConfig(dataset=saved([mooncake(0, 9, [1]), mooncake(1, 9, [1])]))
+    check_workload(config)
+    assert not (offers_tools(config) or constrains_output(config) or expects_structure(config))
+    assert dataset_facts(config.dataset).shares_blocks and len(scans) == 1
+    saved([{"prompt": "Hi", "tools": [{"name": "fan"}]}])
+    assert offers_tools(config) and constrains_output(config) and expects_structure(config) and len(scans) == 2
+
+
 def test_a_long_trace_is_read_in_full_only_once_before_the_load(opened, saved, monkeypatch):
-    monkeypatch.setattr("txi_backend.measuring.workloads.workload.CHECKED_ROWS", 2)
+    monkeypatch.setattr("txi_backend.measuring.workloads.facts.CHECKED_ROWS", 2)
     path = saved([mooncake(0, 0), mooncake(1, 0), mooncake(2, 9), mooncake(3, -1)])
     check_workload(WorkloadConfig(dataset=path))
     with pytest.raises(InputError, match="line 4"):

@@ -6,6 +6,7 @@ import json
 from array import array
 from collections import Counter
 from collections.abc import Callable
+from functools import lru_cache
 from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,6 +18,7 @@ from txi_backend.core.types import Notice, Reporter, Target
 from txi_backend.measuring.workloads import limits
 from txi_backend.measuring.workloads.cells import sendable
 from txi_backend.measuring.workloads.entries import bad_row
+from txi_backend.measuring.workloads.facts import file_stamp
 from txi_backend.measuring.workloads.messages import has_media, message_text
 from txi_backend.measuring.workloads.scripts import MESSAGE_TOKENS, Message, Script
 from txi_backend.measuring.workloads.survey import Omissions, Survey, count_tokens, no_rows
@@ -75,10 +77,15 @@ def open_corpus(
 
 def longest_history(path: Path, config: WorkloadConfig) -> int:
     """A generous guess at the tokens of the longest conversation, made without a tokenizer."""
+    return _longest_history(path, file_stamp(path), config.turns, config.output_tokens)
+
+
+@lru_cache(maxsize=64)  # Every plan of a matrix or a tune asks.
+def _longest_history(path: Path, stamp: object, turns: int | str | None, output_tokens: int | str | None) -> int:
     scripts = read_transcripts(path).scripts
     _measure(scripts, lambda texts: [round(len(text.encode()) / _BYTES_PER_TOKEN) for text in texts])
-    most_turns = None if config.turns == "all" else parse_lengths(config.turns or 1).high
-    named = parse_lengths(config.output_tokens).high if config.output_tokens else 0
+    most_turns = None if turns == "all" else parse_lengths(turns or 1).high
+    named = parse_lengths(output_tokens).high if output_tokens else 0
     longest = 0
     for script in scripts:
         history = 0

@@ -23,9 +23,9 @@ from txi_backend.measuring.results import WorkloadFacts
 from txi_backend.measuring.workloads import limits
 from txi_backend.measuring.workloads.cells import sendable, shown
 from txi_backend.measuring.workloads.entries import bad_row, encoding_warnings
+from txi_backend.measuring.workloads.facts import dataset_facts
 from txi_backend.measuring.workloads.messages import has_media, message_text
-from txi_backend.measuring.workloads.rows import Row, first_rows, read_rows
-from txi_backend.protocols.fields import needs_chat
+from txi_backend.measuring.workloads.rows import Row, read_rows
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -93,8 +93,8 @@ def survey(
     reporter: Reporter,
 ) -> Survey:
     # The route decides how special tokens count, so it is chosen first, from the first rows.
-    may_choose = target.job == "generate" and not config.api
-    if may_choose and any(row.prefers_chat or needs_chat(row.fields) for row in first_rows(path, 1000)):
+    facts = dataset_facts(path)
+    if target.job == "generate" and not config.api and (facts.prefers_chat or facts.offers_tools):
         api = "chat"
     found, chat = Survey(api=api), api == "chat"
     omissions = Omissions(target, api)

@@ -1,8 +1,6 @@
 """Opens the workload that a config describes, for one server."""
 
 import random
-from collections import Counter
-from itertools import chain
 from typing import TYPE_CHECKING
 
 from txi_backend.config.run import WorkloadConfig
@@ -12,12 +10,12 @@ from txi_backend.errors import InputError
 from txi_backend.measuring.workloads import limits
 from txi_backend.measuring.workloads.conversations import Conversations, longest_conversation
 from txi_backend.measuring.workloads.dataset import Dataset
-from txi_backend.measuring.workloads.rows import CHECKED_ROWS, first_rows, read_rows
+from txi_backend.measuring.workloads.facts import dataset_facts
 from txi_backend.measuring.workloads.survey import Survey, no_rows, survey
 from txi_backend.measuring.workloads.synthetic import Synthetic
 from txi_backend.measuring.workloads.tokenizer import find_tokenizer
 from txi_backend.protocols.expectations import expectation_of
-from txi_backend.protocols.fields import constrains, needs_chat
+from txi_backend.protocols.fields import needs_chat
 from txi_backend.protocols.requests import choose_api
 
 if TYPE_CHECKING:
@@ -72,26 +70,25 @@ def build_workload(
 def check_workload(config: WorkloadConfig) -> None:
     """Refuse a workload that no server could run. This reads a dataset's first rows, but counts no tokens."""
     _check_settings(config)
-    if path := config.dataset:
-        reasons = Counter(row.skipped or "" for row in first_rows(path, CHECKED_ROWS))
-        if not reasons[""] and reasons.total() < CHECKED_ROWS:
-            raise no_rows(path, reasons)
+    facts = dataset_facts(config.dataset)
+    if config.dataset and not (facts.usable_rows or facts.has_more_rows):
+        raise no_rows(config.dataset, facts.skipped)
 
 
 def constrains_output(config: WorkloadConfig) -> bool:
     """Whether a dataset's first rows carry tools, a response format or a grammar."""
-    return any(constrains(row.fields) for row in first_rows(config.dataset))
+    return dataset_facts(config.dataset).constrains_output
 
 
 def offers_tools(config: WorkloadConfig) -> bool:
     """Whether `extra_body` or a dataset's first rows hold tools."""
-    return needs_chat(config.extra_body) or any(needs_chat(row.fields) for row in first_rows(config.dataset))
+    return needs_chat(config.extra_body) or dataset_facts(config.dataset).offers_tools
 
 
 def expects_structure(config: WorkloadConfig) -> bool:
-    """Whether `extra_body` or a dataset's rows hold tools or a JSON schema, against which replies are checked."""
-    rows = read_rows(config.dataset) if config.dataset else ()
-    return any(expectation_of(fields, False) for fields in chain([config.extra_body], (r.fields or {} for r in rows)))
+    """Whether `extra_body` or a dataset's rows may hold tools or a JSON schema, against which replies are checked."""
+    facts = dataset_facts(config.dataset)
+    return bool(expectation_of(config.extra_body, False)) or facts.expects_structure or facts.has_more_rows
 
 
 def longest_request(config: WorkloadConfig, job: TaskKind) -> int | None:
