@@ -55,10 +55,10 @@ def _given_url(pytestconfig: pytest.Config) -> str | None:
 @pytest.fixture(scope="session")
 def txi_config(pytestconfig: pytest.Config) -> "ServerConfig | str":
     """The model that `txi_server` launches. Override it to return a full `ServerConfig`."""
-    model: str = pytestconfig.getoption("--txi-model") or pytestconfig.getini("txi_model") or _given_url(pytestconfig)
+    model = pytestconfig.getoption("--txi-model") or pytestconfig.getini("txi_model") or _given_url(pytestconfig)
     if not model:
         pytest.fail("txi_server needs a model: set txi_model in pytest's config, or pass --txi-model", pytrace=False)
-    return model
+    return str(model)
 
 
 @pytest.fixture(scope="session")

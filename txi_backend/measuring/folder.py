@@ -187,10 +187,11 @@ def find_runs(paths: Iterable[Path]) -> list[Path]:
     return list(runs.values())
 
 
-def stage_records(folder: Path, stages: int) -> Iterator[tuple[int, Iterator[Record]]]:
+def stage_records(folder: Path, stages: int, one_in: int = 1) -> Iterator[tuple[int, Iterator[Record]]]:
     """Yield each stage's index and records. A stage that was under way at a crash is in no report, and is left out."""
     if (folder / RECORDS).is_file():
-        for index, records in itertools.groupby(read_records(folder / RECORDS), lambda record: record.stage):
+        every = read_records(folder / RECORDS, one_in=one_in)
+        for index, records in itertools.groupby(every, lambda record: record.stage):
             if 0 <= index < stages:
                 yield index, records
 
@@ -214,13 +215,18 @@ def repeat_command(folder: Path) -> str:
     return f"txi bench -c {shlex.quote(str(folder / CONFIG))}"
 
 
-def read_records(path: Path, *stages: int) -> Iterator[Record]:
-    """Yield a file's records, or only those of some stages. A last line that a crash cut short is left out."""
+def read_records(path: Path, *stages: int, one_in: int = 1) -> Iterator[Record]:
+    """Yield a file's records, or only those of some stages. A last line that a crash cut short is left out.
+
+    With `one_in`, only that share of the requests that succeeded is read, and all the others.
+    """
     decode = msgspec.json.Decoder(Record).decode
     ours = tuple(b'{"stage":%d,' % stage for stage in stages)
     try:
-        with path.open("rb") as lines:
+        with path.open("rb", buffering=2**20) as lines:
             for number, line in enumerate(lines, 1):
+                if number % one_in and line.find(b'"error":null', 0, 400) > 0:
+                    continue
                 # Skip the lines of other stages without decoding them, if they are laid out as txi writes them.
                 if ours and not line.startswith(ours) and line[:9] == ours[0][:9] and line[9:10].isdigit():
                     continue

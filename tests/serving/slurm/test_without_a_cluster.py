@@ -132,7 +132,7 @@ def test_pyxis_runs_the_engines_program_with_the_key_only_in_its_environment():
     words, env = node.NodeRuntime().command(launch, "token", {**launch.env, **launch.secret_env})
     options = dict(word.partition("=")[::2] for word in words)
     assert words[0] == "srun" and "llama-server" in words and options["--container-image"].endswith(".sqsh")
-    assert f"{GGUF.root}:/models/acme--llm:ro" in options["--container-mounts"].split(",")
+    assert f"{GGUF.path}:/models/acme--llm/q4.gguf:ro" in options["--container-mounts"].split(",")
     assert "LLAMA_API_KEY" in options["--container-env"] and "swordfish" not in " ".join(words)
     assert env["LLAMA_API_KEY"] == "swordfish"
 

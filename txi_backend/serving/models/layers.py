@@ -259,7 +259,7 @@ def _slides(config: Config, layer: int) -> bool:
     return bool(layer >= config.get("max_window_layers", 0))
 
 
-def _from_gguf(metadata: Config) -> Config:
+def _from_gguf(metadata: Config) -> dict[str, Any]:
     kind = metadata.get("general.architecture")
     config = _without_nulls({name: metadata.get(f"{kind}.{key}") for name, key in _GGUF_NAMES.items()})
     if isinstance(per_layer := config.get("num_key_value_heads"), list) and not all(per_layer):

@@ -48,7 +48,7 @@ class Listing:
 
     def text(self, file: str) -> str:
         try:
-            return text_of(self.locate(file).read_bytes())
+            return text_of(self.locate(file).read_bytes(), f"{file} of {self.name}")
         except OSError as error:
             raise InputError(f"cannot read {file} of {self.name}: {error.strerror}. Check that file.") from None
 

@@ -80,9 +80,6 @@ class SlurmRuntime(Runtime):
         elif idle := config.slurm.model_dump(exclude_defaults=True, exclude={"container"}):
             unused = f"slurm.{', slurm.'.join(idle)} has no effect: txi runs in the job that it is inside."
             warnings.append(Notice("ignored_setting", unused))
-        if launch.api_key in launch.args:
-            visible = f"{launch.engine} takes its API key only on its command line, which the node's users can read."
-            warnings.append(Notice("key_visible", f"{visible} Give --exclusive in server.slurm.options."))
         return replace(launch, warnings=tuple(warnings))
 
     @classmethod
