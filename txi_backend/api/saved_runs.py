@@ -7,7 +7,7 @@ import msgspec
 
 from txi_backend.core.files import write_atomically
 from txi_backend.core.own_files import MARKDOWN_MARK, is_export, is_tune
-from txi_backend.core.types import Say
+from txi_backend.core.types import Progress, Say
 from txi_backend.errors import InputError
 from txi_backend.measuring import folder as files
 from txi_backend.measuring.reports.exports import export, export_files, tune_markdown
@@ -69,12 +69,12 @@ def history_path(history: "History", out: Path, form: str) -> Path:
     return file
 
 
-def write_export(form: str, folders: list[Path], out: Path, say: Say) -> None:
+def write_export(form: str, folders: list[Path], out: Path, say: Say, progress: Progress) -> None:
     """Export the runs into one file, or into a folder as the files that the format has."""
     if _is_folder(out):
-        texts = {out / name: text for name, text in export_files(form, folders).items()}
+        texts = {out / name: text for name, text in export_files(form, folders, progress).items()}
     else:
-        texts = {out: export(form, folders)}
+        texts = {out: export(form, folders, progress)}
         if form == "optimum" and texts[out].count("\n") > 1:
             raise InputError("optimum-benchmark's file holds one stage, and there are several; give --out a folder")
     write_texts(texts, out, say)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from txi_backend.cli.options import Json
-from txi_backend.cli.output import console, say, show_json
+from txi_backend.cli.output import console, reporting, say, show_json
 from txi_backend.errors import InputError
 
 Form = Literal["text", "html", "markdown", "csv", "json", "optimum", "vllm"]
@@ -39,9 +39,12 @@ def report(
     if form == "text" or form == "html":
         _show(runs, folders, out, printed=form == "text")
     elif out:
-        saved_runs.write_export(form, folders, out, say)
+        with reporting() as reporter:
+            saved_runs.write_export(form, folders, out, say, reporter.progress)
     else:
-        print(export(form, folders), end="")
+        with reporting() as reporter:
+            text = export(form, folders, reporter.progress)
+        print(text, end="")
     return None
 
 
@@ -67,7 +70,8 @@ def _show(runs: list[Path], folders: list[Path], out: Path | None, *, printed: b
     from txi_backend.measuring.reports.terminal import print_ranking, print_report
     from txi_backend.measuring.summary import rebuild
 
-    reports = [rebuild(folder) for folder in folders]
+    with reporting() as reporter:
+        reports = [rebuild(folder, reporter.progress) for folder in folders]
     if printed:
         for rebuilt in reports:
             print_report(rebuilt, console())
