@@ -65,7 +65,7 @@ def test_w11_openai_style_engines_are_known_without_a_health_route(routes, expec
         target = detect(server.url, job="generate")
     assert (target.dialect, target.model) == ("openai", "m")
     assert (target.engine, target.version, target.max_total_tokens) == expected
-    assert len(server.calls) == (0 if target.engine else 2)  # Only trying shows which routes an unknown engine has.
+    assert server.calls == []
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,14 @@ from txi_backend.client import retries
 from txi_backend.client.calls import Client
 from txi_backend.client.checks import run_checks
 from txi_backend.client.detect import detect
+from txi_backend.config.run import RunConfig
 from txi_backend.core.types import Reporter
 from txi_backend.errors import LaunchError, RequestError
 from txi_backend.measuring.load import quota
+from txi_backend.measuring.records import Record, StageLoad
+from txi_backend.measuring.results import ClientFacts
+from txi_backend.measuring.summary import summarize
+from txi_backend.measuring.validity import INVALIDATING
 from txi_backend.protocols.failures import status_error
 
 LIMITED = [response({"error": {"message": "slow down"}}, 429, {"Retry-After": 30})]
@@ -109,3 +114,10 @@ def test_the_load_waits_between_stages_while_there_is_hope(waits, limit_s, serve
     limit.note(limit_s, served)
     limit.wait(lambda: limit.note(None if sum(waits) >= ends_at else limit_s, False))
     assert least_s <= round(sum(waits), 3) <= most_s
+
+
+def test_a_stage_that_uses_up_a_quota_has_not_stopped_the_server():
+    served = [Record(0, k, k / 100, k / 100, None, None, k / 100 + 0.01, 4, 1, "length", None) for k in range(40)]
+    refused = [Record(0, k, k / 10, k / 10, None, None, k / 10, None, None, None, "overloaded") for k in range(40, 99)]
+    stage = summarize(StageLoad(1), served + refused, ClientFacts(), RunConfig(server={"url": "http://h"}))
+    assert {notice.code for notice in stage.warnings} & INVALIDATING == {"too_many_errors"}

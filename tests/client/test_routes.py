@@ -15,11 +15,10 @@ REFUSALS = {
 }
 
 
-@pytest.mark.parametrize("job", [None, "generate"])
 @pytest.mark.parametrize("refusal", REFUSALS.values(), ids=REFUSALS)
-def test_chat_is_used_however_completions_are_refused(refusal, job):
+def test_chat_is_used_however_completions_are_refused(refusal):
     with Scripted(lambda call: refusal if call.path == "/v1/completions" else None, api="openai", ttft_ms=0) as server:
-        target = detect(server.url, job=job)
+        target = detect(server.url)
     assert (target.job, target.chat_only) == ("generate", True)
 
 

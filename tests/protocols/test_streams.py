@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 
 from tests.support.scripted import sse
 from txi_backend.protocols.failures import ReplyError
-from txi_backend.protocols.replies import Outline, decode_reply
+from txi_backend.protocols.replies import decode_reply
 from txi_backend.protocols.streams import open_stream
 from txi_backend.protocols.tool_calls import assistant_message
+from txi_backend.protocols.vectors import Outline
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
 

@@ -158,8 +158,8 @@ def detect(
     """Describe the server at `url`.
 
     `engine` and `dialect` are given for a server that txi launched, which may serve `model` under another name.
-    If no task is given and an OpenAI-style server states none, it is sent a request for one token. A generator of
-    an unknown engine gets one on each of its routes. With `starting`, a server whose /health fails is not ready.
+    If no task is given and an OpenAI-style server states none, it is sent a request for one token, and a second one
+    on the chat route if its engine is unknown. With `starting`, a server whose /health fails is not ready.
     """
     remember(api_key, *(value for name, value in headers.items() if is_secret_name(name)))
     sent = request_headers(api_key, headers)
@@ -274,8 +274,7 @@ def _openai(
         job = job or "generate"
     job = job or answered or _try_jobs(server, model, engine) or "generate"
     completions, chat = (server.api_root + route for route in _GENERATION_ROUTES.values())
-    tried = job == "generate" and (not engine or completions in server.trials)
-    chat_only = tried and _only_chats(server, model, engine)
+    chat_only = job == "generate" and completions in server.trials and _only_chats(server, model, engine)
     if job == "generate" and {server.statuses.get(route) for route in (completions, chat)} - {404, 405} == {503}:
         raise _unknown(server)
     return Target(
@@ -335,8 +334,6 @@ def _only_chats(server: _Server, model: str, engine: str | None) -> bool:
     """Whether a generator must be sent its prompts over the chat route."""
     completions, chat = (server.api_root + route for route in _GENERATION_ROUTES.values())
     prompt, trials = {"model": model, **_COMPLETION_TRIAL}, server.trials
-    if completions not in trials:
-        _serves(server, completions, prompt)
     # Only a refusal tells which length field an unknown engine's chat route wants.
     if chat not in trials and not (engine and trials[completions] is not False):
         _serves(server, chat, {"model": model, **_CHAT_TRIAL})

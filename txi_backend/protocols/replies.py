@@ -8,7 +8,6 @@ from msgspec import Meta, Struct
 
 from txi_backend.protocols.failures import UNREADABLE, ReplyError, body_error, check_encoding, check_finish, malformed
 from txi_backend.protocols.requests import Shape
-from txi_backend.protocols.vectors import Outline as Outline
 from txi_backend.protocols.vectors import read_vectors
 
 T = TypeVar("T")
@@ -177,7 +176,7 @@ def decode_reply(
         if len(reply.results) != inputs:
             raise ReplyError("malformed", f"{len(reply.results)} results came back for {inputs} inputs")
         if shape == "embed":
-            reply.results, reply.vector_size = read_vectors(reply.results, request, outlined)
+            reply.vector_size = read_vectors(reply.results, request, outlined)
         elif shape == "classify":
             _check_labels(reply.results)
     if reply.input_tokens is None and headers:

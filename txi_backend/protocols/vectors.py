@@ -35,8 +35,8 @@ class _Asked(msgspec.Struct, gc=False):
 _ASKED = msgspec.json.Decoder(_Asked)
 
 
-def read_vectors(found: list[Any], request: bytes, outlined: Collection[int] | None) -> tuple[list[Any], int | None]:
-    """The vectors as lists of numbers, and their size if the model chose it and not the request.
+def read_vectors(found: list[Any], request: bytes, outlined: Collection[int] | None) -> int | None:
+    """Check the vectors, and turn those in base64 into lists. Returns their size, unless the request set it.
 
     `outlined` are the `Outline.sizes` of a reply that was shrunk. Its vectors are checked, but not given in full.
     """
@@ -44,28 +44,25 @@ def read_vectors(found: list[Any], request: bytes, outlined: Collection[int] | N
         asked = _ASKED.decode(request) if request else _Asked()
     except UNREADABLE:
         asked = _Asked()
-    kind, sizes, vectors = asked.embed_dtype or asked.output_dtype or "float32", set(outlined or ()), []
-    for vector in found:
+    kind, sizes = asked.embed_dtype or asked.output_dtype or "float32", set(outlined or ())
+    for place, vector in enumerate(found):
         if vector == _CUT_DOWN:
-            vectors.append(vector)
             continue
         if isinstance(vector, str):
             raw = _unbase64(vector)
             if outlined is not None and kind == "float32" and not asked.endianness and _surely_finite(raw):
                 sizes.add(len(raw) // 4)
-                vectors.append(vector)
                 continue
-            vector = _unpacked(raw, kind, asked.endianness == "big")
+            found[place] = vector = _unpacked(raw, kind, asked.endianness == "big")
         if not isinstance(vector, list) or not vector:
             raise ReplyError("malformed", "an embedding is empty, or is not a list of numbers")
         sizes.add(len(vector))
-        vectors.append(vector)
     if len(sizes) > 1:
         raise different_sizes(*sorted(sizes)[:2])
     size = sizes.pop() if sizes else None
     if size and asked.dimensions and size != math.ceil(asked.dimensions / _BITS_PER_NUMBER.get(kind, 1)):
         raise ReplyError("malformed", f"the embeddings have {size} numbers, where {asked.dimensions} were asked for")
-    return vectors, None if asked.dimensions else size
+    return None if asked.dimensions else size
 
 
 def different_sizes(one: int, other: int) -> ReplyError:
