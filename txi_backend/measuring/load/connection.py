@@ -52,6 +52,7 @@ class Connection(asyncio.Protocol):
 
     `stays_open` is what a pool's connections have learned: by a reply's status, whether the server takes another
     request after it. llama.cpp says that it does, and closes the connection once a stream has ended.
+    `vector_sizes` is what their `Outline`s have counted.
     """
 
     # With this many attributes, CPython would otherwise look each one up in a dictionary, for every token.
@@ -60,11 +61,12 @@ class Connection(asyncio.Protocol):
         *("began", "due", "first", "gaps", "id", "last", "sent", "timed_tokens"),
         *("_answered", "_between", "_complete", "_frames", "_headers", "_room", "_status", "_was_open"),
         *("_fd", "_poller", "_outline", "_parser", "_parts", "_served_at", "_stays_open", "_stream"),
+        "_vector_sizes",
     )
     item: Prepared
 
-    def __init__(self, owner: Owner, stays_open: dict[int, bool]) -> None:
-        self.owner, self._stays_open = owner, stays_open
+    def __init__(self, owner: Owner, stays_open: dict[int, bool], vector_sizes: dict[int, int] | None = None) -> None:
+        self.owner, self._stays_open, self._vector_sizes = owner, stays_open, vector_sizes
         self.served = self._served_at = 0
         """The status of the last whole reply on this connection."""
         self._poller, self._fd = owner.poller, -1
@@ -229,7 +231,7 @@ class Connection(asyncio.Protocol):
         if item.stream and not self._headers.get("content-type", "").startswith("application/json"):
             self._stream = open_stream(item.shape, keep_text=item.keep_reply or item.prompt is not None)
         elif item.shape == "embed" and item.prompt is None:
-            self._outline = Outline()
+            self._outline = Outline(self._vector_sizes)
 
     def on_message_complete(self) -> None:
         if self._status >= 200:

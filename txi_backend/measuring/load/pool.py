@@ -35,6 +35,7 @@ class Pool:
         self.idle: dict[Connection, None] = {}
         self.opening: dict[Connection, asyncio.Task[None]] = {}
         self._stays_open: dict[int, bool] = {}
+        self._vector_sizes: dict[int, int] = {}
 
     async def open_ahead(self, count: int, timeout_s: float, stopped: Callable[[], bool]) -> None:
         """Open connections before a stage. It stops at the first failure, which the requests will then record."""
@@ -62,7 +63,7 @@ class Pool:
         return self.open()
 
     def open(self) -> Connection:
-        connection = Connection(self._owner, self._stays_open)
+        connection = Connection(self._owner, self._stays_open, self._vector_sizes)
         self.opening[connection] = asyncio.get_running_loop().create_task(self._connect(connection))
         return connection
 
