@@ -20,6 +20,7 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
+from txi_backend.core.secrets import mask, remember_within
 from txi_backend.errors import InputError
 
 _SECONDS = {"ms": 0.001, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0, "d": 86400.0}
@@ -97,6 +98,7 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, settings: Any) -> Any:
+        remember_within(settings)  # First of all, since the errors about these settings must mask them too.
         names = [*cls.model_fields, *cls.other_names]
         for key in settings if isinstance(settings, dict) else ():
             if key not in cls.model_fields:
@@ -151,9 +153,10 @@ def _explain(error: ErrorDetails) -> str:
         message = "this setting is required"
     else:
         message = error["msg"].replace("Input should be", "expected")
-        if isinstance(error["input"], str | int | float) and not re.search("api_key|headers|environment", where):
-            message += f", got {error['input']!r}"
+        if isinstance(error["input"], str | int | float) and not _MAY_HOLD_SECRETS.search(where):
+            message += f", got {mask(repr(error['input']))}"
     return f"{where}: {message}" if where else message
 
 
+_MAY_HOLD_SECRETS = re.compile("api_key|headers|environment|engine_args|model_kwargs|extra_body")
 _TYPES = {"int", "str", "float", "bool", "launched", "running"}
