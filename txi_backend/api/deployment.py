@@ -109,9 +109,7 @@ def _explain(launch: Launch, runtime: Traits, name: str, served_name: str | None
     needed = [*launch.secret_env, *explained_args(launch)]
     if runtime.submits and launch.api_key:
         reporter.say("The job takes its API key from API_KEY. Without one, it makes a key and saves it beside its log.")
-        needed = [
-            key for key in needed if launch.secret_env.get(key) != launch.api_key and not key.startswith("API_KEY ")
-        ]
+        needed = [key for key in needed if launch.secret_env.get(key) != launch.api_key]
     origin = f"the Secret {name}" if is_service else "the environment"
     if needed:
         reporter.say(f"It does not start without these from {origin}: {', '.join(needed)}.")

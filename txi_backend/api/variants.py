@@ -18,11 +18,12 @@ from txi_backend.core.secrets import mask_tree
 from txi_backend.core.types import TASK_KINDS, Demand, Notice, TaskKind
 from txi_backend.core.verification import RANDOM_WEIGHTS
 from txi_backend.errors import InputError, TxiError
+from txi_backend.measuring.load.planned import check_memory
 from txi_backend.measuring.load.stages import stage_loads
 from txi_backend.measuring.naming import NAME, full_name
 from txi_backend.measuring.results import grouped
+from txi_backend.measuring.workloads.facts import dataset_facts
 from txi_backend.measuring.workloads.limits import batch_size
-from txi_backend.measuring.workloads.rows import first_rows
 from txi_backend.measuring.workloads.workload import (
     check_workload,
     constrains_output,
@@ -142,6 +143,7 @@ def check_variants(variants: list[Variant], *, resume: bool = False) -> None:
         raise InputError(" ".join(unused))
     for variant in variants:
         check_workload(variant.run.workload)
+        check_memory(variant.run)
     limited = [v.run.workload for v in variants if any(each.metric == VALID_SHARE for each in v.run.objectives)]
     if not all(map(expects_structure, limited)):
         raise InputError(
@@ -197,7 +199,7 @@ def demand_of(runs: Sequence[RunConfig], job: TaskKind) -> Demand:
         batch_size=max(batch_size(run.workload, job) for run in runs),
         total_tokens=None if None in lengths else max(filter(None, lengths)),
         ignore_eos=all(ignore_eos) and not any(map(constrains_output, datasets)),
-        shared_prefixes=any(shared_prefixes) or any(map(_shares_blocks, datasets)),
+        shared_prefixes=any(shared_prefixes) or any(dataset_facts(each.dataset).shares_blocks for each in datasets),
         beam_width=max((run.workload.beam_width for run in runs if run.workload.beam_width), default=None),
         tools=any(map(offers_tools, datasets)) or any(needs_chat(run.workload.extra_body) for run in runs),
     )
@@ -208,20 +210,6 @@ def _launch_needs(workload: WorkloadConfig) -> tuple[bool, bool]:
     return workload.ignore_eos and not constrains(workload.extra_body), bool(
         workload.shared_prefix_tokens or workload.turns
     )
-
-
-def _shares_blocks(workload: WorkloadConfig) -> bool:
-    """Whether two rows of a trace begin with the same block of tokens."""
-    seen: set[int] = set()
-    for row in first_rows(workload.dataset):
-        if not row.blocks:
-            if not seen and not row.skipped and (row.texts or row.messages):
-                return False  # It is no trace, so the rest need not be read.
-        elif row.blocks[0] in seen:
-            return True
-        else:
-            seen.add(row.blocks[0])
-    return False
 
 
 def speculation_warnings(run: RunConfig) -> tuple[Notice, ...]:
@@ -244,5 +232,5 @@ def _is_random(run: RunConfig) -> bool:
     if not run.workload.dataset:
         return True
     with suppress(InputError):  # The dataset's own check reports that.
-        return any(row.input_tokens for row in first_rows(run.workload.dataset, 10))
+        return dataset_facts(run.workload.dataset).only_lengths
     return False

@@ -117,7 +117,7 @@ def test_secrets_and_forwarded_variables_are_named_and_never_written(form, engin
 
 
 def test_a_published_server_does_not_start_without_its_key():
-    assert after(words({"API_KEY": "mine"}, engine="sglang", host="0.0.0.0"), "--api-key") == ["mine"]
+    assert "API_KEY" in after(words({"API_KEY": "mine"}, engine="sglang", host="0.0.0.0"), "--env")
     with pytest.raises(subprocess.CalledProcessError):
         words(engine="vllm", host="0.0.0.0")
     keys = [each["valueFrom"] for each in container(engine="vllm", host="0.0.0.0")["env"] if "valueFrom" in each]
