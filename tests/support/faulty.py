@@ -54,11 +54,21 @@ elif fault == "mortal":  # Dies when the test makes the file that DIE names.
     threading.Thread(target=die, daemon=True).start()
 
 
+def finish_requests(*_):
+    """Like an engine that drains, it takes longer to end than a benchmark's server would be given."""
+    time.sleep(2.5)
+    print("drained", flush=True)
+    time.sleep(0.5)  # For whoever follows its log.
+    os._exit(0)
+
+
 class Counting(scripted.Scripted):
     """Its /metrics has TGI's request counter, which the idle timeout reads."""
 
     def __init__(self, **settings):
         super().__init__(script_get=self.count, **settings)
+        if fault == "drains":
+            signal.signal(signal.SIGTERM, finish_requests)
 
     def count(self, call):
         return [scripted.response(b"tgi_request_count %d\n" % len(self.calls))] if call.path == "/metrics" else None

@@ -35,7 +35,7 @@ _USER_INFO = re.compile(r"(?:[^/?#]+|[^/?#:@]*:(?!\d+[/?#])[^@]+)(?=@(?!sha256:)
 _NAMES_A_USER = re.compile(r"ssh|sftp|abfs|wasb")
 """Schemes in which a lone word before the @ is a login or a container. Elsewhere it is a token."""
 _PARAMETER = re.compile(r"(?<=[?&#;])(?P<name>[\w.%-]+)=(?P<value>[^&#;'\\]+)")
-_LOGIN = re.compile(r"^[^\s:/@]+:[^\s/]+(?=@[\w.-]+(:\d+)?(/|$))")
+_LOGIN = re.compile(r"^[^\s:/@]+:[^\s/]+(?=@(?!\d+$)[\w.-]+(:\d+)?(/|$))")
 """The user and password of an address without a scheme, as a proxy's often is."""
 _NAME = re.compile(r"[\w.-]+")
 _PAIR = re.compile(r"""(?<![\w./-])(?P<name>-[\w.-]+(?= +[^\s-])|[\w.-]+(?=\\*["']?[:=](?!//)))\\*["']?[:= ] *""")

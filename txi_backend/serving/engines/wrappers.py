@@ -5,7 +5,6 @@ They need nothing of txi, so they are the same in every runtime and export. Keys
 
 from pathlib import Path
 
-from txi_backend.serving.instance import local_url
 from txi_backend.serving.launch import SCRATCH_VARIABLE
 
 VLLM_MIDDLEWARE = "txi_gate.RequireKey"
@@ -35,24 +34,28 @@ exec "$@" --config "$folder/key.yaml"
 
 
 def llamacpp_drain(address: str, port: int, drain_s: int) -> tuple[str, ...]:
-    """Hold SIGTERM back while llama-server has open requests, which it would drop. Its images keep it in /app."""
-    host = local_url(address, port).removeprefix("http://").rpartition(":")[0].strip("[]")
-    script = f"""is_busy() {{
-  {{ printf 'GET /metrics HTTP/1.0\\r\\nAuthorization: Bearer %s\\r\\n\\r\\n' "$LLAMA_API_KEY" >&3
-    grep -Eq '^llamacpp:requests_(processing|deferred) [^0]' <&3; }} 3<>/dev/tcp/{host}/{port}
+    """Hold SIGTERM back while llama-server has open requests, which it would drop. Only that wait needs Bash."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
+    until_idle = f"""is_busy() {{
+  printf "GET /metrics HTTP/1.0\\r\\nAuthorization: Bearer %s\\r\\n\\r\\n" "$LLAMA_API_KEY" >&3
+  grep -Eq "^llamacpp:requests_(processing|deferred) [^0]" <&3
 }}
-stop() {{
-  trap '' TERM INT
-  SECONDS=0
-  while ((SECONDS < {drain_s})) && is_busy 2>/dev/null; do sleep 0.2; done
-  sleep 0.1
+while ((SECONDS < {drain_s})) && is_busy 2>/dev/null 3<>/dev/tcp/{host}/{port}; do sleep 0.2; done
+sleep 0.1
+"""
+    # Its images keep the program in /app, or in their working folder.
+    script = """until_idle=$1 PATH=$PATH:/app:.
+shift
+"$@" &
+server=$!
+stop() {
+  trap "" TERM INT
+  bash -c "$until_idle"
   kill -TERM $server
   wait $server
   exit
-}}
-PATH="$PATH:/app" "$@" &
-server=$!
+}
 trap stop TERM INT
 wait $server
 """
-    return ("bash", "-c", script, "bash")
+    return ("sh", "-c", script, "sh", until_idle)

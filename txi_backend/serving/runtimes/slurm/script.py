@@ -11,9 +11,6 @@ from txi_backend.serving.launch import SCRATCH_VARIABLE, Launch, Mount, by_flag,
 from txi_backend.serving.runtimes import apptainer
 from txi_backend.serving.runtimes.slurm import node, scheduler
 
-ONE_AMD_MASK = '[ -z "${ROCR_VISIBLE_DEVICES-}" ] || unset CUDA_VISIBLE_DEVICES HIP_VISIBLE_DEVICES'
-"""Slurm may set several masks to the same ids. HIP would apply one within the other, and so hide the job's GPUs."""
-
 _MASKS = [name for name in VISIBILITY_VARIABLES if name.startswith(("CUDA", "HIP", "ROCR"))]
 _SCRATCH, _CACHE = "\0scratch\0", "\0cache\0"
 """Places in a word that the script fills with a variable. No setting can hold a NUL, so none can pose as one."""
@@ -30,7 +27,7 @@ def server_script(launch: Launch, name: str, expected_s: float | None) -> str:
         'mkdir "$scratch/home" "$cache"',
         "trap 'rm -rf \"$scratch\"' EXIT",
         *_overlay(launch),
-        *([ONE_AMD_MASK] if launch.placement.vendor == "amd" else []),
+        *([node.ONE_AMD_MASK] if launch.placement.vendor == "amd" else []),
     ]
     variables, names = _variables(launch)
     local = launch.publish_host == "127.0.0.1"
