@@ -6,6 +6,7 @@ import msgspec
 import numpy as np
 
 from txi_backend.config.run import RunConfig
+from txi_backend.core.verification import Verification
 from txi_backend.measuring import folder as files
 from txi_backend.measuring.records import Record, Sample, StageLoad
 from txi_backend.measuring.results import ClientFacts, Report, ServerFacts, Startup
@@ -84,7 +85,7 @@ def write_matrix(folder):
     for name, factors in shapes.items():
         stages = [(c, f * slowness(rng, 40 * c, spread=0.04)) for c, f in zip((1, 8, 32), factors, strict=True)]
         settings = {"slo": ["ttft.p99<250ms"], "load": {"price_per_hour": 2}, "variant": {"server.quantize": name}}
-        write_run(folder / name, stages, **settings)
+        write_run(folder / name, stages, verification=Verification("same", agreement=1), **settings)
     error = "tgi exited with code 1: CUDA out of memory"
     write_run(folder / "gptq", [], variant={"server.quantize": "gptq"}, error=error, complete=False, valid=False)
     return files.find_runs([folder])

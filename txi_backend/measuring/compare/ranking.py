@@ -1,15 +1,24 @@
-"""Orders runs by their best throughput within the SLO. Only valid stages count, and each job is ranked apart."""
+"""Orders runs by their best throughput within the SLO. Only valid stages count, and each job is ranked apart.
+
+A run that did less work than another has no place, and one whose answers may differ wins only if they were checked.
+"""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from txi_backend.core.display import counted, number, value_at
 from txi_backend.measuring import wording
+from txi_backend.measuring.compare.same_work import SHAPE, changes_answers, shortfall, work_of
 from txi_backend.measuring.folder import RECORDS, has_records, read_records
 from txi_backend.measuring.records import StageLoad
 from txi_backend.measuring.results import Report, Stage, slo_verdict
+
+_NEAR = 1.1
+"""A capacity is stated as a range unless a load within this factor of it missed the SLO."""
+_UNSET: tuple[object, ...] = (None, "auto", [], {})
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,8 @@ class RankedRun:
     pace: float
     slo: bool | None
     """True if the SLO is met or there is none, False if it is missed, and None if too few requests show either."""
+    unchecked: tuple[str, ...] = ()
+    """The settings by which its answers may differ from the other runs', if nothing compared them."""
 
     @property
     def within_slo(self) -> bool:
@@ -55,7 +66,9 @@ class Group:
 
     @property
     def best(self) -> RankedRun | None:
-        return self.entries[0] if self.entries[0].within_slo else None
+        """The winner, which may be deployed."""
+        first = self.entries[0]
+        return first if first.within_slo and not first.unchecked else None
 
 
 @dataclass(frozen=True)
@@ -71,12 +84,15 @@ def rank(reports: Sequence[Report], folders: Sequence[Path] = ()) -> Ranking:
     jobs: dict[str, list[tuple[str, Report, Path | None]]] = {}
     unranked = []
     places: Sequence[Path | None] = folders or [Path(r.folder) if r.folder else None for r in reports]
+    verified = any(report.verification and report.verification.is_reference for report in reports)
     for label, report, folder in zip(wording.run_labels(reports), reports, places, strict=True):
         if report.error or not report.complete:
             unranked.append((label, report.error or "The run stopped before its end."))
         elif report.verification and not report.verification.passed:
             what = "differ" if report.verification.verdict else "could not be judged"
             unranked.append((label, f"Its answers {what}. {report.verification.reason}"))
+        elif verified and report.variant and not report.verification:
+            unranked.append((label, "Its answers were not checked. Run the matrix again with --resume --verify."))
         else:
             jobs.setdefault(wording.job(report), []).append((label, report, folder))
     groups = []
@@ -85,13 +101,48 @@ def rank(reports: Sequence[Report], folders: Sequence[Path] = ()) -> Ranking:
         entries = []
         for label, report, folder in runs:
             if entry := _best_load(label, report, folder, field):
-                entries.append(entry)
+                entries.append(replace(entry, unchecked=_unchecked(report, reports)))
             else:
                 unranked.append((label, f"No valid stage gave {unit}; its warnings say why."))
-        if entries:
+        short = _did_less(entries)
+        unranked += short.items()
+        if entries := [entry for entry in entries if entry.label not in short]:
             entries.sort(key=lambda entry: (not entry.within_slo, -entry.pace))
             groups.append(Group(job, field, unit, entries))
     return Ranking(groups, unranked, _notes(groups))
+
+
+def _did_less(entries: Sequence[RankedRun]) -> dict[str, str]:
+    """The runs that did less work than another, by label and with the reason. The first run is the reference."""
+    works = [work_of(entry.report, entry.load) for entry in entries]
+    found: dict[str, str] = {}
+    for place, peer in enumerate(entries):
+        for entry, work in zip(entries, works, strict=True) if peer.label not in found else ():
+            if why := shortfall(work, works[place], peer.label, is_reference=place == 0):
+                found.setdefault(entry.label, why)
+    return found
+
+
+def _unchecked(report: Report, reports: Sequence[Report]) -> tuple[str, ...]:
+    """The settings that this run has and another has not, and that may change its answers, unless those were compared.
+
+    The model in its own precision needs no check. Of several models, the first is the reference.
+    """
+    if report.verification:
+        return ()
+    peers = [_answer_settings(other) for other in reports if other.server.job in (None, report.server.job)]
+    return tuple(
+        key.removeprefix("server.")
+        for key, value in _answer_settings(report).items()
+        if any(other.get(key) != value for other in (peers[:1] if key == "server.model" else peers))
+    )
+
+
+def _answer_settings(report: Report) -> dict[str, Any]:
+    # A launch fills in the revision, so only one that the matrix varies tells runs apart.
+    server = {"model": report.server.model} | (report.config.get("server") or {}) | {"revision": None}
+    settings = {f"server.{name}": value for name, value in server.items()} | report.variant
+    return {key: value for key, value in settings.items() if changes_answers(key) and value not in _UNSET}
 
 
 def _best_load(label: str, report: Report, folder: Path | None, field: str) -> RankedRun | None:
@@ -114,15 +165,14 @@ def _notes(groups: list[Group]) -> list[str]:
     for group in groups:
         configs = [entry.report.config for entry in group.entries]
         workloads = [config.get("workload") or {} for config in configs]
-        shape: tuple[str, ...] = ("dataset", "input_tokens", "output_tokens", "batch_size", "shared_prefix_tokens")
-        shape += ("turns", "think_time", "system_tokens", "history")
-        if varied := [key for key in shape if any(w.get(key) != workloads[0].get(key) for w in workloads)]:
+        if varied := [key for key in SHAPE if any(w.get(key) != workloads[0].get(key) for w in workloads)]:
             notes.append(
                 f"The workloads differ ({', '.join(varied)}), so the order does not depend on the servers alone."
             )
         if len({_gpus(entry.report) for entry in group.entries}) > 1:
             notes.append(_unlike_gpus(group))
-        if (cheapest := _leader(group, lambda entry: entry.cost and -entry.cost)) and cheapest is not group.best:
+        cheapest = _leader(group, lambda entry: entry.cost and -entry.cost)
+        if cheapest and cheapest is not group.entries[0] and not _one_price_for_unlike_gpus(group):
             price = f"{wording.dollars(cheapest.cost)} per million {wording.priced_tokens(cheapest.report)}"
             notes.append(f"The order is by throughput. The cheapest is {cheapest.label}, at {price}.")
         if any((config.get("slo") or []) != (configs[0].get("slo") or []) for config in configs):
@@ -146,25 +196,31 @@ def _leader(group: Group, figure: Callable[[RankedRun], float | None]) -> Ranked
 
 def _unlike_gpus(group: Group) -> str:
     note = "The runs used different GPUs, in number or in kind, and the order is by total throughput."
-    if (leader := _leader(group, pace_per_gpu)) and leader is not group.best:
+    if (leader := _leader(group, pace_per_gpu)) and leader is not group.entries[0]:
         note += f" Per GPU, {leader.label} is ahead, with {number(pace_per_gpu(leader))} {group.unit}."
-    prices = {value_at(entry.report.config, "load.price_per_hour") for entry in group.entries}
-    if len(prices) == 1 and None not in prices:
+    if _one_price_for_unlike_gpus(group):
         note += " All have the same price per hour, so their costs do not compare."
     return note
 
 
+def _one_price_for_unlike_gpus(group: Group) -> bool:
+    prices = {value_at(entry.report.config, "load.price_per_hour") for entry in group.entries}
+    return len(prices) == 1 and None not in prices and len({_gpus(entry.report) for entry in group.entries}) > 1
+
+
 def conclusion(group: Group) -> wording.Verdict:
     """Say in one sentence what the best run holds, and then whether its lead over the next is more than noise."""
+    if (first := group.entries[0]).within_slo and first.unchecked:
+        return _no_winner_yet(first, group.unit)
     if not (best := group.best):
         slo = wording.limits_phrase(group.entries[0].report.config.get("slo") or [])
         detail = f"None was shown to keep {slo} at any load. Each is listed at its fastest valid load."
         return wording.Verdict("bad", "No variant met the SLO", detail)
     headline = f"Best{' within the SLO' if best.stages[0].slo and best.slo else ''}: {best.label}"
-    detail = what_it_holds(best, group.unit)
+    limits = its_limits(best.load, _next_miss(best), best.report.server.context_tokens)
+    detail = " ".join([what_it_holds(best, group.unit), *limits])
     if best.slo is None:
-        needed = max(check.needed or 0 for stage in best.stages for check in stage.slo)
-        detail += f" Its values keep the limits, but the SLO is not shown: that takes {needed:,} requests."
+        detail += f" The SLO is unproven. {wording.why_unproven(best.stages)}"
         return wording.Verdict("warn", headline, detail, runs_on=True)
     if rivals := [entry for entry in group.entries[1:] if entry.within_slo and entry.pace]:
         rival = rivals[0]
@@ -174,6 +230,17 @@ def conclusion(group: Group) -> wording.Verdict:
             return wording.Verdict("warn", headline, detail, runs_on=True)
         detail += f" That is {best.pace / rival.pace - 1:.0%} ahead of the next, {rival.label}."
     return wording.Verdict("good", headline, detail, runs_on=True)
+
+
+def _no_winner_yet(fastest: RankedRun, unit: str) -> wording.Verdict:
+    random = value_at(fastest.report.config, "server.no_weights")
+    how = "Run `txi bench` with the real weights and --verify" if random else "Run `txi bench` again with --verify"
+    how = how if fastest.report.variant else "Run `txi verify`"
+    detail = (
+        f"{what_it_holds(fastest, unit)} It is no winner yet, since its {wording.listed(fastest.unchecked)} may change "
+        f"the answers, and they were not compared. {how} to check them."
+    )
+    return wording.Verdict("warn", f"Fastest, but not checked: {fastest.label}", detail, runs_on=True)
 
 
 def what_it_holds(entry: RankedRun, unit: str) -> str:
@@ -192,6 +259,25 @@ def what_it_holds(entry: RankedRun, unit: str) -> str:
     if entry.cost is not None:
         text += f", for {wording.dollars(entry.cost)} per million {wording.priced_tokens(report)}"
     return text + "."
+
+
+def its_limits(held: StageLoad, missed: StageLoad | None, context_tokens: int | None) -> list[str]:
+    """Sentences on a winner's longest request, and on its capacity if the load that `missed` leaves only a range."""
+    lines = [f"It takes requests of up to {context_tokens:,} tokens."] if context_tokens else []
+    low, high = (load.rate or load.users or load.concurrency or 0 for load in (held, missed or held))
+    if missed and high > _NEAR * low and (held.rate or high > low + 1):
+        between = f"{wording.load_phrase(held)} and {wording.load_phrase(missed)}"
+        lines.append(f"Its capacity lies between {between}, which missed the SLO; no load in between was tried.")
+    return lines
+
+
+def _next_miss(entry: RankedRun) -> StageLoad | None:
+    """The next load above the run's best, if that missed the SLO."""
+    judged = entry.report.judged()
+    higher = [load for load in judged if wording.load_order(load) > wording.load_order(entry.load)]
+    above = min(higher, key=wording.load_order, default=None)
+    missed = above and any(each.queue_growth or any(check.missed for check in each.slo) for each in judged[above])
+    return above if missed else None
 
 
 def _is_better(best: RankedRun, rival: RankedRun, field: str, rivals: int) -> bool:

@@ -48,7 +48,7 @@ def decide(reports: Sequence[Report], ranking: Ranking) -> Decision:
     choices: list[Recommendation] = []
     for group in ranking.groups:
         unsure = list(doubts.about_the_figures(group))
-        own = [*unsure, *doubts.about_the_answers(group), *([] if choices else general)]
+        own = [*unsure, *([] if choices else general)]
         table, best = ranking_table(group, f"Ranking ({group.job})" if ranking.groups[1:] else "Ranking"), group.best
         commands = deploy.commands(deploy.config_of(best.folder), best.report) if best and best.folder else {}
         choices.append(
@@ -78,12 +78,10 @@ def remarks(best: RankedRun, settings: str | None = None) -> list[str]:
     if not deploy.was_launched(report):
         lines.append("It was already running, so txi has no config to deploy it from.")
     if value_at(config, "server.no_weights"):
-        lines.append("It was measured with random weights; add --set server.no_weights=false to serve the real ones.")
+        lines.append("It was measured with random weights, and best.yaml serves the real ones.")
     if (asked := report.workload.avg_isl) is not None:
         replies = f" and {number(round(given))} output" if (given := report.workload.avg_osl) else ""
         lines.append(f"Requests had {number(round(asked))} input{replies} tokens on average.")
-    if longest := report.server.raised_limits.get("max_total_tokens"):
-        lines.append(f"It is sized for requests of up to {longest:,} tokens; for more, raise server.max_total_tokens.")
     if not report.capacity and best.load == max(report.by_load(), key=wording.load_order):
         lines.append("No higher load was tried, so it may hold more.")
     lines += tables.bottlenecks(best.stages, at_loads=False)
@@ -127,7 +125,7 @@ def _load_column(entries: Sequence[RankedRun]) -> dict[str, list[str]]:
         return {"Users": [number(load.users) for load in loads]}
     if all(load.concurrency and not (load.rate or load.users) for load in loads):
         return {"Concurrent\nrequests": [number(load.concurrency) for load in loads]}
-    return {"Load": [wording.load_phrase(load) for load in loads]}
+    return {"Load": [wording.load_in(entry.report, entry.load) for entry in entries]}
 
 
 def _latency_columns(entries: Sequence[RankedRun]) -> dict[str, list[str]]:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
@@ -19,10 +20,12 @@ from txi_backend.measuring.results import Report
 from txi_backend.measuring.tune_result import TuneResult
 
 _TONES = {"good": "green", "warn": "yellow", "bad": "red"}
+_LEAST_WORDS_WIDTH = 14
 _CELL_STYLES = {
     "met": "green",
     "better": "green",
-    "not shown": "yellow",
+    "unproven": "yellow",
+    "overloaded": "red",
     "missed": "red",
     "invalid": "red",
     "worse": "red",
@@ -78,15 +81,24 @@ def print_labelled(label: str, lines: Iterable[str], style: str, console: Consol
 
 
 def print_table(table: tables.Table, console: Console) -> None:
-    drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-    for index, heading in enumerate(table.header):
-        words = index < table.text_columns
-        # Only words wrap, so that a long name never cuts a figure short.
-        width = None if words else max(len(row[index]) for row in table.rows)
-        drawn.add_column(
-            Text(printable(heading)), justify="left" if words else "right", overflow="fold", min_width=width
-        )
-    for row in table.rows:
-        drawn.add_row(*(Text(printable(cell), _CELL_STYLES.get(cell, "")) for cell in row))
+    """Only words wrap. Where the figures leave them too little room, the table goes on below with its other columns."""
     console.print(Text("\n" + printable(table.title), "bold cyan"))
-    console.print(drawn)
+    cells = [[printable(cell) for cell in column] for column in zip(table.header, *table.rows, strict=True)]
+    widths = [max(cell_len(line) for cell in column for line in cell.split("\n")) + 2 for column in cells]
+    words = list(range(min(table.text_columns, len(cells))))
+    room = console.width + 2 - sum(min(widths[index], _LEAST_WORDS_WIDTH) for index in words)
+    parts: list[list[int]] = [[]]
+    for index in range(len(words), len(cells)):
+        if parts[-1] and sum(widths[each] for each in (*parts[-1], index)) > room:
+            parts.append([])
+        parts[-1].append(index)
+    for part in parts:
+        drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+        for index in (*words, *part):
+            figures = index in part
+            drawn.add_column(
+                Text(cells[index][0]), justify="right" if figures else "left", overflow="fold", no_wrap=figures
+            )
+        for row in list(zip(*cells, strict=True))[1:]:
+            drawn.add_row(*(Text(row[index], _CELL_STYLES.get(row[index], "")) for index in (*words, *part)))
+        console.print(drawn, new_line_start=part is not parts[0])
