@@ -26,8 +26,8 @@ from txi_backend.measuring.tune_result import TuneTrial
 from txi_backend.serving.engines import ENGINES
 from txi_backend.serving.facts import ModelInfo, Placement
 from txi_backend.tuning.capacity import Aim, LoadLevel, bracket, next_load, note_levels
+from txi_backend.tuning.confirmation import winner_of
 from txi_backend.tuning.pacing import Allowance, aim_for, next_turn
-from txi_backend.tuning.proposals import leaders
 from txi_backend.tuning.space import Space, axes_of
 
 KINDS = ("compute", "kv_cache", "batch_limit", "crash", "long_damage")
@@ -160,6 +160,7 @@ def tuned(case: Case) -> list[TuneTrial]:
             searching = False
             continue
         entry = TuneTrial(turn.proposal.settings, why=turn.proposal.why, confirms=turn.confirms, engine="vllm", gpus=1)
+        entry.extends = turn.extends
         try:
             if turn.proposal.pruned:
                 entry.outcome = "pruned"
@@ -193,7 +194,8 @@ def _measure(case: Case, entry: TuneTrial, aim: Aim, rng: random.Random) -> None
         strains = case.strains(loops[high.load])
         entry.strained = max(strains, key=lambda metric: strains[metric])
     if best:
-        entry.capacity, entry.in_flight = StageLoad(int(best.load)), int(best.load)
+        entry.capacity, entry.in_flight, entry.shown = StageLoad(int(best.load)), int(best.load), best.firm
+        entry.missed_at = StageLoad(int(high.load)) if high and best is low else None
 
 
 def _bottleneck(loop: Loop) -> Stage:
@@ -219,7 +221,7 @@ def grid_figures(case: Case) -> dict[str, Any]:
 
 def judged(case: Case, figures: dict[str, Any]) -> dict[str, Any]:
     trials = tuned(case)
-    winner, launches = leaders(trials)[-1].settings, sum(trial.outcome != "pruned" for trial in trials)
+    winner, launches = (winner_of(trials) or trials[0]).settings, sum(trial.outcome != "pruned" for trial in trials)
     return {
         "seed": case.seed,
         "kind": case.kind,

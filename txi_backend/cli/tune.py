@@ -73,6 +73,6 @@ def tune(
     if as_json:
         show_json(result)
     print_tune(folder, result, console(stderr=as_json))
-    outcomes = {trial.outcome for trial in result.trials if not trial.cut_short}
+    outcomes = {"crashed" if trial.crash else trial.outcome for trial in result.trials if not trial.cut_short}
     failure = 2 if outcomes == {"pruned"} else 3 if outcomes - {"pruned"} == {"crashed"} else 1
-    raise typer.Exit(128 + result.signal if result.signal else 0 if result.best else failure)
+    raise typer.Exit(128 + result.signal if result.signal else 0 if result.passed else failure)

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from txi_backend.core.files import write_atomically
+from txi_backend.core.own_files import is_tune
 from txi_backend.core.secrets import mask_tree
 from txi_backend.core.types import Notice
 from txi_backend.errors import InputError
@@ -18,7 +19,7 @@ BEST = "best.yaml"
 
 Goal = Literal["throughput", "cost", "energy"]
 Outcome = Literal["measured", "pruned", "crashed", "rejected"]
-"""A pruned set-up was never measured, and a rejected one changed the model's answers."""
+"""A pruned set-up was never measured, and a rejected one did less work, or had other or unchecked answers."""
 
 
 class Setup(Struct):
@@ -35,6 +36,18 @@ class Setup(Struct):
     limited_by: Bottleneck | None = None
     folder: str | None = None
     """Its run folder, relative to the folder of tune.json."""
+    shown: bool = False
+    """Whether its capacity was held for long enough, and for enough requests, to show that the SLO holds."""
+    missed_at: StageLoad | None = None
+    """The next load above its capacity that was tried and did not hold. The true capacity lies between the two."""
+    context_tokens: int | None = None
+    """The longest request that it takes, if that is known."""
+    answers: str | None = None
+    """The verdict on its answers against the reference's: `same`, `close` or `different`.
+
+    It is `unchecked` if they needed a check that could not be made, and None if they needed none.
+    """
+    agreement: float | None = None
 
 
 class TuneTrial(Setup):
@@ -47,9 +60,12 @@ class TuneTrial(Setup):
     """Whether this is one of the fresh launches that compare the winner with the baseline at the end."""
     dropped: bool = False
     """Whether its search was ended early because it could not win. Its figures are then those of the best load seen."""
-    answers: str | None = None
-    """The verdict on its answers against the baseline's, if they were checked: `same`, `close` or `different`."""
-    agreement: float | None = None
+    extends: bool = False
+    """Whether it launched the winner once more, only to hold its capacity for long enough."""
+    retried: bool = False
+    """Whether it is set aside, so that the set-up is tried again: its failure or rejection was none of its doing."""
+    number: int = 0
+    """Its place in the tune, from 1."""
     seconds: float = 0.0
     is_reference: bool = False
     """Whether the others' answers are compared with this one's."""
@@ -58,8 +74,8 @@ class TuneTrial(Setup):
     engine: str | None = None
     resolved: dict[str, Any] = {}
     """What txi chose for its launch, as the settings that best.yaml needs to launch it again."""
-    crash: Literal["start", "memory", "load"] | None = None
-    """Whether it died under load, or else at start-up for lack of memory, or else at start-up."""
+    crash: Literal["start", "memory", "kv_cache", "busy_gpu", "unknown", "load"] | None = None
+    """`load` if it died or hung after its start. Otherwise why it did not start, where `start` blames its settings."""
     ceiling: float | None = None
     """The highest score that its measurements leave possible."""
     strain: float | None = None
@@ -67,14 +83,15 @@ class TuneTrial(Setup):
     """At the lowest load that missed the SLO: the worst value as a share of its limit, and that limit's metric."""
     in_flight: int = 0
     """The most inputs that were open at its capacity."""
-    shown: bool = False
-    """Whether enough requests ran at its capacity to show that the SLO holds."""
     burst_error: str | None = None
     """How a request failed when its whole capacity came at once, if one did."""
 
 
 class Gain(Struct):
-    """The best score over the baseline's, less one: 0.25 is 25% more. `low` and `high` bound its 95% interval."""
+    """The best score over the baseline's, less one: 0.25 is 25% more. `low` and `high` bound its 95% interval.
+
+    The interval comes from the spread between fresh launches, so it takes two of each side.
+    """
 
     value: float | None = None
     low: float | None = None
@@ -110,6 +127,8 @@ class TuneResult(Struct):
     contributions: list[Contribution] = []
     trials: list[TuneTrial] = []
     """In the order in which they were considered."""
+    untried: list[dict[str, Any]] = []
+    """The changes that the search had yet to try when it ended."""
     launches: int = 0
     budget_s: float | None = None
     elapsed_s: float = 0.0
@@ -122,6 +141,11 @@ class TuneResult(Struct):
     fingerprint: str | None = None
     """A hash of the config and the candidates, by which `--resume` recognizes its own folder."""
 
+    @property
+    def passed(self) -> bool:
+        """Whether `txi tune` would exit 0: there is a winner, and it was shown to meet the SLO."""
+        return bool(self.best and self.best.shown)
+
     def to_dict(self) -> dict[str, Any]:
         """The contents of tune.json."""
         return dict(mask_tree(msgspec.to_builtins(self)))
@@ -133,10 +157,13 @@ def save_tune(folder: Path, result: TuneResult) -> None:
 
 def load_tune(folder: Path) -> TuneResult:
     try:
-        return msgspec.json.decode((folder / TUNE).read_bytes(), type=TuneResult)
+        result = msgspec.json.decode((folder / TUNE).read_bytes(), type=TuneResult)
     except OSError as error:
         raise InputError(
             f"cannot read {folder / TUNE}: {error.strerror}; give a folder that `txi tune` wrote"
         ) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{folder / TUNE} is not what `txi tune` wrote ({error}); copy it again") from None
+    if not is_tune(folder / TUNE):
+        raise InputError(f"{folder / TUNE} is not what `txi tune` wrote; give another folder")
+    return result

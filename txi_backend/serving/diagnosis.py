@@ -227,6 +227,12 @@ _SIGNS = (
         r"No space left on device", "A disk is full.", "Free some space; `txi cache` lists what txi keeps.", "unknown"
     ),
     _Sign(
+        r"(/root/\.local/|/\.venv/bin/).*Permission denied|bad interpreter: Permission denied"
+        r"|Permission denied.*/root/\.local/",
+        "This user may not run the image's Python, which lies under /root: {line}",
+        "Use --engine vllm, or an image whose programs every user may run.",
+    ),
+    _Sign(
         r"Permission denied|Read-only file system",
         "The server may not use a file: {line}",
         "Check the permissions of the model and of `volumes`. With SELinux, label them for containers.",

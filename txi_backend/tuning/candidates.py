@@ -58,6 +58,8 @@ class Planned(NamedTuple):
         """The settings with which `txi up` or an export, here or elsewhere, gives the server that was measured."""
         launch, server, placement = self.launch, self.server, self.launch.placement
         chosen: dict[str, Any] = {"engine": launch.engine, **launch.sized}
+        if launch.model.source == "hub" and launch.model.revision and not server.revision:
+            chosen["revision"] = launch.model.revision
         if server.runtime == "auto":
             chosen["runtime"] = launch.runtime
         if placement.vendor and not (server.gpus or server.device_ids is not None or server.devices):
@@ -102,7 +104,21 @@ class Candidates:
         for notice in planned.launch.warnings if settings else ():
             if notice.code in codes and all(notice.code != other.code for other in known):
                 raise InputError(notice.message)
-        return planned
+        own, default = planned.launch.context_tokens, self.baseline.launch.context_tokens
+        longest = planned.variant.demand and planned.variant.demand.total_tokens
+        if own and longest and own < min(longest, default or longest) and settings:
+            raise InputError(f"it takes {own:,} tokens, so it would cut or refuse the workload's {longest:,}")
+        return self.serving(planned, settings)
+
+    def serving(self, planned: Planned, settings: Settings) -> Planned:
+        """The planned server with a set-up's workload and price."""
+        run = self.variant(settings | self.price_of(settings, planned.gpus)).run
+        return planned._replace(variant=replace(planned.variant, run=run))
+
+    def price_of(self, settings: Settings, gpus: int) -> Settings:
+        """The price of a set-up on that many GPUs, as a setting. The user's price is that of the default's GPUs."""
+        price, priced = self.baseline.variant.run.load.price_per_hour, self.baseline.gpus
+        return {PRICE: price * gpus / priced} if price and gpus and priced and PRICE not in settings else {}
 
     def to_fetch(self) -> list[str]:
         """The models and images that the large choices would download or pull."""
@@ -126,7 +142,7 @@ class Candidates:
                 "that server with `txi bench --search`"
             )
         if server and not self._has_slo():
-            raise InputError("a tune needs a limit to keep; add one such as --slo 'ttft.p95<500ms', or a --preset")
+            raise InputError("a tune needs a limit to keep; add one such as --slo 'latency.p95<2s', or a --preset")
         check_variants([self.variant({})])
         for key in sorted(self._varied_keys()):
             if not key.startswith("server.") and key not in (CLIENT_BATCH, PRICE):

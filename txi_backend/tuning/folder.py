@@ -7,22 +7,23 @@ from pathlib import Path
 
 from txi_backend.api.trial import Trial
 from txi_backend.api.variants import Variant
+from txi_backend.config.deployed import best_settings
 from txi_backend.config.saving import config_yaml
-from txi_backend.core.files import write_atomically
+from txi_backend.config.server import ServerConfig
+from txi_backend.core.own_files import is_tune
 from txi_backend.errors import InputError
 from txi_backend.measuring import folder as files
+from txi_backend.measuring.best_file import replace_best
+from txi_backend.measuring.reports.deploy import TUNE_HEADING
 from txi_backend.measuring.tune_result import BEST, TUNE, Setup, TuneTrial, load_tune
 from txi_backend.tuning.answer_check import RECORDING
 from txi_backend.tuning.candidates import Candidates
 
-_ADMITTED = "server.max_concurrent_requests"
-_LENGTH = "server.max_total_tokens"
-
 
 def new_folder(out: Path | None, model: str) -> Path:
-    if out and (out / TUNE).exists():
+    if out and is_tune(out / TUNE):
         raise InputError(f"{out} already holds a tune; go on with --resume, or give --out a new folder")
-    for name in (BEST, RECORDING) if out else ():
+    for name in (TUNE, BEST, RECORDING) if out else ():
         if out and (out / name).exists():
             raise InputError(f"{out} holds a {name} that the tune would overwrite; give --out a new or empty folder")
     return files.create_folder(out, f"tune-{Path(model).name}", {})
@@ -62,13 +63,15 @@ def discard_if_unused(trial: Trial, entry: TuneTrial) -> None:
         entry.folder = None
 
 
-def save_best(root: Path, candidates: Candidates, best: Setup, trial: TuneTrial) -> None:
-    """Write the winner's whole config. As a benchmark, it searches for the capacity again, starting from this one."""
-    resolved, comment = dict(trial.resolved), "# The best set-up that `txi tune` found. Serve it with `txi up -c`.\n"
-    if _ADMITTED in resolved:  # A benchmark admits any number of requests. An endpoint should refuse a flood.
-        resolved[_ADMITTED] = min(resolved[_ADMITTED], max(512, 4 * trial.in_flight))
-    if _LENGTH in resolved:
-        comment += "# max_total_tokens suits the tuned workload. Longer requests need more, and more memory.\n"
+def save_best(root: Path, candidates: Candidates, best: Setup, trial: TuneTrial) -> Path | None:
+    """Write the winner's whole config. Returns where a best.yaml that the user had edited is kept, if it had to move.
+
+    As a benchmark, the config searches for the capacity again, starting from this one.
+    """
+    chosen = {key.removeprefix("server."): value for key, value in trial.resolved.items()}
+    server = candidates.variant(best.settings).run.server
+    assert isinstance(server, ServerConfig)
     by = candidates.baseline.variant.run.load.search_by
-    run = candidates.variant(best.settings | resolved | {f"load.{by}": [getattr(best.capacity, by)]}).run
-    write_atomically(root / BEST, comment.encode(), config_yaml(run))
+    load = {f"load.{by}": [getattr(best.capacity, by)]} | candidates.price_of(best.settings, best.gpus)
+    run = candidates.variant(best.settings | best_settings(chosen, server.engine_args, trial.in_flight) | load).run
+    return replace_best(root, TUNE_HEADING + config_yaml(run))

@@ -11,14 +11,16 @@ from txi_backend.config.run import RunConfig
 from txi_backend.config.slo import parse_objective
 from txi_backend.core.concurrency import deferred
 from txi_backend.measuring import search
+from txi_backend.measuring.backlog import lacking_hold_s
 from txi_backend.measuring.load.driver import Driver
-from txi_backend.measuring.load.stages import most_needed
-from txi_backend.measuring.results import Report, Stage, slo_verdict
+from txi_backend.measuring.results import Report, Stage
 from txi_backend.measuring.tune_result import Goal, TuneTrial
 from txi_backend.measuring.validity import CUT_SHORT
 from txi_backend.tuning.capacity import Aim, LoadLevel, bracket, next_load, note_levels
 
-_MOST_STAGES_PER_LOAD = 5
+_MOST_STAGES_PER_LOAD, _MOST_COUNTED_STAGES = 5, 100
+"""With --requests, a stage cannot grow to what the SLO needs, so it takes more of them."""
+_HOLD_MARGIN = 1.25
 
 
 def throughput_of(stage: Stage) -> float:
@@ -34,10 +36,10 @@ def score_of(stage: Stage, goal: Goal, gpus: int) -> float:
 
 
 class Guide:
-    """`allowance_s` is how long the trial may measure before it settles for a rough answer."""
+    """The trial may measure for `allowance_s` before it settles for a rough answer, and is cut off at `ends_at`."""
 
-    def __init__(self, trial: Trial, goal: Goal, gpus: int, aim: Aim, allowance_s: float) -> None:
-        self._trial, self._goal, self._gpus, self._allowance_s = trial, goal, gpus, allowance_s
+    def __init__(self, trial: Trial, goal: Goal, gpus: int, aim: Aim, allowance_s: float, ends_at: float) -> None:
+        self._trial, self._goal, self._gpus, self._allowance_s, self._ends_at = trial, goal, gpus, allowance_s, ends_at
         least, most = search.bounds(trial.run)
         self._aim = replace(aim, least=least, most=most, closed=trial.run.load.search_by != "rate")
         self._stages: dict[float, Stage] = {}
@@ -52,18 +54,31 @@ class Guide:
             if failure and failure.load not in doubted and _blames_client(self._stages[failure.load]):
                 doubted.add(failure.load)  # One pause of this machine must not cap the answer.
                 yield search.Step(search.load_at(run, failure.load))
-            elif (value := next_load(levels, self._aim, hurry=left_s <= 0)) is None:
+                continue
+            value = next_load(levels, self._aim, hurry=left_s <= 0) or self._unheld_rate(levels)
+            if value is None:
                 break
-            elif earlier := self._stages.get(value):
-                lacking = most_needed(run.objectives) - earlier.requests.ok
-                affordable = int((earlier.throughput.requests_per_s or 0) * left_s)
-                yield search.Step(earlier.load, max(min(lacking, affordable), 0))
-            else:
+            if not (earlier := self._stages.get(value)):
                 yield search.Step(search.load_at(run, value))
+                continue
+            step = search.deciding_step(earlier, self._at(earlier), run)
+            if step.held_s * _HOLD_MARGIN > self._ends_at - time.monotonic():
+                break
+            affordable = int((earlier.throughput.requests_per_s or 0) * left_s)
+            yield step._replace(needed=max(min(step.needed or 0, affordable), 0))
         best = bracket(self.levels()).best
         if best and best.score >= self._aim.to_beat and (count := self._in_flight(best.load)) > 1:
             with deferred(driver.stop):
                 self.burst_error = driver.try_requests(count, at_once=True)
+
+    def _unheld_rate(self, levels: list[LoadLevel]) -> float | None:
+        """The best rate, if it may win and was never held for long. Even a hurry holds it, since it may not last."""
+        best = bracket(levels).best
+        unheld = best and not best.firm and lacking_hold_s(self._at(self._stages[best.load]))
+        return best.load if best and unheld and best.score >= self._aim.to_beat else None
+
+    def _at(self, judged: Stage) -> list[Stage]:
+        return _whole(self._trial.report).by_load()[judged.load]
 
     def levels(self) -> list[LoadLevel]:
         """What the stages so far show at each load, without a stage that was cut short."""
@@ -72,7 +87,8 @@ class Guide:
             sound = level.pooled.valid or not any(map(_blames_client, level.stages))
             stage = self._stages[level.value] = level.pooled if sound else level.stages[-1]
             repeated = len(level.stages) >= max(2, run.load.repeats)
-            firm = repeated and (bool(slo_verdict([stage])) or len(level.stages) >= _MOST_STAGES_PER_LOAD)
+            most = _MOST_COUNTED_STAGES if run.load.requests else _MOST_STAGES_PER_LOAD
+            firm = repeated and (search.is_shown(stage, level.stages, run) or len(level.stages) >= most)
             score, holds = score_of(stage, self._goal, self._gpus), search.holds(stage, level.stages, run)
             levels.append(LoadLevel(level.value, score, holds, search.strain(stage), firm, stage.valid))
         return levels
@@ -83,12 +99,15 @@ class Guide:
         found = bracket(levels)
         best, low, high = (level and self._stages[level.load] for level in found)
         note_levels(into, levels, self._aim.to_beat)
+        into.context_tokens = self._trial.report.server.context_tokens
         if high:
             checks = ((parse_objective(check.objective), check.value or 0) for check in high.slo)
             into.strained = max(checks, key=lambda pair: pair[0].strain(pair[1]))[0].metric
         into.limited_by = next((stage.limited_by for stage in (high, low, best) if stage and stage.limited_by), None)
         if best and found.best:
-            into.capacity, into.throughput, into.shown = best.load, throughput_of(best), bool(slo_verdict([best]))
+            into.capacity, into.throughput = best.load, throughput_of(best)
+            into.shown = search.is_shown(best, self._at(best), self._trial.run)
+            into.missed_at = high.load if high and best is low else None
             inputs = (best.throughput.inputs_per_s or 0) / (best.throughput.requests_per_s or 1)
             into.in_flight = self._in_flight(found.best.load) * max(round(inputs), 1)
         return best or high

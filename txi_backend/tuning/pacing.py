@@ -8,12 +8,12 @@ from typing import Literal, NamedTuple
 
 from txi_backend.measuring.tune_result import TuneTrial
 from txi_backend.tuning.capacity import Aim
+from txi_backend.tuning.confirmation import FEWEST_PAIRS, MOST_PAIRS, challenger, pairs_of, winner_of
 from txi_backend.tuning.proposals import MARGIN, Proposal, leaders, propose
 from txi_backend.tuning.space import CLIENT_BATCH, Space
 
-MOST_PAIRS = 3
-_USUAL_LAUNCHES = 15
-"""A third pair of confirming launches is made only while the tune stays within this many."""
+_FEWEST_TO_CONFIRM, _FEWEST_FOR_ALL_PAIRS = 8, 16
+"""How many launches a tune must be able to afford before its search makes way for a confirmation, or a full one."""
 _TRIALS_PER_BUDGET = 10
 _AHEAD = 1.1
 
@@ -39,18 +39,7 @@ class NextTrial(NamedTuple):
     """When it is cut off."""
     allowance_s: float
     """How long it may measure before it settles for a rough answer."""
-
-
-def confirmations(trials: Sequence[TuneTrial]) -> tuple[list[TuneTrial], list[TuneTrial]]:
-    """The baseline's and the leader's fresh launches since the search ended."""
-    since = max(
-        (place for place, trial in enumerate(trials) if not trial.confirms and trial.outcome != "pruned"), default=0
-    )
-    fresh = [trial for trial in trials[since:] if trial.confirms and not trial.cut_short]
-    leader = leaders(trials)[-1:]
-    return [each for each in fresh if not each.settings], [
-        each for each in fresh if leader and each.settings == leader[0].settings and each.settings
-    ]
+    extends: bool = False
 
 
 def next_turn(
@@ -64,12 +53,13 @@ def next_turn(
     by_count = means.max_launches - means.launches
     by_time = means.left_s / cost_s if cost_s else inf if means.left_s > 0 else 0
     if not searching:
-        return _confirming(trials, means, min(by_count, by_time))
+        if means.left_s <= 0 or by_count < 1:
+            return None
+        affordable = min(by_count, by_time)
+        return _confirming(trials, means, affordable) or _extending(trials, means, affordable)
     if not (proposal := propose(space, trials)):
         return "search"
-    # A short tune confirms with fewer launches, and the shortest with none.
-    total = min(means.max_launches, len(launched) + by_time)
-    kept = 0 if not _has_challenger(trials) or total < 4 else 2 if total < 10 else 4
+    kept = _launches_to_keep(trials, min(means.max_launches, len(launched) + by_time))
     if not proposal.pruned and by_count < kept + 1:
         return "launches"
     if means.left_s <= 0 or (not proposal.pruned and by_time < kept + 0.8):
@@ -81,25 +71,40 @@ def next_turn(
     return NextTrial(proposal, False, limit_s, min(allowance_s, limit_s / 2))
 
 
-def _has_challenger(trials: Sequence[TuneTrial]) -> bool:
-    """Whether the leader is another set-up than the baseline, and both have a score to compare."""
-    found = leaders(trials)
-    return len(found) > 1 and not found[0].settings and bool(found[0].score)
+def _launches_to_keep(trials: Sequence[TuneTrial], total: float) -> int:
+    """How many of the `total` launches the search leaves for the end. A short tune keeps none for a confirmation."""
+    if (leader := challenger(trials)) and total >= _FEWEST_TO_CONFIRM:
+        wanted = MOST_PAIRS if total >= _FEWEST_FOR_ALL_PAIRS else FEWEST_PAIRS
+        return 2 * max(wanted - len(pairs_of(trials, leader)), 0)
+    return int(total >= 3 and bool(_not_shown(trials)))
+
+
+def _not_shown(trials: Sequence[TuneTrial]) -> TuneTrial | None:
+    """The winner, if none of its launches showed that the SLO holds and it has not been launched for just that."""
+    if not (best := winner_of(trials)):
+        return None
+    return None if any(each.shown or each.extends for each in trials if each.settings == best.settings) else best
 
 
 def _confirming(trials: Sequence[TuneTrial], means: Allowance, affordable: float) -> NextTrial | None:
     """The next of the alternating launches. How many there are depends on the means, and never on their results."""
-    if not _has_challenger(trials) or means.left_s <= 0 or means.launches >= means.max_launches:
+    if not (leader := challenger(trials)) or any(trial.confirms and trial.outcome == "pruned" for trial in trials):
         return None
-    baseline, leader = map(len, confirmations(trials))
-    pairs = MOST_PAIRS if means.launches - baseline - leader + 2 * MOST_PAIRS <= _USUAL_LAUNCHES else 2
-    if leader >= pairs or (baseline <= leader and (affordable < 1.6 or means.launches + 2 > means.max_launches)):
+    done, last = len(pairs_of(trials, leader)), trials[-1]
+    half_done = last.confirms and not (last.settings or last.cut_short)
+    if done >= MOST_PAIRS or (not half_done and (affordable < 1.6 or means.launches + 2 > means.max_launches)):
         return None
-    settings = leaders(trials)[-1].settings if baseline > leader else {}
-    why = f"It confirms the {'best set-up' if settings else 'default'} in a fresh launch."
-    to_come = max(min(2 * pairs - baseline - leader, affordable), 1 if settings else 2)
-    limit_s = means.left_s if settings else 0.6 * means.left_s
-    return NextTrial(Proposal(settings, why), True, limit_s, 0.5 * means.left_s / to_come)
+    why = f"It confirms the {'best set-up' if half_done else 'default'} in a fresh launch."
+    to_come = max(min(2 * (MOST_PAIRS - done) - half_done, affordable), 1 if half_done else 2)
+    limit_s = means.left_s if half_done else 0.6 * means.left_s
+    return NextTrial(Proposal(leader.settings if half_done else {}, why), True, limit_s, 0.5 * means.left_s / to_come)
+
+
+def _extending(trials: Sequence[TuneTrial], means: Allowance, affordable: float) -> NextTrial | None:
+    if affordable < 0.8 or not (best := _not_shown(trials)):
+        return None
+    why = "It holds the best set-up's capacity for longer, to show that the SLO is met."
+    return NextTrial(Proposal(best.settings, why), True, means.left_s, 0.6 * means.left_s, extends=True)
 
 
 def aim_for(entry: TuneTrial, trials: Sequence[TuneTrial], by: str, cold: float, batch_size: int) -> Aim:
@@ -115,4 +120,5 @@ def aim_for(entry: TuneTrial, trials: Sequence[TuneTrial], by: str, cold: float,
     scale = max(entry.gpus, 1) / max(last.gpus, 1)
     scale *= last.settings.get(CLIENT_BATCH, batch_size) / entry.settings.get(CLIENT_BATCH, batch_size)
     # A winner needs more load than the leader's capacity, and a loser shows there as well.
-    return Aim(getattr(last.capacity, by) * scale * _AHEAD, (chain[-1].score or 0) * MARGIN if chain else 0)
+    to_beat = (chain[-1].score or 0) * MARGIN if chain and entry.settings else 0
+    return Aim(getattr(last.capacity, by) * scale * _AHEAD, to_beat)

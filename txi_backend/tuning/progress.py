@@ -60,7 +60,7 @@ def finding(entry: TuneTrial, stage: Stage | None, unit: str) -> str:
         return f"{number(entry.throughput)} {unit} at {load_phrase(entry.capacity)}{limit}.{dropped}"
     if missed := [check.objective for check in stage.slo if check.missed]:
         return f"It missed {' and '.join(missed)} at {load_phrase(stage.load)}{limit}.{dropped}"
-    cause = stage.warnings[0].message if stage.warnings and not stage.valid else "It fell behind the rate."
+    cause = stage.warnings[0].message if stage.warnings and not stage.valid else "Its queue kept growing."
     return f"It failed at {load_phrase(stage.load)}. {cause}{dropped}"
 
 

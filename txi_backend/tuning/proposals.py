@@ -12,6 +12,7 @@ from txi_backend.measuring.bottleneck import BOTTLENECKS, REMEDIES
 from txi_backend.measuring.tune_result import TuneTrial
 from txi_backend.tuning.space import (
     ENGINE,
+    KV_CACHE,
     LOSSY,
     MEMORY,
     SEQUENCES,
@@ -29,7 +30,8 @@ _LEVEL = 0.95
 """A set-up with this share of the leader's score is about as good."""
 _MUCH = 1.15
 _STRIDE = 4
-_MOST_FAILED_STARTS = 4
+_MOST_FAILED_STARTS, _MOST_MEMORY_FAILURES = 4, 8
+_REPAIRABLE = ("load", "memory", "kv_cache")
 _HUNGRY = (STEP_TOKENS, MEMORY, SEQUENCES)
 """The limits that leave less memory for a step's activations when they are raised."""
 _COMBINED = "It joins the changes that each came level with the best."
@@ -44,12 +46,23 @@ class Proposal(NamedTuple):
     """Why it need not be launched, if an earlier crash shows that."""
 
 
+def counted(trials: Sequence[TuneTrial]) -> list[TuneTrial]:
+    """The trials that were not set aside. The default comes first, even if a resume had to try it again."""
+    kept = (trial for trial in trials if not trial.retried)
+    return sorted(kept, key=lambda trial: bool(trial.settings or trial.confirms))
+
+
+def to_search_by(trials: Sequence[TuneTrial], earlier: int) -> list[TuneTrial]:
+    """The counted trials. Of the first `earlier`, which other attempts made, one that was cut short is tried again."""
+    return [trial for trial in counted(trials) if not (trial.cut_short and trial.number <= earlier)]
+
+
 def leaders(trials: Sequence[TuneTrial]) -> list[TuneTrial]:
-    """Each set-up that led in its time, so that the last is the best. One that ever crashed is not among them."""
-    crashed = [trial.settings for trial in trials if trial.outcome == "crashed"]
+    """Each set-up that led in its time, so that the last is the best. None of them failed in any launch."""
+    failed = [trial.settings for trial in trials if trial.outcome in ("crashed", "rejected")]
     found: list[TuneTrial] = []
     for trial in trials:
-        sound = trial.outcome == "measured" and not (trial.confirms or trial.cut_short or trial.settings in crashed)
+        sound = trial.outcome == "measured" and not (trial.confirms or trial.cut_short or trial.settings in failed)
         if sound and (not found or _beats(trial, found[-1])):
             found.append(trial)
     return found
@@ -64,12 +77,25 @@ def _beats(trial: TuneTrial, leader: TuneTrial) -> bool:
 
 def propose(space: Space, trials: Sequence[TuneTrial]) -> Proposal | None:
     """The next set-up to try, or None if nothing promising is left."""
-    if not trials:
+    if all(trial.settings for trial in trials):
         return Proposal({}, "It is the default.")
     search = _Search(space, trials)
     tried = [trial.settings for trial in trials]
     found = next((move for move in search.moves() if move.settings not in tried), None)
     return found and found._replace(pruned=search.doomed(found.settings))
+
+
+def untried(space: Space, trials: Sequence[TuneTrial]) -> list[Settings]:
+    """The changes to the leader that the search would still try, the most promising first."""
+    if not trials:
+        return []
+    search, tried, changes = _Search(space, trials), [trial.settings for trial in trials], []
+    base = search.leaders[-1].settings if search.leaders else {}
+    for move in search.moves():
+        change = {key: value for key, value in move.settings.items() if base.get(key) != value}
+        if change and change not in changes and move.settings not in tried and not search.doomed(move.settings):
+            changes.append(change)
+    return changes
 
 
 class _Search:
@@ -81,10 +107,12 @@ class _Search:
     def moves(self) -> Iterator[Proposal]:
         """Every move worth making, the most promising first."""
         if not self.leaders:
-            yield from self._rescues()
+            # Nothing can check another model or precision now, so one that runs is enough to tell the user of.
+            told = any(trial.answers == "unchecked" for trial in self.trials)
+            yield from (move for move in self._rescues() if not (told and self.space.needing_check(move.settings)))
             return
         leader, last = self.leaders[-1], self.launched[-1]
-        if last.crash in ("load", "memory") and self._differs(last, leader, but=STEP_TOKENS):
+        if last.crash in _REPAIRABLE and self._differs(last, leader, but=STEP_TOKENS):
             yield from list(self._repairs(last))[:1]
         yield from self._large(leader, "new")
         # Lifting one limit gains nothing if another is right behind it, so a level set-up's signal counts too.
@@ -115,36 +143,45 @@ class _Search:
             # A default is only a guess, so it proves nothing about a value that is spelled out.
             comparable = changed <= hungry.keys() & crashed.settings.keys() & settings.keys()
             if comparable and all(settings[key] > crashed.settings[key] for key in changed):
-                return f"It would crash as trial {self.trials.index(crashed) + 1} did, whose limits were lower."
+                return f"It would crash as trial {self._number(crashed)} did, whose limits were lower."
         return None
 
     def _rescues(self) -> Iterator[Proposal]:
         """Moves for when nothing has run yet. Those that keep the precision come first."""
-        if sum(trial.crash == "start" for trial in self.launched) >= _MOST_FAILED_STARTS:
+        if sum(trial.crash in ("start", "unknown") for trial in self.launched) >= _MOST_FAILED_STARTS:
             return
         if self.launched and self.launched[-1].crash == "load":
             yield from self._repairs(self.launched[-1])
-        elif len(self.launched) == 1 and self.launched[0].crash == "memory":  # It may be the weights, so one try only.
-            yield from list(self._repairs(self.launched[0]))[:1]
+        elif len(self.launched) == 1 and self.launched[0].crash in _REPAIRABLE:
+            yield from list(self._repairs(self.launched[0]))[:1]  # It may be the weights, so one try only.
         for trial in self.trials:
             moves = list(self._large(trial, "new"))
+            if trial.crash == "kv_cache":
+                moves += (move for move in self._repairs(trial) if KV_CACHE in move.settings.keys() - trial.settings)
             for ladder in self._ladders(trial, SHARDS):
                 for rung in ladder.beyond(trial.settings, 1):
                     moves += self._step(trial, ladder, rung, "More GPUs may hold the model.", "new")
-            yield from sorted(moves, key=lambda move: len(move.settings.keys() & LOSSY))
-        for trial in reversed(self.launched):
-            yield from self._repairs(trial) if trial.crash in ("load", "memory") else ()
+            yield from sorted(moves, key=lambda move: len(self.space.needing_check(move.settings)))
+        if sum(trial.crash in ("memory", "kv_cache") for trial in self.launched) < _MOST_MEMORY_FAILURES:
+            for trial in reversed(self.launched):
+                yield from self._repairs(trial) if trial.crash in _REPAIRABLE else ()
         for trial in self.trials[:1]:
             for ladder in self._ladders(trial):
                 for rung in ladder.rungs if ladder.given else ():
                     yield from self._step(trial, ladder, rung, "It is one of the values to vary.", "new")
 
     def _repairs(self, crashed: TuneTrial) -> Iterator[Proposal]:
-        why = f"Trial {self.trials.index(crashed) + 1} crashed, and this leaves more memory for each step."
-        for role in _HUNGRY:
+        """A step's activations get the memory that the KV cache leaves, so the two failures need opposite shares."""
+        small_cache = crashed.crash == "kv_cache"
+        room = "the KV cache" if small_cache else "each step"
+        why = f"Trial {self._number(crashed)} crashed, and this leaves more memory for {room}."
+        for role in (MEMORY, STEP_TOKENS, SEQUENCES) if small_cache else _HUNGRY:
             for ladder in self._ladders(crashed, role):
-                if rung := _stride(ladder, crashed, -1):
+                if rung := _stride(ladder, crashed, 1 if small_cache and role == MEMORY else -1):
                     yield Proposal(self._with(crashed, ladder, rung), why)
+        for axis in self.space.axes(crashed.engine) if small_cache else ():
+            if isinstance(axis, Choice) and axis.key == KV_CACHE:
+                yield from self._choose(crashed, axis, why, "new")
 
     def _large(self, base: TuneTrial, standing: _Standing) -> Iterator[Proposal]:
         why = "It is one of the large choices."
@@ -158,7 +195,7 @@ class _Search:
     def _remedies(self, base: TuneTrial) -> Iterator[Proposal]:
         if not base.limited_by:
             return
-        why = f"Trial {self.trials.index(base) + 1} was limited by {BOTTLENECKS[base.limited_by]}."
+        why = f"Trial {self._number(base)} was limited by {BOTTLENECKS[base.limited_by]}."
         remedies = sorted(REMEDIES[base.limited_by], key=lambda each: each.direction == -_first_direction(base))
         for remedy in remedies if base.limited_by == "prefill" else REMEDIES[base.limited_by]:
             for axis in self.space.axes(base.engine):
@@ -313,6 +350,9 @@ class _Search:
         return any(
             trial.settings.get(key) != other.settings.get(key) for key in {*trial.settings, *other.settings} - skipped
         )
+
+    def _number(self, trial: TuneTrial) -> int:
+        return trial.number or self.trials.index(trial) + 1
 
     def _leader_before(self, trial: TuneTrial) -> TuneTrial | None:
         place = self.trials.index(trial)

@@ -6,7 +6,7 @@ import os
 import signal
 import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -30,12 +30,12 @@ from txi_backend.measuring.tune_result import Goal, TuneResult, load_tune, save_
 from txi_backend.serving.launch import Launch
 from txi_backend.tuning import progress
 from txi_backend.tuning.candidates import Candidates
-from txi_backend.tuning.clock import Clock
+from txi_backend.tuning.clock import Clock, Stopped
 from txi_backend.tuning.folder import earlier_folder, new_folder
 from txi_backend.tuning.tuner import Tuner
 
 BUDGET = "30m"
-_JOB_SPARE_S = 120
+_JOB_SPARE_S, _EXIT_S = 120, 1
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def run_tune(
 ) -> TuneResult:
     """Do the whole tune. After a signal, it still saves and returns the best so far."""
     clock, tolerance = Clock(_checked_budget(options)), read_tolerance(options.tolerance)
-    candidates = Candidates(config, exact=options.exact)
+    candidates = _plan_in_time(config, options, clock)
     result = _new_result(candidates, options, tolerance)
     submitted, folder = is_submitted(candidates.baseline.variant.run), Path(out) if out else None
     with ExitStack() as stack:
@@ -122,6 +122,19 @@ def run_tune(
         return load_tune(root)
 
 
+def _plan_in_time(config: LoadedConfig, options: TuneOptions, clock: Clock) -> Candidates:
+    """Plan the candidates within the budget, since that reads the dataset and asks the Hub."""
+    with suppress(Stopped), clock.listening():
+        clock.arm(clock.budget_s - min(_EXIT_S, clock.budget_s / 10))
+        return Candidates(config, exact=options.exact)
+    if clock.signal:
+        signal.raise_signal(clock.signal)
+    raise TxiError(
+        f"the budget of {progress.minutes(clock.budget_s)} ended while the dataset and the model were being read, so "
+        "nothing was launched or changed; raise --budget"
+    )
+
+
 def _search(
     candidates: Candidates, options: TuneOptions, result: TuneResult, root: Path, clock: Clock, reporter: Reporter
 ) -> None:
@@ -136,7 +149,7 @@ def _search_in_job(
 ) -> None:
     """The budget starts when the job does, and the candidates are planned again for the node's own GPUs."""
     clock = Clock(_checked_budget(options))
-    _search(Candidates(config, exact=options.exact), options, result, root, clock, reporter)
+    _search(_plan_in_time(config, options, clock), options, result, root, clock, reporter)
 
 
 def _fetch_all(candidates: Candidates, reporter: Reporter) -> list[Launch]:

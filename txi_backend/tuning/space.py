@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from txi_backend.measuring.compare.same_work import changes_answers
 from txi_backend.serving.engines.knobs import Knob
 
 Settings = dict[str, Any]
@@ -87,8 +88,13 @@ class Space:
         limits = {axis.key for axes in self.engines.values() for axis in axes if isinstance(axis, Ladder)} - {SHARDS}
         return {key: value for key, value in settings.items() if key not in limits and key not in _HARMLESS}
 
+    def needing_check(self, settings: Settings) -> Settings:
+        """Those of them that make it another model, or may. A set-up without any can be the reference."""
+        affecting = self.affecting_answers(settings).items()
+        return {key: value for key, value in affecting if changes_answers(key) and value not in (None, "auto")}
 
-def axes_of(knobs: Iterable[Knob], sized: Mapping[str, int]) -> tuple[Axis, ...]:
+
+def axes_of(knobs: Iterable[Knob], sized: Mapping[str, int | str]) -> tuple[Axis, ...]:
     """An engine's knobs as axes. `sized` holds the limits that txi chose in place of the engine's defaults."""
     axes: list[Axis] = []
     for knob in knobs:
@@ -99,5 +105,6 @@ def axes_of(knobs: Iterable[Knob], sized: Mapping[str, int]) -> tuple[Axis, ...]
             axes.append(Choice(str(key), options, large=key in LOSSY - {KV_CACHE}))
         else:
             rungs = tuple(value for value in knob.values if not isinstance(value, str))
-            axes.append(Ladder(str(key), rungs, sized.get(knob.setting, knob.default), knob.blind, acts_as, at_least))
+            default = float(sized.get(knob.setting, knob.default))
+            axes.append(Ladder(str(key), rungs, default, knob.blind, acts_as, at_least))
     return tuple(axes)

@@ -1,97 +1,140 @@
-"""Names the winner, and works out its gain over the baseline with an interval."""
+"""Names the winner, and says in words what was shown of it and what was left open."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import pairwise
-from math import log
-from pathlib import Path
 from statistics import fmean
 
+from txi_backend.core.display import number
+from txi_backend.core.secrets import mask_tree
 from txi_backend.core.types import Notice
-from txi_backend.measuring.compare.intervals import DRIFT, Estimate, judge, pooled
-from txi_backend.measuring.compare.sides import THROUGHPUTS, read_run
+from txi_backend.measuring.compare.ranking import its_limits
+from txi_backend.measuring.naming import described
 from txi_backend.measuring.tune_result import Contribution, Gain, Setup, TuneResult, TuneTrial
-from txi_backend.tuning.pacing import confirmations
-from txi_backend.tuning.proposals import leaders
+from txi_backend.tuning.confirmation import FEWEST_PAIRS, MOST_PAIRS, Comparison, challenger, compare, winner_of
+from txi_backend.tuning.proposals import counted, leaders
+from txi_backend.tuning.space import Settings
 
-_RISK = 0.05
-_WORTH_A_TRY = 0.1
-"""A set-up that seems this much better is still handed over if noise hides the proof, with a warning."""
+_MOST_NAMED = 4
 
 
-def decide(result: TuneResult, trials: Sequence[TuneTrial], root: Path) -> None:
-    """Set the result's winner, gain and verdict from the trials so far."""
-    chain = leaders(trials)
-    default = next((trial for trial in trials if not trial.settings), None)
-    # A baseline that was cut short is still the best so far, if it is all there is.
-    winner = chain[-1] if chain else default if default and default.outcome == "measured" else None
+def decide(result: TuneResult) -> None:
+    """Set the result's winner, gain and verdict from its trials so far."""
+    trials = counted(result.trials)
+    default = _default(trials)
+    # A default that was cut short is still the best so far, if it is all there is.
+    stand_in = default if default and default.cut_short and default.outcome == "measured" and default.score else None
+    winner, left_open = winner_of(trials) or stand_in, _left_open(result, trials)
     result.baseline = _setup([default]) if default else None
     result.best, result.gain, result.confirmed, result.contributions = None, Gain(), False, []
-    if not (default and winner and winner.score):
-        result.verdict = _nothing_found(trials)
+    if not winner:
+        result.verdict = " ".join([_nothing_found(result, trials, is_open=bool(left_open)), *left_open])
         return
-    result.best = _setup([winner])
-    if winner is default:
-        rivals = sum(trial.outcome == "measured" and bool(trial.settings) for trial in trials)
-        result.gain = Gain(0.0, 0.0, 0.0)
-        result.verdict = (
-            "The default is as good as any other set-up that was measured and kept the answers."
-            if rivals
-            else "The default is the best so far: no other set-up was measured and kept the answers."
-        )
-        return
-    steps = [default, *(trial for trial in chain if trial is not default)]
-    result.contributions = [_contribution(*pair) for pair in pairwise(steps)]
-    fresh = [[trial for trial in side if trial.outcome != "pruned"] for side in confirmations(trials)]
-    pairs = min(map(len, fresh))
-    sides = [side[:pairs] for side in fresh] if pairs else [[default], [winner]]
-    before, after = ([trial for trial in side if trial.score] for side in sides)
-    crashed = any(trial.outcome == "crashed" and not trial.settings for trial in trials)
-    if not default.score:
-        fate = {"crashed": "crashed", "pruned": "cannot run"}.get(default.outcome, "meets the SLO at no load")
-        result.verdict = f"The default {fate}, so there is no gain to state. The best set-up meets the SLO."
-    elif len(after) < pairs:
-        _keep_default(result, "The best rival met the SLO at no load when it was launched again.")
+    launches, leader = [winner], challenger(trials) or winner
+    if default and default.score and default.outcome != "rejected" and leader.settings:
+        found = compare(trials, default, leader)
+        result.baseline, launches = _setup(found.before), found.after if winner.settings else found.before
+        opening = _compared(result, found, trials)
+        if not winner.settings:
+            opening = f"The default stays{' for now' * bool(left_open)}. {opening}"
+    elif winner.settings:
+        opening = f"The default {_fate(default)}, so there is no gain to state."
+    elif left_open or not any(trial.settings and trial.outcome == "measured" for trial in trials):
+        opening = "No other set-up has been shown to do the same work faster."
     else:
-        before = before or [default]
-        result.baseline, result.best = _setup(before), _setup(after)
-        _judge(result, before, after, root, pairs, crashed=crashed)
+        opening = "The default is as good as any other set-up that was measured and kept the answers."
+    own = [each for each in trials if each.settings == winner.settings and each.shown and each.outcome == "measured"]
+    best = result.best = _setup(launches if any(each.shown for each in launches) else own[-1:] or launches or [winner])
+    if not winner.settings:
+        result.baseline, result.gain = best, Gain(0.0, 0.0, 0.0)
+    elif default:
+        steps = [default, *(trial for trial in leaders(trials) if trial.settings)]
+        result.contributions = [_contribution(*pair) for pair in pairwise(steps)]
+    result.verdict = " ".join([opening, *left_open, *_about(best)])
 
 
-def _judge(
-    result: TuneResult, before: list[TuneTrial], after: list[TuneTrial], root: Path, pairs: int, *, crashed: bool
-) -> None:
-    a, b = ([_estimate(trial, root) for trial in side] for side in (before, after))
-    found, value = judge(a, b, _RISK, lower_is_better=False), pooled(b).value / pooled(a).value - 1
-    result.gain = Gain(value, found.low, found.high)
-    interval = "with too few requests for an interval"
-    if found.low is not None and found.high is not None:
-        interval = f"95% interval {found.low:+.0%} to {found.high:+.0%}"
+def _default(trials: Sequence[TuneTrial]) -> TuneTrial | None:
+    """The default's trial. A resume that learned nothing about it leaves an earlier one standing."""
+
+    def told(trial: TuneTrial) -> int:
+        if trial.cut_short:
+            return 2 if trial.score else 0
+        return 1 if trial.crash in ("unknown", "busy_gpu") else 3
+
+    return max((trial for trial in reversed(trials) if not (trial.settings or trial.confirms)), key=told, default=None)
+
+
+def _fate(default: TuneTrial | None) -> str:
+    if not default or default.cut_short or default.crash == "busy_gpu":
+        return "was not measured"
+    fates = {"crashed": "crashed", "pruned": "cannot run", "rejected": "did not do the same work"}
+    return fates.get(default.outcome, "meets the SLO at no load")
+
+
+def _compared(result: TuneResult, found: Comparison, trials: Sequence[TuneTrial]) -> str:
+    """Set the gain, and return the sentences about it."""
+    gain, pairs = found.gain, found.pairs
+    if gain.value is None:
+        return "Its best rival met the SLO at no load when it was launched again."
+    result.gain, result.confirmed = gain, found.confirmed
+    interval = "" if gain.low is None or gain.high is None else f" (95% interval {gain.low:+.0%} to {gain.high:+.0%})"
     launches = f"{pairs} fresh launch{'es' * (pairs > 1)} of each" if pairs else "one launch of each during the search"
-    figures = f"{value:+.0%} ({interval}), from {launches}"
-    if crashed:
-        result.verdict = (
-            f"The default crashed. Over the highest load that it had survived, the best set-up gains {figures}."
+    if found.confirmed:
+        return (
+            f"It gives {gain.value:.0%} more {result.score_unit} than the default{interval}, confirmed in {launches}."
         )
-    elif found.verdict == "better":
-        result.confirmed = bool(pairs)
-        unconfirmed = "" if pairs else " No fresh launches confirmed it; --resume makes them."
-        result.verdict = f"The best set-up beats the default by {figures}.{unconfirmed}"
-    elif value >= _WORTH_A_TRY:
-        advice = "Tune again on a quieter machine, or with a larger budget."
-        result.verdict = f"The gain is not proven: the best set-up measured {figures}. {advice}"
+    figures = f"{gain.value:+.0%}{interval}, in {launches}"
+    if not challenger(trials):
+        failed = any(trial.outcome in ("crashed", "rejected") and not trial.settings for trial in trials)
+        return f"The default {'failed' if failed else 'was cut short'}. Against its best load, this measured {figures}."
+    if pairs < FEWEST_PAIRS:
+        advice = "That cannot show how much launches differ; --resume makes the fresh ones that can."
     else:
-        _keep_default(result, f"Its best rival measured {figures}.")
+        advice = "That may be noise; " + ("--resume adds launches." if pairs < MOST_PAIRS else "try a quieter machine.")
+    if found.keeps_default:
+        return f"Its best rival measured {figures}." + (f" {advice}" if gain.value > 0 else "")
+    return f"The gain is not confirmed: it measured {figures}. {advice}"
 
 
-def _keep_default(result: TuneResult, why: str) -> None:
-    result.best, result.gain, result.contributions = result.baseline, Gain(0.0, 0.0, 0.0), []
-    result.verdict = f"The default is as good as any set-up that was tried. {why}"
+def _about(best: Setup) -> Iterator[str]:
+    if best.capacity:
+        yield from its_limits(best.capacity, best.missed_at, best.context_tokens)
+    if not best.shown:
+        yield "It kept the limits, but did not run for long enough to prove the SLO; --resume runs it for longer."
+    if best.answers == "close":
+        yield f"Its answers are close to the reference's, not the same: they agree on {best.agreement or 0:.1%}."
+
+
+def _left_open(result: TuneResult, trials: Sequence[TuneTrial]) -> list[str]:
+    """Sentences on the set-ups that might have won, had they been measured to the end or been checked."""
+    searched = [trial for trial in trials if trial.settings and not trial.confirms]
+    settled = [trial.settings for trial in searched if not (trial.cut_short or trial.crash == "busy_gpu")]
+    top = max((trial.score or 0 for trial in leaders(trials)), default=0)
+    lines, waiting = [], list(result.untried)
+    for trial in searched:
+        ahead, reached = (trial.score or 0) > top, f"{number(trial.score)} {result.score_unit}"
+        if trial.answers == "unchecked" and ahead:
+            lines.append(
+                f"{_name(trial.settings)} reached {reached}, but cannot win, since its answers could not be checked. "
+                "If you accept them as they are, set that yourself and tune again."
+            )
+        elif trial.settings not in settled and ahead:
+            lines.append(f"{_name(trial.settings)} was ahead, with {reached}, when it was cut short.")
+        elif trial.settings not in settled and trial.settings not in waiting:
+            waiting.insert(0, trial.settings)
+    if waiting:
+        more = f"; and {len(waiting) - _MOST_NAMED} more" if len(waiting) > _MOST_NAMED else ""
+        lines.append(f"Not measured yet: {'; '.join(map(_name, waiting[:_MOST_NAMED]))}{more}.")
+    return lines
+
+
+def _name(settings: Settings) -> str:
+    return described(mask_tree(settings))
 
 
 def _setup(launches: Sequence[TuneTrial]) -> Setup:
-    """The mean figures of a set-up's launches, with the capacity and the folder of the middle one."""
-    middle = sorted(launches, key=lambda trial: trial.score or 0)[(len(launches) - 1) // 2]
+    """The mean figures of a set-up's launches, with the capacity and the folder of the middle one that was shown."""
+    ranked = sorted([trial for trial in launches if trial.shown] or launches, key=lambda trial: trial.score or 0)
+    middle = ranked[(len(ranked) - 1) // 2]
     setup = Setup(**{name: getattr(middle, name) for name in Setup.__struct_fields__})
     if middle.score:
         setup.score = fmean(trial.score or 0 for trial in launches)
@@ -99,50 +142,40 @@ def _setup(launches: Sequence[TuneTrial]) -> Setup:
     return setup
 
 
-def _estimate(trial: TuneTrial, root: Path) -> Estimate:
-    """One launch's score. Its doubt is that of its throughput, plus that of where its search happened to stop."""
-    score = trial.score or 0
-    stages = [stage for stage in read_run(root / str(trial.folder)).stages if stage.load == trial.capacity]
-    name = next(name for name in THROUGHPUTS if name in stages[0].figures)
-    measured = pooled([stage.figures[name] for stage in stages if name in stage.figures])
-    gap = min(log(max(trial.ceiling or score, score) / score), 0.15)
-    variance = None if measured.variance is None else measured.variance + gap**2 / 3 + DRIFT**2
-    # The added terms are not estimated from the requests, so they add degrees of freedom.
-    freedom = measured.freedom * ((variance or 1) / (measured.variance or 1)) ** 2
-    return replace(measured, value=score, variance=variance, freedom=freedom, size=1, repeats=1)
-
-
 def _contribution(before: TuneTrial, after: TuneTrial) -> Contribution:
     keys = [key for key in {**before.settings, **after.settings} if before.settings.get(key) != after.settings.get(key)]
-    gain = after.score / before.score - 1 if before.score and after.score else None
+    gain = after.score / before.score - 1 if before.score and after.score and before.outcome != "rejected" else None
     return Contribution({key: after.settings.get(key) for key in keys}, gain)
 
 
-def _nothing_found(trials: Sequence[TuneTrial]) -> str:
+def _nothing_found(result: TuneResult, trials: Sequence[TuneTrial], *, is_open: bool) -> str:
     whole = [trial for trial in trials if not trial.cut_short]
-    if any(trial.outcome == "measured" for trial in whole):
+    go_on = "Go on with --resume, or raise --budget or --max-launches."
+    if any(trial.answers == "unchecked" for trial in whole):
+        default = _default(trials)
+        return f"There is no winner: the default {_fate(default)}."
+    if any(trial.outcome == "measured" and not trial.score for trial in whole):
+        if is_open or result.ended_by != "search":
+            return f"No set-up so far met the SLO at any load and kept the answers. {go_on}"
         return "No set-up met the SLO at any load and kept the answers. Loosen the SLO, or use faster hardware."
-    if any(trial.outcome == "crashed" for trial in whole):
+    if any(trial.outcome == "crashed" for trial in result.trials):
         return "No set-up ran without a crash. Each trial's reason gives the cause, and its folder has the log."
+    if any(trial.crash == "busy_gpu" for trial in result.trials):
+        return "The GPU was busy with something else. Go on with --resume once it is free."
     if whole and len(whole) == len(trials):
-        return "No set-up can run here. Each trial's reason says why."
-    return "The tune ended before any load had met the SLO. Go on with --resume, or raise --budget."
+        return "No set-up can run here and do the work. Each trial's reason says why."
+    return f"The tune ended before any load had met the SLO. {go_on}"
 
 
-DOUBTS = ("capacity_not_shown", "client_limited", "burst_failed")
+DOUBTS = ("client_limited", "burst_failed", "capacity_not_shown", "other_reference", "answers_not_checked")
+"""The warnings that follow from the winner, and so go when it changes. Only stored tunes have the last three."""
 
 
 def doubts(winner: TuneTrial) -> Iterator[Notice]:
-    """The warnings about the winner's figures. Their codes are `DOUBTS`."""
-    if not winner.shown:
-        advice = "Raise --budget, or check it with `txi bench -c best.yaml`."
-        yield Notice(
-            DOUBTS[0], f"The best set-up kept the limits, but too few requests ran to show that it holds. {advice}"
-        )
     if winner.limited_by == "client":
         advice = "Add --workers, or tune on a quieter machine."
-        yield Notice(DOUBTS[1], f"The client limited the best set-up, so the server may do more. {advice}")
-    if winner.burst_error:
+        yield Notice(DOUBTS[0], f"The client limited the best set-up, so the server may do more. {advice}")
+    if winner.burst_error:  # It wins only if the reference failed requests too, or the SLO allows it.
         yield Notice(
-            DOUBTS[2], f"The best set-up failed a request when its whole capacity came at once: {winner.burst_error}"
+            DOUBTS[1], f"The best set-up failed a request when its whole capacity came at once: {winner.burst_error}"
         )

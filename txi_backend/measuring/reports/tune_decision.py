@@ -53,8 +53,10 @@ def tune_runs(root: Path, result: TuneResult) -> TuneRuns:
 def _group(root: Path, result: TuneResult, names: list[str], reports: Mapping[Path, Report]) -> Group | None:
     """The winner and the default stand with their final figures, and the others with those of their trials."""
     setups: dict[str, Setup] = {}
+    failed = [each.settings for each in result.trials if each.outcome in ("crashed", "rejected") and not each.retried]
+    failed = [settings for settings in failed if not (result.best and settings == result.best.settings)]
     for name, trial in zip(names, result.trials, strict=True):
-        if trial.outcome == "measured" and not trial.confirms:
+        if trial.outcome == "measured" and not trial.confirms and trial.capacity and trial.settings not in failed:
             finals = (final for final in (result.best, result.baseline) if final and final.settings == trial.settings)
             setups[name] = next(finals, trial)
     entries = []
@@ -77,17 +79,21 @@ def decide_tune(root: Path, result: TuneResult, runs: TuneRuns) -> Decision:
         unsure = list(doubts.about_the_figures(replace(runs.group, entries=runs.group.entries[:2])))
         on_top += unsure
         changed = bool(result.best.settings)
-        headline = f"Best within the SLO: {best.label if changed else 'the default'}"
-        detail = f"{what_it_holds(best, runs.group.unit)} {_gain(result)}"
-        verdict = wording.Verdict("good" if result.confirmed or not changed else "warn", headline, detail, runs_on=True)
+        shown = any(trial.shown for trial in result.trials if trial.folder == result.best.folder)
+        headline = f"{'Best within the SLO' if shown else 'Best so far'}: {best.label if changed else 'the default'}"
+        detail = f"{what_it_holds(best, runs.group.unit)} {result.verdict}"
+        settled = shown and (result.confirmed or not (changed or result.untried))
+        verdict = wording.Verdict("good" if settled else "warn", headline, detail, runs_on=True)
         verdict = doubts.weakened(verdict, unsure)
         commands = deploy.commands(root / BEST, best.report)
         remarks = decision.remarks(best, described(result.best.settings))
-        if any(trial.answers for trial in result.trials):
+        if any(trial.agreement is not None for trial in result.trials):
             remarks.append(
                 "Answers is how far a set-up's replies agree with the default's, and close is within the tolerance."
             )
-        if result.objective == "throughput" and any(_per_gpu(entry) > _per_gpu(best) for entry in runs.group.entries):
+        cut = {root / (trial.folder or "") for trial in result.trials if trial.cut_short}
+        whole = [entry for entry in runs.group.entries if entry.folder not in cut]
+        if result.objective == "throughput" and any(_per_gpu(entry) > _per_gpu(best) for entry in whole):
             remarks.insert(0, "Another set-up measured more, but by too little to tell from noise.")
     else:
         headline = "The winner's run folder is missing" if result.best else "The tune found no winner"
@@ -105,18 +111,10 @@ def _per_gpu(entry: RankedRun) -> float:
     return pace_per_gpu(entry) or entry.pace
 
 
-def _gain(result: TuneResult) -> str:
-    """The gain with its interval. The tune's own words say why there is none."""
-    gain = result.gain
-    if not (result.confirmed and result.best and result.best.settings) or gain.value is None:
-        return result.verdict
-    interval = "" if gain.low is None or gain.high is None else f" (95% interval: {gain.low:.0%} to {gain.high:.0%})"
-    return f"That is {gain.value:.0%} more {result.score_unit} than the default{interval}, confirmed in fresh launches."
-
-
 def _ranking(result: TuneResult, runs: TuneRuns) -> tables.Table:
     assert runs.group
-    trials = {name: trial for name, trial in zip(runs.names, result.trials, strict=True) if not trial.confirms}
+    named = zip(runs.names, result.trials, strict=True)
+    trials = {name: trial for name, trial in named if trial.outcome == "measured" and not trial.confirms}
     finals = [final for final in (result.best, result.baseline) if final]
     setups = [trials[entry.label] for entry in runs.group.entries]
     scores = [next((f for f in finals if f.settings == setup.settings), setup).score for setup in setups]
@@ -131,7 +129,7 @@ def _ranking(result: TuneResult, runs: TuneRuns) -> tables.Table:
     if result.objective != "throughput":
         more = {result.score_unit.capitalize().replace(" ", "\n", 1): list(map(number, scores)), **more}
     entries = [
-        replace(entry, label=f"{entry.label} (ended early)") if setup.dropped else entry
+        replace(entry, label=f"{entry.label} (ended early)") if setup.dropped or setup.cut_short else entry
         for entry, setup in zip(runs.group.entries, setups, strict=True)
     ]
     title = f"Ranking, by {result.score_unit} within the SLO"
@@ -164,7 +162,7 @@ def _set_aside(result: TuneResult, runs: TuneRuns) -> tables.Table:
     columns = {
         "Set-up": [name for name, _ in found],
         "Outcome": [
-            "ended early" if t.dropped and t.outcome == "measured" else words.get(t.outcome, t.outcome)
+            "ended early" if (t.dropped or t.cut_short) and t.outcome == "measured" else words.get(t.outcome, t.outcome)
             for _, t in found
         ],
         "Why": [trial.reason for _, trial in found],

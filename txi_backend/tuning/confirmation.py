@@ -1,0 +1,92 @@
+"""Compares the leader with the default, from launches that alternate after the search. It is pure.
+
+The search picks the luckiest of many launches, and one launch cannot show how much the next will differ. So only fresh
+launches count, each as one sample, and the interval is Student's for the logarithms of their scores.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from math import exp, hypot, log, sqrt
+from statistics import fmean, variance
+from typing import NamedTuple
+
+from txi_backend.measuring.compare.intervals import DRIFT, t_quantile
+from txi_backend.measuring.tune_result import Gain, TuneTrial
+from txi_backend.tuning.proposals import leaders
+
+FEWEST_PAIRS, MOST_PAIRS = 2, 3
+"""However often a tune is resumed, it tests a leader at most twice, and each errs in its favour 2.5% of the time."""
+_RISK = 0.05
+_STRICTER = 4
+"""Each leader that was tested before divides the risk by this, so that trying one after another gains little."""
+_WORTH_A_TRY = 0.1
+"""A set-up that seems this much better is still handed over without the proof, and the verdict says so."""
+_WIDEST_GAP = 0.15
+
+
+class Comparison(NamedTuple):
+    before: list[TuneTrial]
+    after: list[TuneTrial]
+    """The launches of each side that met the SLO at some load: fresh ones, or else those of the search."""
+    pairs: int
+    gain: Gain
+    """It is empty if a fresh launch of the leader met the SLO at no load."""
+
+    @property
+    def confirmed(self) -> bool:
+        return self.gain.low is not None and self.gain.low > 0
+
+    @property
+    def keeps_default(self) -> bool:
+        return not self.confirmed and (self.gain.value or 0) < _WORTH_A_TRY
+
+
+def challenger(trials: Sequence[TuneTrial]) -> TuneTrial | None:
+    """The leader, if it is another set-up than the default and both have a score to compare."""
+    found = leaders(trials)
+    return found[-1] if len(found) > 1 and not found[0].settings and found[0].score else None
+
+
+def winner_of(trials: Sequence[TuneTrial]) -> TuneTrial | None:
+    """The search's trial of the set-up to hand over: the leader, unless it cannot be told from the default."""
+    found = leaders(trials)
+    if challenger(trials) and compare(trials, found[0], found[-1]).keeps_default:
+        return found[0]
+    return found[-1] if found and found[-1].score else None
+
+
+def pairs_of(trials: Sequence[TuneTrial], leader: TuneTrial) -> list[tuple[TuneTrial, TuneTrial]]:
+    """Each fresh launch of the default that one of this set-up followed. A resume never starts the count again."""
+    fresh = [trial for trial in trials if trial.confirms and trial.outcome == "measured" and not trial.cut_short]
+    return [(a, b) for a, b in pairwise(fresh) if not a.settings and b.settings == leader.settings][:MOST_PAIRS]
+
+
+def compare(trials: Sequence[TuneTrial], default: TuneTrial, leader: TuneTrial) -> Comparison:
+    pairs = pairs_of(trials, leader)
+    before = [trial for trial, _ in pairs if trial.score] or [default]
+    after = [trial for _, trial in pairs if trial.score] if pairs else [leader]
+    if len(after) < len(pairs):
+        return Comparison(before, after, len(pairs), Gain())
+    a, b = ([log(trial.score or 0) for trial in side] for side in (before, after))
+    change = fmean(b) - fmean(a)
+    gain = Gain(exp(change) - 1)
+    if min(len(a), len(b)) >= FEWEST_PAIRS:
+        rivals = (trial for trial in trials if trial.settings not in ({}, leader.settings) and not trial.confirms)
+        risk = _RISK / _STRICTER ** sum(len(pairs_of(trials, rival)) >= FEWEST_PAIRS for rival in rivals)
+        freedom = len(a) + len(b) - 2
+        spread = sqrt(((len(a) - 1) * variance(a) + (len(b) - 1) * variance(b)) / freedom)
+        chance = t_quantile(1 - risk / 2, freedom) * spread * sqrt(1 / len(a) + 1 / len(b))
+        # Launches of one side tend to stop at the same load, so what their searches left open does not average out.
+        down, up = (max(hypot(chance, fmean(map(_gap, side))), log(1 + DRIFT)) for side in (before, after))
+        gain.low, gain.high = exp(change - down) - 1, exp(change + up) - 1
+    return Comparison(before, after, len(pairs), gain)
+
+
+def _gap(trial: TuneTrial) -> float:
+    """The logarithm of the factor by which a finer search might have raised the launch's score."""
+    held, missed = (
+        load and not load.rate and (load.users or load.concurrency) for load in (trial.capacity, trial.missed_at)
+    )
+    if not (trial.score and trial.ceiling) or (held and missed == held + 1):
+        return 0
+    return min(log(max(trial.ceiling / trial.score, 1)), _WIDEST_GAP)
