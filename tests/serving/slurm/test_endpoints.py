@@ -82,7 +82,8 @@ def test_an_endpoint_that_fails_to_start_gives_its_diagnosis(on_slurm):
 def test_an_exported_script_serves_without_txi_and_keeps_the_users_text(on_slurm):
     text = """a "b" 'c' \\ $(touch run) `touch run` # d"""
     model = on_slurm.model.rename("odd, $(touch run) 'name'")
-    settings = {"model": str(model), "slurm": {"options": [f"--comment={text}"]}, "environment": [f"HF_TOKEN={text}"]}
+    settings = {"model": str(model), "slurm": {"options": [f"--comment={text}"]}}
+    settings["environment"] = [f"HF_TOKEN={text} too"]  # An option that holds the secret itself would be left out.
     args = [word for word in on_slurm.args(**settings) if "server.runtime" not in word]
     done = txi("export", *args, "--format", "sbatch", "--port", 8123, "--out", "serve.sh")
     assert done.returncode == 0, done.stderr
