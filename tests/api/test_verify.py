@@ -17,7 +17,7 @@ from txi_backend.client.quality.recording import Recording
 from txi_backend.config.run import RunConfig
 from txi_backend.core.types import Reporter
 
-SHORT = {"input_tokens": 64}
+SHORT = {"input_tokens": 64, "output_tokens": 4}
 
 
 def compared(reference, candidate, **settings):
@@ -56,7 +56,8 @@ def test_the_interval_nearly_always_holds_the_true_share():
 
 def test_a_tie_is_no_miss_where_logprobs_show_it():
     assert compared(answering(gap=0.05), answering("tgi", 0.2, gap=0.05), **SHORT).agreement == 1
-    assert compared(answering(gap=0.05), answering("none", 0.2, gap=0.05), **SHORT).verdict == "different"
+    assert compared(answering(gap=0.05), answering("none", 0.2, gap=0.05), **SHORT).agreement == 1
+    assert compared(answering("none"), answering("none", 0.2, gap=0.05), **SHORT).verdict == "different"
 
 
 def test_the_same_tokens_with_other_probabilities_are_only_close():
@@ -68,8 +69,8 @@ def test_the_same_tokens_with_other_probabilities_are_only_close():
     ("settings", "verdict"),
     [
         (SHORT, "same"),
-        ({"input_tokens": 2048}, "different"),
-        ({"input_tokens": 1500, "output_tokens": 600}, "different"),
+        ({"input_tokens": 2048, "output_tokens": 4}, "different"),
+        ({"input_tokens": 1950, "output_tokens": 100}, "different"),
     ],
 )
 def test_a_fault_of_long_contexts_shows_at_the_workloads_length(settings, verdict):
@@ -110,10 +111,10 @@ def test_failed_probes_never_pass_and_a_refusal_of_logprobs_is_no_failure():
         return [response({"error": "boom"}, 500)] if b"lighthouse" in call.body else None
 
     result = compared(answering(), answering(fault=fails), **SHORT)
-    assert (result.verdict, result.passed, result.failed) == (None, False, 2) and "boom" in result.reason
+    assert (result.verdict, result.passed, result.failed) == (None, False, 3) and "boom" in result.reason
 
-    result = compared(answering(), answering(max_input_tokens=500), input_tokens=1000)
-    assert (result.verdict, result.failed) == (None, 32) and "too long" in result.reason
+    result = compared(answering(), answering(max_input_tokens=500), input_tokens=1000, output_tokens=4)
+    assert (result.verdict, result.failed) == (None, 32 + 24) and "too long" in result.reason
 
     def refuses(call):
         return [response({"error": "no logprobs"}, 400)] if b"logprobs" in call.body else None
@@ -124,7 +125,7 @@ def test_failed_probes_never_pass_and_a_refusal_of_logprobs_is_no_failure():
 def test_meaningless_answers_are_not_judged(in_process):
     assert "random weights" in compared(answering(top=-9), answering(top=-9), **SHORT).reason
     constant = compared(Scripted(ttft_ms=0, itl_ms=0), Scripted(ttft_ms=0, itl_ms=0), **SHORT)
-    assert constant.verdict is None and "one answer" in constant.reason
+    assert constant.verdict is None and "to every probe" in constant.reason
     model, *flags = in_process.args()
     done = txi("verify", model, model, *flags, "--no-weights")
     assert (done.returncode, "cannot judge" in done.stdout, "Starting" in done.stderr) == (1, True, False)
@@ -151,11 +152,11 @@ def test_a_candidate_that_loses_the_known_answers_differs():
 
 def test_a_stored_recording_judges_later_and_too_few_probes_do_not_pass():
     with answering() as reference, serve(reference.url) as server:
-        run = RunConfig(server=server._ready.config, workload={"input_tokens": 600})
+        run = RunConfig(server=server._ready.config, workload={"input_tokens": 600, "output_tokens": 4})
         stored = msgspec.json.encode(record_reference(server._ready, run, Reporter()))
     recording = msgspec.json.decode(stored, type=Recording)
     with answering() as candidate, serve(candidate.url) as server:
-        few, fewer = (judge_candidate(recording, server._ready, Reporter(), probes=count) for count in (32, 10))
+        few, fewer = (judge_candidate(recording, server._ready, Reporter(), probes=count) for count in (40, 10))
         candidate.script = lambda call: [600]
         late = judge_candidate(recording, server._ready, Reporter(), deadline=time.monotonic() + 0.3)
     assert few.verdict == "same" and few.by_length["long"].probes >= 8
@@ -167,7 +168,7 @@ def test_a_datasets_prompts_are_sent_with_its_longest(tmp_path, rows, sent):
     prompts = [f"own prompt {number}" for number in range(rows - 1)] + ["own long " * 300]
     (tmp_path / "p.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
     candidate = answering()
-    result = compared(answering(), candidate, dataset=tmp_path / "p.jsonl")
+    result = compared(answering(), candidate, dataset=tmp_path / "p.jsonl", output_tokens=4)
     seen = {call.json.get("prompt") for call in candidate.calls} & set(prompts)
     assert result.verdict == "same" and prompts[-1] in seen and len(seen) >= sent * 0.6
     assert result.by_length["long"].probes >= 12
@@ -212,7 +213,8 @@ def test_the_command_takes_urls_and_configs_and_exits_by_the_tolerance(tmp_path)
     with answering(api_key="key-one-of-two") as reference, answering(damage=0.1) as candidate:
         config = tmp_path / "reference.yaml"
         config.write_text(
-            f"server: {{url: '{reference.url}', api_key: key-one-of-two}}\nworkload: {{input_tokens: 300}}"
+            f"server: {{url: '{reference.url}', api_key: key-one-of-two}}\n"
+            "workload: {input_tokens: 300, output_tokens: 30}"
         )
         strict = txi("verify", config, candidate.url.removeprefix("http://"))
         lenient = txi("verify", config, candidate.url, "--tolerance", "20%", "--json")
@@ -241,11 +243,23 @@ def test_bad_input_is_refused(settings, message):
 
 def test_a_variant_whose_answers_differ_is_not_ranked_and_a_resume_needs_no_reference(tmp_path):
     def timed(seconds):
-        return lambda call: time.sleep(seconds) if b"logprobs" not in call.body else None
+        """Slows the load, whose prompts have one line, and not the probes."""
+        return lambda call: time.sleep(seconds) if b"logprobs" not in call.body and b"\\n" not in call.body else None
 
     with answering(fault=timed(0.1)) as first, answering(damage=0.3) as fast, answering(fault=timed(0.05)) as good:
         urls = ",".join(server.url for server in (first, fast, good))
-        args = ["--vary", f"server.url={urls}", "--no-stream", "--requests", 4, "--concurrency", 2, "--verify"]
+        args = [
+            "--vary",
+            f"server.url={urls}",
+            "--no-stream",
+            "--output-tokens",
+            4,
+            "--requests",
+            4,
+            "--concurrency",
+            2,
+            "--verify",
+        ]
         done = txi("bench", *args, "--out", tmp_path)
         reports = [json.loads(path.read_text()) for path in sorted(Path(tmp_path).glob("*/report.json"))]
         assert [report["verification"]["verdict"] for report in reports] == ["same", "different", "same"]

@@ -3,13 +3,15 @@
 import pytest
 
 from txi_backend.client.quality.agreement import compare
-from txi_backend.client.quality.probes import Probe, _generated
+from txi_backend.client.quality.answer import generated
+from txi_backend.client.quality.probes import Probe
 from txi_backend.protocols.logprobs import Position, read_logprobs
+from txi_backend.protocols.replies import Reply
 
 
 def answer(tokens, text=None):
     positions = [Position(token, {token: -0.1}) for token in tokens]
-    return _generated("".join(tokens) if text is None else text, positions, "length", None)
+    return generated(Reply("".join(tokens) if text is None else text, finish_reason="length"), positions)
 
 
 @pytest.mark.parametrize(
@@ -20,7 +22,7 @@ def answer(tokens, text=None):
         (answer([], " a b c"), answer([" a", " x", " c"]), 2, 1),
         (answer([" a", "<|im_end|>"], " a"), answer([" a", " b"]), 2, 1),
         (answer([" a", ""], " a"), answer([" a", "<|im_end|>", "\n", "user"], " a\nuser"), 2, 0),
-        (answer(["长", "\ufffd", "城"], "长城"), answer(["长", "", "城", "\ufffd"], "长城\ufffd"), 2, 0),
+        (answer(["长", "\ufffd", "城"], "长城"), answer(["长", "", "城", "\ufffd"], "长城\ufffd"), 3, 0),
         (answer([" a", " b"]), answer([], ""), 1, 1),
     ],
 )

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from tests.support.scripted import Scripted, response
+from tests.support.scripted import DONE, END, SSE_HEAD, Scripted, event, response
 
 WORDS = [f" {a}{b}" for a in ("ka", "mo", "ti", "ru", "se", "lu") for b in ("n", "la", "pi", "do", "m")]
 
@@ -10,6 +10,15 @@ WORDS = [f" {a}{b}" for a in ("ka", "mo", "ti", "ru", "se", "lu") for b in ("n",
 def chance(*parts):
     """A number from 0 to 1 that the parts fix."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest()) / 2**32
+
+
+def streamed(deltas, chat, finish, given, count):
+    """An OpenAI-style stream, written at once."""
+    events = [{"choices": [{"delta": delta} if chat else {"text": delta["content"]}]} for delta in deltas]
+    events.append(
+        {"choices": [{"finish_reason": finish}], "usage": {"prompt_tokens": given, "completion_tokens": count}}
+    )
+    return [SSE_HEAD + b"".join(map(event, events)) + DONE + END]
 
 
 def answering(
@@ -20,7 +29,7 @@ def answering(
     def script(call):
         if fault and (steps := fault(call)):
             return steps
-        body, native, chat = call.json, call.path == "/generate", "chat" in call.path
+        body, native, chat = call.json, call.path.startswith("/generate"), "chat" in call.path
         if not (native or "completions" in call.path):
             return None
         prompt = " ".join(m["content"] for m in body["messages"]) if chat else body.get("inputs") or body["prompt"]
@@ -36,6 +45,13 @@ def answering(
             rows.append(dict(zip(ranked, (top - 0.3, top - 0.3 - gap, top - 4), strict=True)))
             words.append(ranked[0].strip())
         text = "".join(next(iter(row)) for row in rows)
+        if call.path == "/generate_stream":
+            details = {"finish_reason": "length", "generated_tokens": len(rows), "input_length": given}
+            events = [{"token": {"text": next(iter(row))}} for row in rows]
+            events[-1] |= {"generated_text": text, "details": details}
+            return [SSE_HEAD + b"".join(map(event, events)) + END]
+        if body.get("stream"):
+            return streamed([{"content": next(iter(row))} for row in rows], chat, "length", given, len(rows))
         if native:
             tops = [[{"id": 1, "text": t, "logprob": p, "special": False} for t, p in row.items()] for row in rows]
             details = {"finish_reason": "length", "tokens": [row[0] for row in tops]}

@@ -29,7 +29,14 @@ _CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 _ADDRESS = re.compile(r"\w+://|(localhost|[\w-]+(\.[\w-]+)+|\[[\w:]+\]):\d+(/|$)")
 _SETTINGS = {
     *(f"workload.{name}" for name in ("dataset", "input_tokens", "output_tokens", "batch_size", "api", "extra_body")),
-    *("workload.headers", "load.concurrency", "load.request_timeout"),
+    *(
+        "workload.headers",
+        "workload.no_stream",
+        "workload.ignore_eos",
+        "workload.seed",
+        "load.concurrency",
+        "load.request_timeout",
+    ),
 }
 """The settings outside the `server` section that shape the probes."""
 
@@ -46,8 +53,8 @@ def verify(
     """Compare two servers' answers. Each is from `serve`, or is a URL, an endpoint's name, a config or a model.
 
     `settings` are `dataset`, `input_tokens`, `output_tokens`, `batch_size`, `api`, `extra_body`, `headers`,
-    `concurrency` and `request_timeout`. Different answers are returned, with `passed` false; a server that fails to
-    start raises `LaunchError`.
+    `no_stream`, `ignore_eos`, `seed`, `concurrency` and `request_timeout`. Different answers are returned, with
+    `passed` false; a server that fails to start raises `LaunchError`.
     """
     with with_dataset_file(settings, None) as settings:
         sections = sections_of(settings)

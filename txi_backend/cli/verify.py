@@ -16,13 +16,15 @@ Tolerance = Annotated[
 ]
 _HELP = {
     "--dataset": "Probe with the prompts of this file. By default txi uses its own.",
-    "--input-tokens": "The length of your prompts, at which a third of the probes are sent.",
-    "--output-tokens": "The length of your replies, which adds to the length of the long probes.",
-    "--api": "Give chat to probe through the chat template. Any other value sends plain text.",
+    "--input-tokens": "The length of your prompts, at which a third of the probes and the whole replies are sent.",
+    "--output-tokens": "The length of your replies, to which the whole replies run.",
+    "--no-stream": "Ask for the whole replies in one piece.",
+    "--seed": "Use other texts, in another order.",
+    "--api": "The route that probes go to: native, completions or chat.",
     "--concurrency": "Probes sent at once. Default 8.",
     "--api-key": "The API key of both servers. For two keys, give each side as a config file.",
 }
-_SHARED = {"--batch-size", "--extra-body", "--header", "--request-timeout"}
+_SHARED = {"--batch-size", "--extra-body", "--header", "--no-ignore-eos", "--request-timeout"}
 _ONE_SERVER = {"--port", "--host", "--no-api-key"}
 _FLAGS = [
     flag._replace(help=_HELP.get(flag.name, flag.help))
@@ -119,11 +121,15 @@ def _show(result: "Verification") -> None:
 
 def _show_agreement(result: "Verification") -> None:
     rows = []
-    parts: list[tuple[str, Agreement | Verification, int, int | None]]
-    parts = [(name, part, part.positions, part.input_tokens) for name, part in result.by_length.items()]
-    whole = ("all", result, sum(part.positions for part in result.by_length.values()), None)
-    for name, part, positions, tokens in [*parts, whole] if len(parts) > 1 else parts:
-        label = f"{name}, up to {tokens:,} tokens" if tokens else name
+    parts: list[tuple[str, Agreement | Verification, int]] = [
+        (f"{name}, up to {part.input_tokens:,} tokens" if part.input_tokens else name, part, part.positions)
+        for name, part in result.by_length.items()
+    ]
+    if len(parts) > 1:
+        parts.append(("both", result, sum(positions for *_, positions in parts)))
+    if whole := result.whole_replies:
+        parts.append((f"whole replies of {whole.output_tokens:,}", whole, whole.positions))
+    for label, part, positions in parts:
         floor = None if part.noise_floor is None else f"{part.noise_floor:.1%}"
         interval = f"{part.low:.1%} to {part.high:.1%}"
         rows.append((label, part.probes, f"{positions:,}", f"{part.agreement:.1%}", interval, floor))

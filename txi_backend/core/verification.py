@@ -14,7 +14,7 @@ RANDOM_WEIGHTS = "txi cannot judge a model with random weights, since its answer
 
 
 class Agreement(Struct):
-    """The agreement on the short or on the long probes, with its 95% interval."""
+    """The agreement on one part of the probes, with its 95% interval."""
 
     probes: int
     positions: int
@@ -25,6 +25,8 @@ class Agreement(Struct):
     noise_floor: float | None = None
     input_tokens: int | None = None
     """The length of the longest input, if the reference counted it."""
+    output_tokens: int | None = None
+    """For whole replies, the length of the longest."""
 
 
 class Figure(Struct):
@@ -62,7 +64,7 @@ class Verification(Struct):
     noise_floor: float | None = None
     """The agreement of the reference with itself."""
     probes: int = 0
-    """How many probes both sides answered."""
+    """How many probes both sides answered, apart from `whole_replies`."""
     failed: int = 0
     """How many probes the reference answered and the candidate failed."""
     tolerance: float = TOLERANCE
@@ -76,6 +78,10 @@ class Verification(Struct):
     notes: list[str] = []
     is_reference: bool = False
     """Whether this is the variant of a matrix that the others were compared with."""
+    whole_replies: Agreement | None = None
+    """The agreement in replies that were asked for as the workload asks, at its full lengths."""
+    ruined: int = 0
+    """How many of the candidate's answers are ruined, if that is more than chance explains."""
 
     @property
     def passed(self) -> bool:
@@ -87,6 +93,8 @@ class Verification(Struct):
         """The result in a few words, for a table."""
         if not self.verdict:
             return "not judged"
+        if self.ruined and not self.is_reference:
+            return f"{self.verdict}, {self.ruined} ruined"
         return "reference" if self.is_reference else f"{self.verdict}, {self.agreement or 0:.1%}"
 
     def to_dict(self) -> dict[str, Any]:

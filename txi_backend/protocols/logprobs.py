@@ -12,6 +12,8 @@ from txi_backend.protocols.requests import Shape
 
 ALTERNATIVES = 5
 """The most that TGI gives by default."""
+_IMPOSSIBLE = -9000
+"""Servers write minus infinity as -9999 or less."""
 
 
 class Position(msgspec.Struct, array_like=True):
@@ -19,6 +21,12 @@ class Position(msgspec.Struct, array_like=True):
 
     token: str
     likeliest: dict[str, float]
+
+    @property
+    def is_informative(self) -> bool:
+        """False for the placeholders of servers that speculate or cannot compute them: no rivals, or all alike."""
+        values = sorted(self.likeliest.values(), reverse=True)
+        return len(values) > 1 and values[1] < 0 and (len(values) == 2 or values[0] > values[-1])
 
 
 def logprob_fields(target: Target, api: str) -> dict[str, Any]:
@@ -56,5 +64,5 @@ def _checked(token: object, pairs: list[tuple[str, Any]]) -> Position:
     if not isinstance(token, str):
         raise TypeError
     # Parts of characters can share one text. The first of them is the likeliest.
-    usable = [(text, value) for text, value in reversed(pairs) if value is not None and math.isfinite(value)]
+    usable = [(text, value) for text, value in reversed(pairs) if value is not None and _IMPOSSIBLE < value < math.inf]
     return Position(token, {str(text): min(float(value), 0.0) for text, value in usable})

@@ -1,7 +1,11 @@
 """The texts that probes are made of. All were written for this project, so nothing is downloaded."""
 
 import random
+import re
 from typing import NamedTuple
+
+PIECE = re.compile(r"\s*(?:[^\W\d\u2e80-\uffff]+|\S)")
+"""A word, or any other character, with the space before it. Pieces stand in for tokens where those are unknown."""
 
 # Each is a request and the beginning of an answer. A beginning stops inside a sentence, so that a model goes on.
 OPENINGS = (
@@ -95,15 +99,16 @@ _ENDS = (
 )
 
 
-def document(words: int, seed: int = 0) -> str:
-    """A town's diary of about this many words. The codes that `NEEDLES` ask for are spread through it."""
+def document(pieces: int, seed: int = 0) -> str:
+    """A town's diary of at least this many pieces. The codes that `NEEDLES` ask for are spread through it."""
     rng = random.Random(seed)
     needles = [f"The code of the {colour} locker is {code}." for colour, code in _CODES.items()]
-    lines, left = [], words - sum(len(needle.split()) for needle in needles)
-    while left > 0:
+    lines: list[str] = []
+    left = pieces - len(PIECE.findall(" ".join(needles)))
+    while left > 0 or not lines:
         day, *parts = (rng.choice(options) for options in (_DAYS, _PEOPLE, _DEEDS, _THINGS, _PLACES, _ENDS))
         lines.append(f"On {day}, {' '.join(parts)}.")
-        left -= len(lines[-1].split())
+        left -= len(PIECE.findall(lines[-1]))
     for index, needle in enumerate(needles):
-        lines.insert(len(lines) * index // len(needles), needle)
+        lines.insert(max(1, len(lines) * index // (len(needles) + 1)), needle)
     return " ".join(lines)
