@@ -162,7 +162,8 @@ def _remove_partial_files(downloads: list[Future[None]], blobs: Path) -> None:
     finally:  # A second Ctrl-C cuts only the wait short.
         with suppress(OSError, psutil.Error):
             for path in (Path(file.path) for file in psutil.Process().open_files()):
-                if path.parent == blobs.resolve() and path.suffix == ".incomplete":
+                # Version 1 of huggingface_hub resumes its partial files, whose names have only one dot.
+                if path.parent == blobs.resolve() and path.match("*.*.incomplete"):
                     path.unlink(missing_ok=True)
 
 
