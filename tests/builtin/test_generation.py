@@ -290,10 +290,11 @@ def test_info_names_the_server_and_its_limits(server):
     assert "Traceback" not in server.log.read_text()
 
 
-def test_sigterm_does_not_wait_for_open_streams(server):
+def test_sigterm_lets_open_streams_finish(server):
     """Last in the module, since it ends the server that the others share."""
     with server.post("/generate_stream", LONG, stream=True) as response:
         stream = events(response)
         next(stream)
         server.process.terminate()
-        assert server.process.wait(timeout=30) == 0
+        assert list(stream)[-1]["generated_text"]
+    assert server.process.wait(timeout=30) == 0

@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.serving.engines.cases import host
+from tests.support import txi
 from tests.support.models import model_folder
 from txi_backend.api.deployment import export_server
 from txi_backend.api.variants import expand
@@ -184,3 +185,21 @@ def test_a_server_that_quotes_a_secret_does_not_give_it_away():
     assert log_masker()(line) == line.replace("a b", "***").replace("'c'", "'***'")
     expand({"server": {"model": "m", "engine_args": {"store": {"uri": "redis://me:hunter%2122@cache"}}}})
     assert mask("the password hunter!22 is wrong") == "the password *** is wrong"
+
+
+@pytest.mark.slow
+def test_no_file_of_a_real_matrix_holds_one(in_process, tmp_path):
+    server = in_process.config(engine_args={"store": {"a": [{"password": f"{MARK}-arg"}]}})
+    server["environment"] += [f"INDEX=https://{MARK}-env@a.example"]
+    tree = {
+        "server": server,
+        "workload": {"input_tokens": 4, "output_tokens": 2},
+        "load": {"requests": 2, "concurrency": 1, "warmup": 0},
+        "matrix": {"workload.extra_body.user": [f"https://a.example?sig={MARK}-{number}" for number in (1, 2)]},
+    }
+    (tmp_path / "given.json").write_text(json.dumps(tree))
+    done = txi("bench", "-c", "given.json", "--api", "completions", "--out", "run", "--json")
+    assert done.returncode == 0 and MARK not in done.stdout + done.stderr, done.stderr
+    files = [path for path in (tmp_path / "run").rglob("*") if path.is_file()]
+    assert len(files) > 8
+    assert [path for path in files if MARK in str(path) + path.read_text()] == []

@@ -42,7 +42,8 @@ ulimit -Sn hard
 while sleep 1; do
   read -r since left <{_DEADLINE} && printf -v now "%(%s)T" -1 && ((now > since + left)) || continue
   echo "txi: its time is up, or its owner has fallen silent" >&2
-  kill -TERM $$; sleep $stop_s; kill -KILL $$
+  ((stop_s)) && kill -TERM $$ && sleep $stop_s
+  kill -KILL $$
 done &
 exec "$@"
 """
