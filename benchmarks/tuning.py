@@ -42,7 +42,9 @@ GRID: dict[str, tuple[Any, ...]] = {
     "server.max_batch_tokens": (None, 512, 1024, 2048, 4096, 8192, 16384),
 }
 _MODEL = ModelInfo("simulated", "folder", "text-generation", None, Path(), Path(), "safetensors")
-SPACE = Space(engines={"vllm": axes_of(ENGINES["vllm"].knobs(_MODEL, Placement("nvidia")), {})})
+_OWN_DEFAULTS = {"gpu_memory_fraction": Settings.gpu_memory_utilization}
+"""Where the simulator's default is not the one that txi declares for vLLM."""
+SPACE = Space(engines={"vllm": axes_of(ENGINES["vllm"].knobs(_MODEL, Placement("nvidia")), _OWN_DEFAULTS)})
 
 
 @dataclass(frozen=True)

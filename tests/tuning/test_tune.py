@@ -40,7 +40,7 @@ def test_it_lifts_a_limit_rejects_damage_and_hands_over_a_file(rig):
     assert (default["settings"], default["limited_by"]) == ({}, "batch_limit")
     assert lossy["outcome"] == "rejected" and "answers are different" in lossy["reason"]
     assert list(lifted["settings"]) == ["server.max_batch_size"] and result["best"]["settings"] == lifted["settings"]
-    assert result["gain"]["value"] > 0.5 and not result["confirmed"]
+    assert result["gain"]["value"] > 0.5 and result["gain"]["low"] is None and not result["confirmed"]
     assert "Nothing needs to be downloaded" in done.stderr and "txi up -c tuned/best.yaml" in done.stderr
 
     best = yaml.safe_load(Path("tuned/best.yaml").read_text())["server"]

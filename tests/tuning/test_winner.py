@@ -112,8 +112,8 @@ def test_a_small_kv_cache_and_a_lack_of_memory_get_opposite_repairs(crash):
     trials = []
     while proposal := propose(SPACE, trials):
         trials.append(trial(proposal.settings, outcome="pruned" if proposal.pruned else "crashed", crash=crash))
-    default = next(axis.default for axis in SPACE.axes("vllm") if axis.key == MEMORY)
-    shares = [each.settings[MEMORY] for each in trials if MEMORY in each.settings]
-    assert all((share > default) == (crash == "kv_cache") for share in shares)
+    repair = trials[1].settings
+    assert repair == {MEMORY: 0.95} if crash == "kv_cache" else list(repair) == ["server.max_batch_tokens"]
+    assert crash == "memory" or all(each.settings.get(MEMORY, 1) >= 0.95 for each in trials)
     assert any(KV_CACHE in each.settings for each in trials) == (crash == "kv_cache")
     assert sum(each.outcome == "crashed" for each in trials) <= 12

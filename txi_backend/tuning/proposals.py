@@ -177,7 +177,12 @@ class _Search:
         why = f"Trial {self._number(crashed)} crashed, and this leaves more memory for {room}."
         for role in (MEMORY, STEP_TOKENS, SEQUENCES) if small_cache else _HUNGRY:
             for ladder in self._ladders(crashed, role):
-                if rung := _stride(ladder, crashed, 1 if small_cache and role == MEMORY else -1):
+                rung = _stride(ladder, crashed, -1)
+                if small_cache and role == MEMORY:  # The default share depends on the engine's version.
+                    rung = max(
+                        (each for each in ladder.rungs if each > crashed.settings.get(ladder.key, 0)), default=None
+                    )
+                if rung:
                     yield Proposal(self._with(crashed, ladder, rung), why)
         for axis in self.space.axes(crashed.engine) if small_cache else ():
             if isinstance(axis, Choice) and axis.key == KV_CACHE:
