@@ -72,7 +72,7 @@ def test_the_verdict_states_the_range_the_context_and_close_answers():
     own = {"capacity": StageLoad(users=128), "missed_at": StageLoad(users=256), "context_tokens": 8192}
     verdict = decided(trial({}, 100), trial(FP8, 150, answers="close", agreement=0.961, **own)).verdict
     assert "between 128 users and 256 users" in verdict and "up to 8,192 tokens" in verdict
-    assert verdict.endswith("close to the reference's, not the same: they agree on 96.1%.")
+    assert verdict.endswith("close to the reference's, not the same: 96.1% agree.")
 
 
 def test_an_unproven_winner_does_not_pass_and_gets_one_longer_launch():

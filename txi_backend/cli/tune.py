@@ -1,5 +1,6 @@
 """`txi tune`."""
 
+import time
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -61,6 +62,7 @@ def tune(
       txi tune MODEL --preset chat --engine vllm --exact
       txi tune a.gguf --vary server.model=a.gguf,b.gguf --slo 'tpot.p90<100ms' --budget 10m
     """
+    began = time.monotonic()
     from txi_backend.cli.settings import loaded_config
     from txi_backend.measuring.reports.terminal import print_tune
     from txi_backend.measuring.tune_result import load_tune
@@ -68,7 +70,7 @@ def tune(
 
     options = TuneOptions(budget, max_launches, objective, exact, tolerance, resume)
     with reporting() as reporter:
-        folder = Path(str(run_tune(loaded_config(given), options, out, reporter=reporter).folder))
+        folder = Path(str(run_tune(loaded_config(given), options, out, reporter=reporter, began=began).folder))
     result = load_tune(folder)  # As saved, it holds no secret.
     if as_json:
         show_json(result)

@@ -41,6 +41,8 @@ class Aim:
     most: float = 16384
     closed: bool = True
     """Whether the load is a whole number of requests or users, and not a rate."""
+    missed: float = 0
+    """The load at which an earlier launch of the same set-up first missed the SLO, which is the next to try."""
 
 
 class Bracket(NamedTuple):
@@ -112,6 +114,8 @@ def _explore(levels: Sequence[LoadLevel], found: Bracket, aim: Aim, precision: f
     under = max((level for level in levels if level.load * 1.25 <= low.load), default=None)
     if under and aim.closed and _slope(under.score, low.score, under, low) < _FLAT:
         return None
+    if not high and aim.missed > low.load:
+        return aim.missed
     if not high:
         slope = min(max(_slope(under.strain, low.strain, under, low), 0.2), 2) if under else 0.8
         growth = min(max((1.03 / max(low.strain, 0.01)) ** (1 / slope), _GROWTH[0]), _GROWTH[1])

@@ -14,8 +14,8 @@ class Stopped(BaseException):
 
 
 class Clock:
-    def __init__(self, budget_s: float) -> None:
-        self.budget_s, self._began = budget_s, time.monotonic()
+    def __init__(self, budget_s: float, began: float | None = None) -> None:
+        self.budget_s, self._began = budget_s, began or time.monotonic()
         self.removal_s = 0.0
         """The longest that removing a server has taken."""
         self.signal: int | None = None
@@ -32,7 +32,7 @@ class Clock:
     @property
     def left_s(self) -> float:
         """The time left for trials. The rest of the budget is for removing the last server and writing the results."""
-        closing_s = 4 + min(0.02 * self.budget_s, 20) + 1.5 * self.removal_s
+        closing_s = 5 + min(0.02 * self.budget_s, 20) + 1.5 * self.removal_s
         return self.budget_s - min(closing_s, self.budget_s / 2) - self.elapsed_s
 
     @contextmanager

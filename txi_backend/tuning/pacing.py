@@ -112,7 +112,7 @@ def aim_for(entry: TuneTrial, trials: Sequence[TuneTrial], by: str, cold: float,
     chain = leaders(trials)
     own = [trial for trial in trials if trial.settings == entry.settings and trial.capacity]
     if entry.confirms and own:
-        return Aim(getattr(own[-1].capacity, by))
+        return Aim(getattr(own[-1].capacity, by), missed=getattr(own[-1].missed_at, by, 0))
     known = [trial for trial in (*trials, *chain[-1:]) if trial.capacity]
     if not known:  # After a set-up that missed the SLO even when idle, the first question is whether this one does.
         return Aim(min(cold, 1) if chain else cold)

@@ -90,9 +90,13 @@ def run_tune(
     *,
     reporter: Reporter,
     kept: bool = True,
+    began: float | None = None,
 ) -> TuneResult:
-    """Do the whole tune. After a signal, it still saves and returns the best so far."""
-    clock, tolerance = Clock(_checked_budget(options)), read_tolerance(options.tolerance)
+    """Do the whole tune. After a signal, it still saves and returns the best so far.
+
+    The budget counts from `began`, a time of `time.monotonic`, or else from now.
+    """
+    clock, tolerance = Clock(_checked_budget(options), began), read_tolerance(options.tolerance)
     candidates = _plan_in_time(config, options, clock)
     result = _new_result(candidates, options, tolerance)
     submitted, folder = is_submitted(candidates.baseline.variant.run), Path(out) if out else None
@@ -125,7 +129,7 @@ def run_tune(
 def _plan_in_time(config: LoadedConfig, options: TuneOptions, clock: Clock) -> Candidates:
     """Plan the candidates within the budget, since that reads the dataset and asks the Hub."""
     with suppress(Stopped), clock.listening():
-        clock.arm(clock.budget_s - min(_EXIT_S, clock.budget_s / 10))
+        clock.arm(clock.budget_s - clock.elapsed_s - min(_EXIT_S, clock.budget_s / 10))
         return Candidates(config, exact=options.exact)
     if clock.signal:
         signal.raise_signal(clock.signal)

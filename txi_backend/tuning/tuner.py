@@ -244,9 +244,8 @@ class Tuner:
     def _save(self) -> None:
         result = self._result
         result.elapsed_s = self._earlier_s + self._clock.elapsed_s
-        if result.trials:
-            result.untried = untried(self._candidates.space, self._trials)
-            decide(result)
+        result.untried = untried(self._candidates.space, self._trials)
+        decide(result)
         result.warnings, moved = [notice for notice in result.warnings if notice.code not in DOUBTS], None
         if best := result.best:
             winner = next(trial for trial in result.trials if trial.folder == best.folder)

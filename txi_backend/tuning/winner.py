@@ -39,7 +39,7 @@ def decide(result: TuneResult) -> None:
     elif winner.settings:
         opening = f"The default {_fate(default)}, so there is no gain to state."
     elif left_open or not any(trial.settings and trial.outcome == "measured" for trial in trials):
-        opening = "No other set-up has been shown to do the same work faster."
+        opening = "The default leads so far: no other set-up has been shown to do the same work faster."
     else:
         opening = "The default is as good as any other set-up that was measured and kept the answers."
     own = [each for each in trials if each.settings == winner.settings and each.shown and each.outcome == "measured"]
@@ -49,7 +49,7 @@ def decide(result: TuneResult) -> None:
     elif default:
         steps = [default, *(trial for trial in leaders(trials) if trial.settings)]
         result.contributions = [_contribution(*pair) for pair in pairwise(steps)]
-    result.verdict = " ".join([opening, *left_open, *_about(best)])
+    result.verdict = " ".join([opening, *_about(best, left_open)])
 
 
 def _default(trials: Sequence[TuneTrial]) -> TuneTrial | None:
@@ -95,13 +95,14 @@ def _compared(result: TuneResult, found: Comparison, trials: Sequence[TuneTrial]
     return f"The gain is not confirmed: it measured {figures}. {advice}"
 
 
-def _about(best: Setup) -> Iterator[str]:
+def _about(best: Setup, left_open: list[str]) -> Iterator[str]:
     if best.capacity:
         yield from its_limits(best.capacity, best.missed_at, best.context_tokens)
     if not best.shown:
         yield "It kept the limits, but did not run for long enough to prove the SLO; --resume runs it for longer."
+    yield from left_open
     if best.answers == "close":
-        yield f"Its answers are close to the reference's, not the same: they agree on {best.agreement or 0:.1%}."
+        yield f"The winner's answers are close to the reference's, not the same: {best.agreement or 0:.1%} agree."
 
 
 def _left_open(result: TuneResult, trials: Sequence[TuneTrial]) -> list[str]:
