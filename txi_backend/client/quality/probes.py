@@ -146,7 +146,7 @@ class Prober:
             if response.status != 200:
                 raise status_error(response.status, response.start(), response.headers)
             if request.stream and "application/json" not in response.headers.get("content-type", ""):
-                return [replace(self._whole(batch[0], request, _streamed(request, response)), streamed=True)]
+                return [replace(self._whole(request, _streamed(request, response)), streamed=True)]
             body = b"".join(response.chunks)
         reply = decode_reply(request.shape, body, request.inputs, response.headers, request.body)
         if target.job == "rerank":
@@ -156,7 +156,7 @@ class Prober:
             count = reply.input_tokens if len(batch) == 1 else None
             return [Answer(results=[result], input_tokens=count) for result in reply.results]
         if as_workload:
-            return [self._whole(batch[0], request, reply)]
+            return [self._whole(request, reply)]
         return [generated(reply, read_logprobs(request.shape, body))]
 
     def _request(self, batch: list[Probe], as_workload: bool, logprobs: bool) -> Request:
@@ -182,12 +182,12 @@ class Prober:
         stream = self.stream and as_workload
         return build_request(target, prompt, api=api, stream=stream, sampling=replace(sampling, extra_body=extra))
 
-    def _whole(self, probe: Probe, request: Request, reply: Reply) -> Answer:
+    def _whole(self, request: Request, reply: Reply) -> Answer:
         """The answer to a request of the workload's own form, with what that request demands of it."""
         sent = msgspec.json.decode(request.body)
         sent = sent | (sent.get("parameters") or {})
         # TGI has no such field. It is launched without an end-of-text token instead.
-        unending = self.target.engine == "tgi" and self.sampling.ignore_eos and not probe.task
+        unending = self.target.engine == "tgi" and self.sampling.ignore_eos
         answer = generated(reply, [], forced=bool(sent.get("ignore_eos")) or unending)
         must_go_on = reply.finish_reason == "length" or (sent.get("ignore_eos") and not sent.get("stop"))
         if must_go_on and reply.output_tokens is not None and request.output_tokens:

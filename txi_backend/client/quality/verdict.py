@@ -180,6 +180,11 @@ def _unfit_reference(recording: Recording, result: Verification) -> str | None:
             f"The reference agrees with itself on only {result.noise_floor:.1%}. "
             "It may sample despite a temperature of 0, or several models may share its address."
         )
+    if (whole := result.whole_replies) and whole.noise_floor is not None and whole.noise_floor < _LOWEST_FLOOR:
+        return (
+            f"Asked as the workload asks, the reference gives only {whole.noise_floor:.1%} of the tokens that it gives "
+            "otherwise. Its streams may be broken; see what `txi check` says."
+        )
     return None
 
 
