@@ -94,7 +94,7 @@ H100, A100, MI250 = ([{"arch": arch}] for arch in ("9.0", "8.0", "gfx90a"))
         (FULL_BATCH, ServerFacts("tei", gpus=1), {}, "max_batch_size", False),
         (FULL_BATCH, ServerFacts("tei", gpus=1), {"max_batch_size": 16}, "max_batch_size", True),
         (FULL_BATCH, ServerFacts("tgi", gpus=1), {}, "max_batch_size", False),
-        (FULL_BATCH, ServerFacts("vllm"), {"url": "http://h"}, "the engine's own names", True),
+        (FULL_BATCH, ServerFacts("vllm"), {"url": "http://h"}, "the engine's own flags", True),
         (FULL_CACHE, ServerFacts("vllm", gpus=1), {}, "gpu_memory_fraction", False),
         (FULL_CACHE, ServerFacts("tgi", gpus=1), {}, "gpu_memory_fraction", False),
         (FULL_CACHE, ServerFacts("vllm", gpus=1), {"gpu_memory_fraction": 0.7}, "gpu_memory_fraction", True),

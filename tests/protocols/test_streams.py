@@ -9,7 +9,6 @@ from tests.support.scripted import sse
 from txi_backend.protocols.failures import ReplyError
 from txi_backend.protocols.replies import decode_reply
 from txi_backend.protocols.streams import open_stream
-from txi_backend.protocols.tool_calls import assistant_message
 from txi_backend.protocols.vectors import Outline
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
@@ -129,13 +128,14 @@ def test_tokens_that_are_only_valid_together_are_malformed(texts):
     assert kept(data, ends) == kept(data, []) == kept(data, [], ends) == "malformed"
 
 
-def test_a_reply_goes_back_with_its_whole_calls_and_without_its_reasoning():
+def test_a_reply_has_its_calls_whole_and_its_reasoning_apart():
     pieces = [(0, "f", '{"a"'), (1, "g", '{"cut'), (0, None, ": 1}")]
     calls = [delta(tool_calls=[{"index": k, "function": {"name": n, "arguments": a}}]) for k, n, a in pieces]
     stream = open_stream("chat", keep_text=True)
     stream.feed(delta(reasoning_content="hm") + delta(content="So ") + b"".join(calls) + delta("length"))
-    call = {"id": "call00000", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
-    assert assistant_message(stream.close()) == {"role": "assistant", "content": 'So {"cut', "tool_calls": [call]}
+    reply = stream.close()
+    assert (reply.reasoning, reply.answer) == ("hm", "So ")
+    assert [tuple(call["function"].values()) for call in reply.tool_calls] == [("f", '{"a": 1}'), ("g", '{"cut')]
 
 
 VECTORS = [

@@ -151,7 +151,7 @@ def advise(report: Report) -> None:
             *others, last = usable or [_LAST_RESORT[stage.limited_by]]
             advice = ", ".join([*others, f"or {last}"]) if others else last
             if settings.get("url") and "server." in advice:  # txi cannot set these on a server that it did not start.
-                advice += ", under the engine's own names for them"
+                advice += ", by the engine's own flags"
             stage.limit_advice = f"Try {advice}."
 
 

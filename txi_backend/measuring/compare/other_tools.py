@@ -307,7 +307,7 @@ _OPTIMUM_CALLS = ("generate", "prefill", "decode", "forward")
 
 def read_other_tool(path: Path) -> Side:
     try:
-        results = _objects(text_of(path.read_bytes()))
+        results = _objects(_text(path))
         if results and all("completed" in result and "request_throughput" in result for result in results):
             return _serving_results(path, results)
         if results and any(call in results[0].get("report", results[0]) for call in _OPTIMUM_CALLS):
@@ -321,6 +321,13 @@ def read_other_tool(path: Path) -> Side:
     except (ValueError, ArithmeticError, TypeError, AttributeError, LookupError) as error:
         raise InputError(f"{path} is damaged or of another kind ({error}); give {_KINDS}") from None
     raise InputError(f"{path} is not a result that txi knows; give {_KINDS}")
+
+
+def _text(path: Path) -> str:
+    try:
+        return text_of(path.read_bytes(), path)
+    except InputError:
+        raise InputError(f"{path} is not text in an encoding that txi reads; give {_KINDS}") from None
 
 
 def _objects(text: str) -> list[dict[str, Any]]:
@@ -337,7 +344,7 @@ def _objects(text: str) -> list[dict[str, Any]]:
 def _optimum(path: Path, result: dict[str, Any]) -> Side:
     report, config = result.get("report", result), result.get("config")
     if config is None and (beside := path.with_name("benchmark_config.json")).is_file():
-        config = json.loads(text_of(beside.read_bytes()))
+        config = json.loads(text_of(beside.read_bytes(), beside))
     settings = dict(flatten(config or {}))
     generates = "forward" not in report
 
