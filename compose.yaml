@@ -11,6 +11,7 @@
 
 x-endpoint: &endpoint
   init: true
+  stop_grace_period: 150s
   volumes:
     - ${TXI_MODELS:-models}:/data/hub:${TXI_MODELS_MODE:-rw}
   environment:

@@ -19,6 +19,7 @@ def plan_json(launch: Launch) -> dict[str, Any]:
         "revision": launch.model.revision,
         "task": launch.model.task,
         "image": launch.image and mask(launch.image),
+        "wrapper": list(launch.wrapper),
         "program": list(launch.program),
         "args": args,
         "env": masked_env(launch) | dict.fromkeys(launch.secret_env, MASK),
