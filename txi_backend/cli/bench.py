@@ -125,6 +125,7 @@ def plan(
     from txi_backend.api.server_groups import export_servers, plan_servers
     from txi_backend.api.variants import check_variants, tolerance_for
     from txi_backend.cli.settings import variants_of
+    from txi_backend.measuring.load.planned import describe_load
     from txi_backend.serving.plan import render
 
     form = "json" if as_json else form
@@ -143,7 +144,10 @@ def plan(
             show_json(render.plan_json(group.launch) | {"variants": settings})
         elif form == "text" and group.launch:
             heading = [f"Server {number} of {len(groups)}, for", *(f"  {label}" for label in labels)] if labels else []
-            print(plain("\n".join([*heading, render.plan_text(group.launch)])), end="\n\n" if labels else "\n")
+            print(plain("\n".join([*heading, render.plan_text(group.launch)])))
+        if form == "text" and not group.error:
+            loads = dict.fromkeys(describe_load(variant.run) for variant in group.variants)
+            print(plain("\n".join(f"{'load':<10}{load}" for load in loads)), end="\n\n" if labels else "\n")
     print(export_servers(groups, form, lambda message: say(f"warning: {message}")), end="")
     raise typer.Exit(max(group.error.exit_code if group.error else 0 for group in groups))
 
