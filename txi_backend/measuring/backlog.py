@@ -24,7 +24,7 @@ _LONGEST_HOLD_S = 300.0
 _LEAST_HOLD_S, _HOLD_LATENCIES = 10.0, 10
 _HOLD_ARRIVALS, _ARRIVALS_S = 300, 60.0
 _SAMPLED = 900
-_FEWEST = 9
+_FEWEST = 10
 _LEAST_RISE = 0.015
 """Seconds of wait per second of load. A server that is 2% short of its rate exceeds it."""
 _LEAST_REQUESTS = 3
@@ -63,8 +63,9 @@ class _Wait(NamedTuple):
 class Backlog:
     """When the requests of a stage with a rate or a replay fell due, began to be answered, and ended."""
 
-    def __init__(self, burstiness: float = 1.0) -> None:
-        self._least_requests = _LEAST_REQUESTS / min(burstiness, 1)
+    def __init__(self, load: LoadConfig) -> None:
+        self._least_requests = _LEAST_REQUESTS / (min(load.burstiness, 1) if load.arrival == "bursty" else 1)
+        self._searching = load.search
         self._due, self._first, self._done = array("d"), array("d"), array("d")
         self._tokens, self._is_first = array("q"), array("b")
         self._last_measured_s = 0.0
@@ -117,8 +118,16 @@ class Backlog:
         # down count only if they ended under load.
         queued = [_Wait(due[k], due[k], first[k] - due[k]) for k in sample]
         slowed = [_Wait(due[k], done[k], whole_s(k)) for k in sample if done[k] <= until_s]
-        least_s = self._least_requests / rate
-        return _growth(queued, due, first, rate, least_s) or _growth(slowed, due, done, rate, least_s)
+        arrived, least_s = _Count(due), self._least_requests / rate
+        views = [(waits, ends) for waits, ends in ((queued, first), (slowed, done)) if len(waits) >= _FEWEST]
+        queues = [_Queue(waits, arrived, ends, rate, least_s) for waits, ends in views]
+        if seen := next(filter(None, (queue.seen_growth() for queue in queues)), None):
+            return seen
+        # Random arrivals can fall short of their rate for a while, and so spare a server that cannot keep up with it.
+        # A search must not settle on such a rate. Elsewhere, the doubt counts for the server.
+        demand = next(filter(None, (queue.demand() for queue in queues)), 0)
+        doubt = 0.0 if self._searching else max(0.1, 1.2 / sqrt(len(sample)))
+        return demand - 1 if demand > 1 + doubt else None
 
 
 def queue_growth(stage: Stage, backlog: Backlog) -> float | None:
@@ -136,8 +145,8 @@ def growing_queue(stage: Stage, load: LoadConfig) -> Iterator[Notice]:
         capped = cap and (stage.load.users or (stage.client.peak_in_flight or 0) >= cap)
         yield Notice(
             "queue_grows",
-            f"Requests came faster than they were answered: their wait grew by {growth * 1000:,.0f} ms each second, "
-            "so a longer stage would have higher latencies. "
+            f"The server cannot keep up: the wait grows by about {growth * 1000:,.0f} ms each second, so a longer "
+            "stage would have higher latencies. "
             + ("Lower --replay" if load.replay else "Lower the rate")
             + (f", or raise the cap of {cap}." if capped else "."),
         )
@@ -154,30 +163,47 @@ def too_brief(stage: Stage, backlog: Backlog) -> Iterator[Notice]:
         )
 
 
-def _growth(
-    waits: list[_Wait], dues: Sequence[float], ends: Sequence[float], rate: float, least_s: float
-) -> float | None:
-    """Compare the first third of some waits with the last. `dues` and `ends` are the edges of all the stage's waits."""
-    if len(waits) < _FEWEST:
-        return None
-    waits.sort()
-    # Until the first request has ended, open requests only fill the server's free slots.
-    waits = waits[min(bisect_left(waits, (min(ends),)), len(waits) // 4) :]
-    third = len(waits) // 3
-    early, late = waits[:third], waits[-third:]
-    rise_s = median(w.length_s for w in late) - median(w.length_s for w in early)
-    apart_s = median(w.due_s for w in late) - median(w.due_s for w in early)
-    if apart_s <= 0 or rise_s < max(_LEAST_RISE * apart_s, least_s):
-        return None
-    if not _is_longer(late, early) or _is_one_step(waits):
-        return None
-    arrived, left = _Count(dues), _Count(ends)
+class _Queue:
+    """A sample of a stage's waits, in the order of their arrival. `dues` and `ends` are the edges of all of them."""
 
-    def mean_open(waits: list[_Wait]) -> float:
-        return fmean(arrived.mean(w.due_s, w.exposed_s) - left.mean(w.due_s, w.exposed_s) for w in waits)
+    def __init__(self, waits: list[_Wait], dues: "_Count", ends: Sequence[float], rate: float, least_s: float) -> None:
+        self._arrived, self._left, self._rate, self._least_s = dues, _Count(ends), rate, least_s
+        waits.sort()
+        # Until the first request has ended, open requests only fill the server's free slots.
+        self._waits = waits[min(bisect_left(waits, (min(ends),)), len(waits) // 4) :]
 
-    added_s = fmean(w.length_s for w in late) - fmean(w.length_s for w in early)
-    return rise_s / apart_s if 0 < _FULL * (mean_open(late) - mean_open(early)) <= rate * added_s else None
+    def seen_growth(self) -> float | None:
+        """How fast the wait rose from the first third of the arrivals to the last, unless it would settle."""
+        early, late = _thirds(self._waits)
+        apart_s = median(w.due_s for w in late) - median(w.due_s for w in early)
+        if apart_s <= 0 or self._demand(early, late, apart_s) < _FULL or _is_one_step(self._waits):
+            return None
+        return _rise_s(early, late) / apart_s
+
+    def demand(self) -> float:
+        """Like `_demand`, from the requests that met the most others and those that met the fewest."""
+        calm, crowded = _thirds(sorted(self._waits, key=lambda wait: self._open(wait.due_s, wait.due_s)))
+        demand = self._demand(calm, crowded, self._waits[-1].due_s - self._waits[0].due_s)
+        return 0.0 if _is_one_step(self._waits) else demand
+
+    def _demand(self, short: list[_Wait], long: list[_Wait], span_s: float) -> float:
+        """The rate as a share of the most that the server can do. It is 0 if the waits differ too little to tell."""
+        if _rise_s(short, long) < max(_LEAST_RISE * span_s, self._least_s) or not _is_longer(long, short):
+            return 0.0
+        fewer, more = (fmean(self._open(w.due_s, w.exposed_s) for w in part) for part in (short, long))
+        added_s = fmean(w.length_s for w in long) - fmean(w.length_s for w in short)
+        return self._rate * added_s / (more - fewer) if more > fewer else 0.0
+
+    def _open(self, start_s: float, end_s: float) -> float:
+        return self._arrived.mean(start_s, end_s) - self._left.mean(start_s, end_s)
+
+
+def _thirds(waits: list[_Wait]) -> tuple[list[_Wait], list[_Wait]]:
+    return waits[: len(waits) // 3], waits[-(len(waits) // 3) :]
+
+
+def _rise_s(short: list[_Wait], long: list[_Wait]) -> float:
+    return median(wait.length_s for wait in long) - median(wait.length_s for wait in short)
 
 
 def _is_one_step(waits: list[_Wait]) -> bool:

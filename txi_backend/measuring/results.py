@@ -195,7 +195,7 @@ class Stage(Struct):
     replies: ReplyChecks | None = None
     """None unless requests had a JSON schema or tools."""
     queue_growth: float | None = None
-    """If the server cannot keep up with the arrivals, the seconds by which their wait grew in each second."""
+    """If the server cannot keep up with the arrivals, the seconds by which their wait grows in each second."""
     representative: bool = True
     """False if the measured requests lack the workload's mix of turns, or their rate was too brief to be judged."""
 

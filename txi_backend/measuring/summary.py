@@ -66,7 +66,7 @@ def summarize(
 ) -> Stage:
     """A stage's figures, SLO checks, resources and warnings. `prefix_caching` is the server's setting, if known."""
     burst = client.method == "burst" and not (load.rate or load.users or config.load.replay)
-    backlog = Backlog(config.load.burstiness if config.load.arrival == "bursty" else 1)
+    backlog = Backlog(config.load)
     tally = Tally(
         backlog.watch(records) if load.rate or config.load.replay else records,
         config,

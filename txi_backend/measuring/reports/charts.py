@@ -30,6 +30,7 @@ _TIMELINE_METRICS = {"latency": "whole request", "ttft": "first token"}
 _STEP = 0.002
 """The relative width of a histogram's bins."""
 _OPENING_RECORDS = 4096
+_MOST_DRAWN, _FEWEST_DRAWN = 100_000, 1000
 _GIB = 2**30
 PERCENTILES = [0, 0.5, 1, *range(2, 99, 2), 99, 99.5, 99.9, 100]
 
@@ -66,9 +67,13 @@ class TimeAverage:
 
 
 class Binned:
-    """One stage, binned. `pace` is the field of `Throughput` to draw. A request's work is spread over its duration."""
+    """One stage, binned. `pace` is the field of `Throughput` to draw. A request's work is spread over its duration.
 
-    def __init__(self, records: Iterator[Record], stage: Stage, slices: int, pace: str) -> None:
+    Each request that succeeded stands for `weight` of them.
+    """
+
+    def __init__(self, records: Iterator[Record], stage: Stage, slices: int, pace: str, weight: int = 1) -> None:
+        self._weight = weight
         # A stage's duration runs from its first measured send, which is later than its start.
         opening, duration_s = list(islice(records, _OPENING_RECORDS)), stage.duration_s
         sends = (record.sent_s for record in opening if record.sent_s is not None)
@@ -79,6 +84,9 @@ class Binned:
         self.histograms: dict[str, Counter[int]] = {name: Counter() for name in PER_REQUEST}
         for record in chain(opening, records):
             self._add(record)
+        for name, histogram in self.histograms.items():
+            if weight > 1 and (longest := stage.figure(f"{METRICS[name].field}.max")):  # A sample may lack it.
+                histogram[_bin(longest)] += 1
 
     def position(self, time_s: float) -> float:
         """The position of a moment in slices, clamped to the stage."""
@@ -91,29 +99,36 @@ class Binned:
         sent_s = record.due_s if record.sent_s is None else record.sent_s
         start, end = self.position(sent_s), self.position(record.done_s)
         if record.sent_s is not None:
-            self.open.add(start, end, 1)
+            self.open.add(start, end, 1 if record.error else self._weight)
         if record.error:
             self.failures[int(end)] += record.error != "cancelled"
             return
         work = {"output_tokens_per_s": record.output_tokens, "inputs_per_s": record.inputs}.get(self._pace, 1)
         if work and end > start:
-            self.work.add(start, end, work / (record.done_s - sent_s))
+            self.work.add(start, end, self._weight * work / (record.done_s - sent_s))
         if not record.measured:
             return
         for name, value_of in PER_REQUEST.items():
             if (value := value_of(record, sent_s)) is not None:
-                self.histograms[name][floor(log(max(value, 1e-3)) / _STEP)] += 1
+                self.histograms[name][_bin(value)] += 1
                 if name in self.means:
                     self.means[name].add(start, value)
+
+
+def _bin(value: float) -> int:
+    return floor(log(max(value, 1e-3)) / _STEP)
 
 
 def bin_stages(folder: Path, report: Report, slices: int) -> dict[int, Binned]:
     """Bin each stage's records. `slices` is the number of time slices for the whole run."""
     pace_field, binned = wording.pace_unit([report])[0], {}
-    for index, records in stage_records(folder, len(report.stages)):
+    # One step for the whole file. A search's short stages must keep enough of their own.
+    sizes = [stage.requests.ended for stage in report.stages]
+    one_in = max(min(sum(sizes) // _MOST_DRAWN, min(sizes, default=0) // _FEWEST_DRAWN), 1)
+    for index, records in stage_records(folder, len(report.stages), one_in):
         stage = report.stages[index]
         count = max(4, min(slices // len(report.stages), 120, stage.requests.ok + stage.requests.failed))
-        binned[index] = Binned(records, stage, count, pace_field)
+        binned[index] = Binned(records, stage, count, pace_field, one_in)
     return binned
 
 
