@@ -285,7 +285,7 @@ class Connection(asyncio.Protocol):
         item = self.item
         request = item.wire.partition(b"\r\n\r\n")[2] if item.shape in ("rerank", "embed") else b""
         return decode_reply(
-            item.shape, body, item.inputs, self._headers, request, self._outline and self._outline.sizes
+            item.shape, body, item.inputs, self._headers, request, self._outline.sizes if self._outline else None
         )
 
     def _close_stream(self, stream: Stream) -> Reply:
