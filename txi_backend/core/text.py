@@ -14,27 +14,29 @@ SAMPLE_BYTES = 2**20
 _BLOCK_BYTES = 2**16
 
 # With more than one code page to choose from, a short text with one accent is often guessed wrongly.
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252")
+_ENCODINGS = "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1252".split()  # noqa: SIM905
 _NOT_WESTERN = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80|\xf0\x9f|(?:([\x80-\x9f\xa1-\xff])(?!\1)){5}")
 """Nearly any bytes decode as Windows-1252. These are UTF-8, or a word in another script, and would be garbled."""
 
 
 @lru_cache(maxsize=1)  # A dataset is opened again on every lap.
-def encoding_of(data: bytes) -> str:
+def encoding_of(data: bytes, name: object) -> str:
     """The name of the codec that reads `data`: a form of Unicode, with or without a BOM, or Windows-1252."""
-    if data.isascii() and b"\0" not in data:  # ASCII is UTF-8, and chardet takes over 0.1 s to load.
-        return "utf-8"
     import chardet
 
+    # Colour codes and the end mark of DOS would make chardet take a text for binary data.
+    data = data.translate(bytes.maketrans(b"\x1a\x1b", b"  "))
     found = chardet.detect(
         data, max_bytes=SAMPLE_BYTES, include_encodings=_ENCODINGS, no_match_encoding="utf-8", compat_names=False
     )
-    return found["encoding"] or "utf-8"
+    if not found["encoding"]:
+        raise InputError(f"{name} is not text, but {found['mime_type']}; unpack it, or save it as text in UTF-8")
+    return found["encoding"].replace("ascii", "utf-8")  # The rest of the file may hold more than ASCII.
 
 
 def text_of(data: bytes, name: object = "the file") -> str:
     """The text of a whole file."""
-    return "".join(text_blocks(io.BytesIO(data), encoding_of(data), name))
+    return "".join(text_blocks(io.BytesIO(data), encoding_of(data, name), name))
 
 
 def text_blocks(file: BinaryIO, encoding: str, name: object) -> Iterator[str]:

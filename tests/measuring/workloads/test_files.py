@@ -61,6 +61,7 @@ def test_w7_a_line_separator_inside_a_prompt_ends_no_row(saved, content):
         ["Tell me which of these is the odd one out, text, image, or sound", "Yes, or no?"],
         ["Name a fish", "Identify the author, text, and date", "Compare cats, dogs, and fish"],
         ["Define input, context, and query", "Name red, green, or blue"],
+        ["\x1b[31mError\x1b[0m means what?"],
         ["Name a fish", "question", '"Quoted", he said'],
     ],
 )

@@ -26,16 +26,6 @@ _HEAD_LINES = 20
 _NO_DELIMITER = "\x1f"
 _JSON_START = re.compile(r"""\s*(\{\s*("|'|\}|$)|\[\s*(\{|"|\]\s*$|$))""")
 _BETWEEN_ROWS = re.compile(r"(?:[\s,\[\]\ufeff\x1a]+|(?:#|//)[^\n]*\n|```(?:\w*\n|$))*")
-_OTHER_FILES = {
-    b"PAR1": "a Parquet file inside gzip",
-    b"ARROW1": "an Arrow file",
-    b"PK\x03\x04": "a zip file or a spreadsheet",
-    b"\xd0\xcf\x11\xe0": "a spreadsheet",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd",
-    b"\xfd7zXZ": "compressed with xz",
-    b"BZh91AY": "compressed with bzip2",
-    b"version https://git-lfs": "a Git LFS pointer, not the data",
-}
 
 
 def bad_row(path: Path, line: int, problem: object) -> InputError:
@@ -84,16 +74,9 @@ def _open(path: Path) -> Iterator[tuple[BinaryIO, str]]:
             raise InputError(f"the dataset {path} is {kind}; name a file")
         with ExitStack() as stack:
             raw: BinaryIO = stack.enter_context(path.open("rb"))
-            if _peek(raw).startswith(b"\x1f\x8b"):
+            if _peek(raw, 2) == b"\x1f\x8b":
                 raw = cast(BinaryIO, stack.enter_context(gzip.open(raw)))
-            start = _peek(raw)
-            if other := next((kind for magic, kind in _OTHER_FILES.items() if start.startswith(magic)), None):
-                raise _unreadable(path, other)
-            encoding = encoding_of(_peek(raw, SAMPLE_BYTES + 1))
-            text = start.decode(encoding, "replace")
-            if 20 * len(re.findall(r"[\x00-\x08\x0e-\x19]", text)) > len(text):
-                raise _unreadable(path, "not text")
-            yield raw, encoding
+            yield raw, encoding_of(_peek(raw, SAMPLE_BYTES + 1), path)
     except FileNotFoundError:
         raise InputError(f"the dataset {path} does not exist; check the path") from None
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
@@ -102,14 +85,10 @@ def _open(path: Path) -> Iterator[tuple[BinaryIO, str]]:
         raise InputError(f"cannot read the dataset {path}: {error.strerror}") from None
 
 
-def _peek(raw: BinaryIO, size: int = 4096) -> bytes:
+def _peek(raw: BinaryIO, size: int) -> bytes:
     start = raw.read(size)
     raw.seek(0)
     return start
-
-
-def _unreadable(path: Path, kind: str) -> InputError:
-    return InputError(f"{path} is {kind}; txi reads Parquet, and JSON, JSONL, CSV and text, plain or in gzip")
 
 
 def encoding_warnings(path: Path) -> list[Notice]:

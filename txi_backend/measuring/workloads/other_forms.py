@@ -48,6 +48,8 @@ def other_text(lines: Sequence[str]) -> str | None:
     lines = [line.strip() for line in lines]
     if lines and _PAGE.match(lines[0]):
         return "a web page or XML"
+    if lines and lines[0].startswith("version https://git-lfs"):
+        return "a Git LFS pointer in place of the data"
     if any(re.fullmatch(r"# TYPE \S+ (?:counter|gauge|histogram|summary|untyped)", line) for line in lines):
         return "a page of Prometheus metrics"
     for kind, form in _LINE_FORMS.items():
