@@ -2,7 +2,7 @@
 
 import pytest
 
-from txi_backend.config.reading import read_file
+from txi_backend.config.reading import parse_value, read_file
 from txi_backend.config.run import RunConfig
 from txi_backend.errors import InputError
 
@@ -29,6 +29,18 @@ def test_a_space_that_is_none_is_named_with_its_line(tmp_path, name, line):
     (tmp_path / name).write_text(f"server:\n{line}\n")
     with pytest.raises(InputError, match=r"line 2: .*no-break space"):
         read_file(tmp_path / name)
+
+
+@pytest.mark.parametrize("text", ["0123456", "1234e56", "0x1F", "2024-01-01", "1:30", "off", ".nan", "="])
+def test_a_value_that_may_be_an_id_stays_text(text):
+    assert parse_value(f"[{text}, 0, 0.5, 1e-3, 1_000]") == [text, 0, 0.5, 0.001, 1000]
+
+
+def test_a_repeated_key_is_named_without_its_values(tmp_path):
+    (tmp_path / "a.yaml").write_text("server:\n  api_key: hunter22\n  api_key: hunter23\n")
+    with pytest.raises(InputError, match="line 3: 'api_key' is given twice") as error:
+        read_file(tmp_path / "a.yaml")
+    assert "hunter" not in str(error.value)
 
 
 def test_a_no_break_space_inside_a_value_or_a_comment_is_text(tmp_path):

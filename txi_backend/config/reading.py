@@ -4,11 +4,9 @@ import json
 import re
 import tomllib
 import unicodedata
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-
-import yaml
 
 from txi_backend.core.display import value_at
 from txi_backend.core.own_files import is_report
@@ -27,32 +25,6 @@ _ODD_SPACE = re.compile(
 )
 """A space that no format takes for one, in a line's indentation, around its key, or after a value of one word."""
 _PATHS = ("server.model", "server.model.merge", "server.tokenizer", "workload.dataset", "workload.tokenizer")
-
-
-class _Loader(yaml.SafeLoader):
-    """A YAML loader for which `off`, `0123`, `1:30` and dates stay text, and which refuses a repeated key."""
-
-    yaml_implicit_resolvers: dict[str | None, list[Any]] = {
-        None: [
-            (f"tag:yaml.org,2002:{tag}", re.compile(f"(?:{pattern})$"))
-            for tag, pattern in {
-                "null": "~|null|Null|NULL|",
-                "bool": "true|True|TRUE|false|False|FALSE",
-                "int": "[-+]?(?:0|[1-9][0-9_]*)",
-                "float": r"[-+]?(?:\d+\.\d*|\.\d+)(?:[eE][-+]?\d+)?|[-+]?\d+[eE][-+]\d+",
-                "merge": "<<",
-            }.items()
-        ]
-    }
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
 
 
 def read_text(path: Path) -> str:
@@ -80,18 +52,23 @@ def read_file(path: Path) -> Tree:
         if suffix == ".toml":
             tree: Any = tomllib.loads(text)
         else:
-            tree = json.loads(text, object_pairs_hook=_unique) if suffix == ".json" else yaml.load(text, _Loader)
+            tree = json.loads(text, object_pairs_hook=_unique) if suffix == ".json" else _load_yaml(text, path)
         _check_size(tree)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path}{line}: {error.problem}; fix the YAML there") from None
-    except (ValueError, yaml.YAMLError) as error:
+    except InputError:
+        raise
+    except ValueError as error:
         raise InputError(f"{path} cannot be read: {str(error).splitlines()[0]}; fix the file") from None
     except RecursionError:
         raise InputError(f"{path} is nested too deeply for a config; check that it is the right file") from None
     if not isinstance(tree, dict):
         raise InputError(f"{path} holds no settings; a config starts like `server: {{model: NAME}}`")
     return {str(name): value for name, value in tree.items()}
+
+
+def _load_yaml(text: str, name: object) -> Any:
+    from txi_backend.config.yaml_text import load_yaml  # Its library is slow to import, and most commands need none.
+
+    return load_yaml(text, name)
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> Tree:
@@ -138,8 +115,8 @@ def possible_paths(tree: Tree) -> dict[str, str]:
 def parse_value(text: str) -> Any:
     """A value typed on the command line, read as YAML would. Only brackets make a list or a mapping."""
     try:
-        value = yaml.load(text, _Loader)
-    except (yaml.YAMLError, ValueError, RecursionError):
+        value = _load_yaml(text, "the value")
+    except (InputError, ValueError, RecursionError):
         if text.startswith(("[", "{")):
             raise InputError(
                 "a value that starts with a bracket must be valid YAML or JSON; check its quotes"
