@@ -21,6 +21,7 @@ from txi_backend.measuring.workloads.cells import (
     read_seconds,
     shown,
 )
+from txi_backend.measuring.workloads.columns import is_column, keys_by_part
 from txi_backend.measuring.workloads.entries import Cells, bad_row, entries
 from txi_backend.measuring.workloads.history import extended
 from txi_backend.measuring.workloads.messages import (
@@ -28,31 +29,14 @@ from txi_backend.measuring.workloads.messages import (
     image_url,
     message_text,
     read_message,
-    read_role,
     read_text,
 )
+from txi_backend.measuring.workloads.nested_rows import timed_turns, unwrapped
 from txi_backend.measuring.workloads.other_forms import refuse_other_parts, refuse_other_rows, refuse_other_tools
 
 CHECKED_ROWS = 100_000
 MENDED = "had messages that are empty or out of turn, which were joined to their neighbours"
 
-# What each part of a row may be called, the likeliest meaning first.
-_NAMES = {
-    "text": "prompt text_input instruction question input inputs text query content sentence prompts context",
-    "system": "system system_prompt system_message instructions",
-    "texts": "texts documents passages",
-    "messages": "messages conversations conversation turns",
-    "ids": "input_ids logits prompt_token_ids",
-    "images": "image images image_url",
-    "input_tokens": "input_length ContextTokens request_tokens input_tokens prompt_tokens prompt_tokens_count "
-    "num_prefill_tokens",
-    "output_tokens": "output_tokens output_length output_tokens_count GeneratedTokens response_tokens "
-    "max_completion_tokens max_tokens max_new_tokens max_output_tokens output_len completion_tokens "
-    "num_decode_tokens",
-    "time": "timestamp timestamp_ms timestamp_s arrived_at",
-    "delay": "delay",
-    "blocks": "hash_ids",
-}
 _TIME_UNITS_S = {"timestampms": 0.001, "timestamps": 1, "arrivedat": 1}
 _BATCH_ENVELOPE = ("custom_id", "method", "url", "body")
 _LIST_OR_OBJECT = re.compile(r"""\s*(\[\s*)?\{\s*["']""").match
@@ -128,76 +112,9 @@ def _make_request(row: Row, written: list[dict[str, Any]]) -> None:
 
 
 @lru_cache(maxsize=256)
-def _keys(names: tuple[str, ...]) -> dict[str, list[str]]:
-    """For each part, the keys that may hold it."""
-    given = {plain_name(name): name for name in reversed(names)}
-    found = {part: [given[n] for n in map(plain_name, known.split()) if n in given] for part, known in _NAMES.items()}
-    return {part: keys for part, keys in found.items() if keys}
-
-
-def is_column(name: str) -> bool:
-    return bool(_keys((name,)).keys() & {"text", "messages", "ids", "input_tokens", "output_tokens", "time"})
-
-
-def unwrapped(entry: Any) -> list[Any]:
-    """The rows of `{"data": [...]}` and its like, or else the entry itself."""
-    if type(entry) is dict and not _keys(tuple(entry)):
-        refuse_other_rows(entry)
-        lists = [value for value in entry.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
-        if len(lists) == 1:
-            return lists[0]
-    return [entry]
-
-
-def timed_turns(entry: Any) -> list[dict[str, Any]]:
-    """If the entry is one of AIPerf's sessions, its requests. Each is a row, and gets what stands beside `turns`.
-
-    Only the user's turns are requests. The model's is the reply to the one before, and any other goes with the next.
-    """
-    turns = entry.get("turns") if type(entry) is dict else None
-    if not (isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns)):
-        return []
-    if any(key.lower() in ("content", "value", "tool_calls") for turn in turns for key in turn):
-        return []
-    beside = {key: value for key, value in entry.items() if key != "turns"}
-    rows: list[dict[str, Any]] = []
-    waiting: list[dict[str, Any]] = []
-    for turn in turns:
-        turn = dict(turn)
-        role = read_role(turn.pop("role", None)) or "user"
-        if role == "user":
-            rows.append(beside | turn)
-            for key in _keys(tuple(beside)).get("system", ()):  # From here on, it is part of the history.
-                del beside[key]
-            if waiting:
-                _messages_of(rows[-1])[:0], waiting = waiting, []
-        elif not rows:
-            texts = [beside.get("system"), *(message.get("content") for message in _messages_of(turn))]
-            beside["system"] = "\n\n".join(read_text("a turn's text", text) for text in texts if text)
-        elif role == "assistant" and not waiting:
-            _messages_of(rows[-1]).extend(_messages_of(turn, role))
-        else:
-            waiting += _messages_of(turn)
-    if waiting or (turns and not rows):
-        raise ValueError("the session ends with a system's or a tool's turn, which no request would hold; remove it")
-    return rows
-
-
-def _messages_of(turn: dict[str, Any], role: str = "user") -> list[dict[str, Any]]:
-    """The messages of a session's turn. Its text is moved into them."""
-    keys = _keys(tuple(turn))
-    if "messages" not in turn and (names := keys.get("text") or keys.get("texts")):
-        texts = turn.pop(names[0])
-        turn["messages"] = [{"role": role, "content": text} for text in (texts if type(texts) is list else [texts])]
-    if not isinstance(messages := turn.get("messages"), list) or not all(type(each) is dict for each in messages):
-        raise ValueError("a session with turns of several roles needs the text of each turn, and one has none")
-    return messages
-
-
-@lru_cache(maxsize=256)
 def _trace_keys(names: tuple[str, ...]) -> tuple[str, str, str, str | None, tuple[str, ...]] | None:
     """The keys of the two lengths, the time and the blocks, and the unused keys, where a row is only a trace's."""
-    keys = {part: found[0] for part, found in _keys(names).items()}
+    keys = {part: found[0] for part, found in keys_by_part(names).items()}
     if keys.keys() - {"blocks"} != {"input_tokens", "output_tokens", "time"} or "body" in names:
         return None
     if (FIELD_NAMES - {"model"}) & set(names):
@@ -229,7 +146,7 @@ def _unit_s(names: tuple[str, ...], in_table: bool) -> float | None:
 
     BurstGPT and Bailian count seconds, as tables usually do.
     """
-    keys = _keys(names)
+    keys = keys_by_part(names)
     length = plain_name(keys.get("input_tokens", [""])[0])
     in_seconds = length == "requesttokens" or "parent_chat_id" in names or (in_table and length != "inputlength")
     return _TIME_UNITS_S.get(plain_name(keys["time"][0]), 1 if in_seconds else None)
@@ -246,7 +163,7 @@ def read_row(line: int, entry: Any, folder: Path, previous_s: float | None) -> R
         outer = [name for name in entry if name not in _BATCH_ENVELOPE]
         entry = entry["body"]
         refuse_other_rows(entry)
-    keys = _keys(tuple(entry))
+    keys = keys_by_part(tuple(entry))
     found: dict[str, tuple[str, Any]] = {}
     for part, names in keys.items():
         for name in names:

@@ -11,17 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from txi_backend.measuring.workloads.cells import is_missing, plain_name, read_seconds, shown
+from txi_backend.measuring.workloads.columns import is_column
 from txi_backend.measuring.workloads.entries import bad_row, entries
 from txi_backend.measuring.workloads.history import extended
 from txi_backend.measuring.workloads.messages import message_text
-from txi_backend.measuring.workloads.rows import (
-    MENDED,
-    Row,
-    is_column,
-    read_row,
-    timed_turns,
-    unwrapped,
-)
+from txi_backend.measuring.workloads.nested_rows import timed_turns, unwrapped
+from txi_backend.measuring.workloads.rows import MENDED, Row, read_row
 from txi_backend.measuring.workloads.scripts import Message, Script, Turn
 from txi_backend.measuring.workloads.survey import BLOCK_TOKENS
 
