@@ -292,7 +292,8 @@ def test_info_names_the_server_and_its_limits(server):
 
 def test_sigterm_lets_open_streams_finish(server):
     """Last in the module, since it ends the server that the others share."""
-    with server.post("/generate_stream", LONG, stream=True) as response:
+    body = LONG | {"parameters": {"max_new_tokens": 16, "ignore_eos": True}}
+    with server.post("/generate_stream", body, stream=True) as response:
         stream = events(response)
         next(stream)
         server.process.terminate()
