@@ -70,7 +70,8 @@ def test_one_column_saved_with_semicolons(saved):
 
 def test_a_trace_in_seconds_with_small_blocks(opened, saved):
     rows = [{"timestamp": t, "input_length": 64, "hash_ids": [0, n, n + 1, n + 2]} for t, n in [(0.5, 1), (2, 5)]]
-    assert "timestamp_s" in warned(opened(dataset=saved(rows)), "unclear_time_unit")
+    with pytest.raises(InputError, match=r"line 1: .*timestamp_s or timestamp_ms"):
+        opened(dataset=saved(rows)).trace()
     first, second = opened(dataset=saved([{**row, "parent_chat_id": -1} for row in rows]), family=None).trace()
     same = [a == b for a, b in zip(first.texts[0].split(), second.texts[0].split(), strict=True)]
     assert (second.due_s, same.index(False)) == (1.5, 16)

@@ -19,6 +19,9 @@ def mooncake(timestamp, length, blocks=()):
     ("content", "due_s"),
     [
         ([mooncake(0, 300), mooncake(1500, 300)], 1.5),
+        ([mooncake(1_700_000_000, 300), mooncake(1_700_000_001.5, 300)], 1.5),
+        ([mooncake(1_700_000_000 * 10**9, 300), mooncake(17_000_000_015 * 10**8, 300)], 1.5),
+        (AZURE + "1700000000000,300,8\n1700000001500,300,8\n", 1.5),
         ("timestamp,input_length,output_length\n0,300,8\n1500,300,8\n", 1.5),
         (BURST + "0,GPT-4,300,8,308,API log\n1500,GPT-4,300,8,308,API log\n", 1500),
         ("Timestamp,Session ID,Elapsed time,Request tokens,Response tokens\n5,,2,300,8\n1505,a,3,300,8\n", 1500),

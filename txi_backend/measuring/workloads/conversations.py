@@ -18,10 +18,9 @@ from txi_backend.core.types import Notice, Reporter, Target
 from txi_backend.errors import InputError
 from txi_backend.measuring.workloads import limits
 from txi_backend.measuring.workloads.corpus import longest_history, open_corpus
-from txi_backend.measuring.workloads.entries import bad_row
 from txi_backend.measuring.workloads.messages import message_text
 from txi_backend.measuring.workloads.scripts import MESSAGE_TOKENS, Message, Script, Turn
-from txi_backend.measuring.workloads.survey import Survey
+from txi_backend.measuring.workloads.survey import Survey, check_times
 from txi_backend.measuring.workloads.synthetic import TextWriter, fitted_lengths
 
 if TYPE_CHECKING:
@@ -128,9 +127,7 @@ class Conversations:
     def by_start(self) -> list[tuple[float, int]]:
         """For a replay, the time at which each of the file's conversations starts, and its index."""
         assert self.survey and self._path
-        if line := self.survey.untimed_line:
-            problem = "replay needs a timestamp on each conversation's first turn, and this one has none"
-            raise bad_row(self._path, line, f"{problem}; use --users or --rate")
+        check_times(self._path, self.survey)
         starts = sorted((script.start_s or 0.0, index) for index, script in enumerate(self._file))
         return [(start_s - starts[0][0], index) for start_s, index in starts]
 

@@ -67,6 +67,7 @@ def open_corpus(
     _share_prefixes(scripts, found.block_tokens)
     survey = Survey(lengths=array("i", counts).tobytes(), api=api, block_tokens=found.block_tokens)
     survey.untimed_line = next((script.line for script in scripts if script.start_s is None), None)
+    survey.unclear_time_line = next((row.line for row in found.rows if row.unclear_time), None)
     starts = [script.start_s or 0.0 for script in scripts]
     survey.start_s, survey.end_s, survey.summary.requests = min(starts), max(starts), len(scripts)
     if not surveyed:

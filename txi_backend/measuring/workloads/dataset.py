@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING
 from txi_backend.core.types import Target
 from txi_backend.errors import InputError
 from txi_backend.measuring.workloads.cells import sendable
-from txi_backend.measuring.workloads.entries import bad_row
 from txi_backend.measuring.workloads.messages import has_media
 from txi_backend.measuring.workloads.rows import Row, read_rows
-from txi_backend.measuring.workloads.survey import Survey, sequences, specials, texts_of
+from txi_backend.measuring.workloads.survey import Survey, check_times, sequences, specials, texts_of
 from txi_backend.measuring.workloads.synthetic import TextWriter
 from txi_backend.protocols.fields import needs_chat
 from txi_backend.protocols.requests import Prompt
@@ -57,10 +56,7 @@ class Dataset:
     def trace(self, lap: int = 0) -> Iterator[Prompt]:
         """Every row once, in order of time, with `due_s`. Rows that give only lengths get new text on each `lap`."""
         found = self.survey
-        if found.untimed_line:
-            problem = "replay needs a timestamp on every row, and this one has none that txi can read"
-            advice = "name the column timestamp and write times like 2024-05-31 23:59:59.123, or use --rate"
-            raise bad_row(self._path, found.untimed_line, f"{problem}; {advice}")
+        check_times(self._path, found)
         # A lap has serial numbers of its own, so its text does not depend on how far a worker got in the one before.
         replay = copy(self)
         replay._serial += lap * self._serials(found.summary.requests)

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from datetime import datetime
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
@@ -38,6 +39,7 @@ CHECKED_ROWS = 100_000
 MENDED = "had messages that are empty or out of turn, which were joined to their neighbours"
 
 _TIME_UNITS_S = {"timestampms": 0.001, "timestamps": 1, "arrivedat": 1}
+_UNIX_TIMES = 1e9, 4e9
 _BATCH_ENVELOPE = ("custom_id", "method", "url", "body")
 _LIST_OR_OBJECT = re.compile(r"""\s*(\[\s*)?\{\s*["']""").match
 _HAS_A_ROLE = re.compile(r"""["'](role|from|type)["']\s*:\s*["'](system|developer|user|human)["']""", re.I).search
@@ -68,8 +70,8 @@ class Row(msgspec.Struct, gc=False):
     unused: tuple[str, ...] = ()
     """The keys that nothing was read from."""
     time_s: float | None = None
-    assumed_ms: bool = False
-    """Whether its time was read as milliseconds because neither the column's name nor the format states a unit."""
+    unclear_time: bool = False
+    """Whether its time was read as milliseconds, although nothing states a unit and it has a fraction."""
     skipped: str | None = None
     """Why it cannot be sent."""
     repaired: str | None = None
@@ -131,9 +133,9 @@ def _trace_row(line: int, entry: Any) -> Row | None:
     given, generated, time, blocks, unused = keys
     unit_s = _unit_s(names, type(entry) is Cells)
     try:
-        row = Row(line, input_tokens=read_count(given, entry[given]), unused=unused, assumed_ms=not unit_s)
+        row = Row(line, input_tokens=read_count(given, entry[given]), unused=unused)
         row.output_tokens = read_count(generated, entry[generated])
-        row.time_s = read_seconds(time, entry[time], unit_s or 0.001)
+        _read_time(row, time, entry[time], unit_s)
         row.blocks = _integers(blocks, entry[blocks]) or None if blocks else None
     except ValueError:
         return None
@@ -150,6 +152,19 @@ def _unit_s(names: tuple[str, ...], in_table: bool) -> float | None:
     length = plain_name(keys.get("input_tokens", [""])[0])
     in_seconds = length == "requesttokens" or "parent_chat_id" in names or (in_table and length != "inputlength")
     return _TIME_UNITS_S.get(plain_name(keys["time"][0]), 1 if in_seconds else None)
+
+
+def _read_time(row: Row, name: str, value: object, unit_s: float | None) -> None:
+    """A number that is a recent date in Unix time has the unit that makes it one, unless its name states one."""
+    row.time_s = read_seconds(name, value, 1)
+    if isinstance(value, datetime) or (isinstance(value, str) and ":" in value):
+        return
+    number = row.time_s
+    if number >= _UNIX_TIMES[0] and plain_name(name) not in _TIME_UNITS_S:
+        unit_s = next(
+            (unit for unit in (1, 1e-3, 1e-6, 1e-9) if _UNIX_TIMES[0] <= number * unit < _UNIX_TIMES[1]), unit_s
+        )
+    row.time_s, row.unclear_time = number * (unit_s or 0.001), not unit_s and bool(number % 1)
 
 
 def read_row(line: int, entry: Any, folder: Path, previous_s: float | None) -> Row:
@@ -215,8 +230,7 @@ def read_row(line: int, entry: Any, folder: Path, previous_s: float | None) -> R
     refuse_other_tools(row.fields or {})
     try:
         if "time" in found:
-            unit_s = _unit_s(tuple(entry), isinstance(entry, Cells))
-            row.time_s, row.assumed_ms = read_seconds(*found["time"], unit_s or 0.001), not unit_s
+            _read_time(row, *found["time"], _unit_s(tuple(entry), isinstance(entry, Cells)))
         elif "delay" in found:
             row.time_s = (previous_s or 0) + read_seconds(*found["delay"], 0.001)
     except ValueError:

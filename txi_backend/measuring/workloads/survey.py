@@ -52,8 +52,8 @@ class Survey:
     """The names of the columns that only label a row, such as its id or category."""
     api: str = "chat"
     block_tokens: int = BLOCK_TOKENS
-    odd_times: bool = False
-    """Whether some times that were read as milliseconds look like seconds."""
+    unclear_time_line: int | None = None
+    """The first row whose time could be in seconds or in milliseconds."""
     written: bool = False
     """Whether some rows give only a length, so that their text is synthetic."""
     untimed_line: int | None = None
@@ -156,12 +156,6 @@ def survey(
         found.warnings.append(limits.refuse_or_warn(target, problem, remedy))
     found.warnings += limits.payload_warnings(target, max_characters)
     found.warnings += omissions.warnings(path, skipped, repaired)
-    if found.odd_times and not found.untimed_line:
-        message = (
-            f"The timestamps of {path.name} look like seconds, but were read as milliseconds, so a replay lasts "
-            f"{found.end_s - found.start_s:g} s. To state their unit, name the column timestamp_s or timestamp_ms."
-        )
-        found.warnings.append(Notice("unclear_time_unit", message))
     found.outputs, found.lengths = all_outputs.tobytes(), all_lengths.tobytes()
     found.labels = _names(omissions.labels)
     found.summary = WorkloadFacts(
@@ -174,6 +168,17 @@ def survey(
         max_sequence_length=max_sequence,
     )
     return found
+
+
+def check_times(path: Path, found: Survey) -> None:
+    """Refuse a replay of a file whose times are missing, or could be read two ways."""
+    if found.untimed_line:
+        problem = "replay needs a timestamp on every row, and this one has none that txi can read"
+        advice = "name the column timestamp and write times like 2024-05-31 23:59:59.123, or use --rate"
+        raise bad_row(path, found.untimed_line, f"{problem}; {advice}")
+    if found.unclear_time_line:
+        problem = "its timestamp has a fraction, so it could be in seconds or in milliseconds"
+        raise bad_row(path, found.unclear_time_line, f"{problem}; name the column timestamp_s or timestamp_ms")
 
 
 def no_rows(path: Path, skipped: Counter[str]) -> InputError:
@@ -189,8 +194,8 @@ def _note_time(found: Survey, row: Row) -> None:
     if row.time_s is None:
         found.untimed_line = found.untimed_line or row.line
         return
-    if row.assumed_ms and not found.odd_times:  # Milliseconds are whole, and 1e9 is a date in seconds.
-        found.odd_times = bool(round(row.time_s * 1000, 3) % 1) or 1e6 <= row.time_s < 1e7
+    if row.unclear_time:
+        found.unclear_time_line = found.unclear_time_line or row.line
     found.in_order &= row.time_s >= found.end_s
     found.start_s, found.end_s = min(found.start_s, row.time_s), max(found.end_s, row.time_s)
 
