@@ -14,6 +14,7 @@ from txi_backend.measuring.workloads.scripts import Message
 from txi_backend.protocols.fields import as_object
 from txi_backend.protocols.tool_calls import read_call
 
+_NEXT_ROLE = {"system": "user", "user": "assistant", "assistant": "user"}
 _EMPTY_RESULT = "(no output)"
 
 
@@ -24,7 +25,9 @@ def extended(history: list[Message], messages: Iterable[Message]) -> list[Messag
     """
     history = history.copy()
     for message in messages:
-        if message["role"] == "tool" and (waiting := _unanswered(history)[1]):
+        if history and _follows_plainly(history[-1], message):
+            history.append(message)
+        elif message["role"] == "tool" and (waiting := _unanswered(history)[1]):
             given = message.get("tool_call_id")
             content = message["content"] if _has_content(message) else _EMPTY_RESULT
             history.append({**message, "content": content, "tool_call_id": given if given in waiting else waiting[0]})
@@ -72,6 +75,13 @@ def with_reasoning(reply: Message, reasoning: str | None) -> Message:
     if not reasoning or "tool_calls" not in reply or "reasoning" in reply:
         return reply
     return {**reply, "reasoning": reasoning, "reasoning_content": reasoning}
+
+
+def _follows_plainly(last: Message, message: Message) -> bool:
+    """Whether both are only text, and it is the message's turn. That is the usual case, and it comes while timing."""
+    content = message["content"]
+    plain = len(last) == len(message) == 2 and type(content) is str and bool(content) and not content.isspace()
+    return plain and _NEXT_ROLE[last["role"]] == message["role"]
 
 
 def _add_reply(history: list[Message], reply: Message) -> None:

@@ -60,7 +60,7 @@ def other_text(lines: Sequence[str]) -> str | None:
 
 def refuse_other_rows(entry: dict[str, Any]) -> None:
     """Raises `ValueError` for a row of a gateway's log, a row that is one message, or a request to another API."""
-    for name, key in _keys_to_check(tuple(entry)):
+    for name, key in keys_to_check(tuple(entry)):
         if not (value := entry[key]):
             continue
         if name in _ROLE_KEYS and read_role(value) not in (None, "user"):
@@ -103,7 +103,7 @@ def _other_api(what: str) -> ValueError:
 
 
 @lru_cache(maxsize=256)
-def _keys_to_check(keys: tuple[str, ...]) -> list[tuple[str, str]]:
+def keys_to_check(keys: tuple[str, ...]) -> list[tuple[str, str]]:
     """The plain name of each key whose value may show another form, and the key. A log is known by its keys alone."""
     names = set(map(plain_name, keys))
     logs = [log for log, signs in _LOGS.items() if any(sign <= names for sign in signs)]

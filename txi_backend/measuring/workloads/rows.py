@@ -33,7 +33,12 @@ from txi_backend.measuring.workloads.messages import (
     read_text,
 )
 from txi_backend.measuring.workloads.nested_rows import timed_turns, unwrapped
-from txi_backend.measuring.workloads.other_forms import refuse_other_parts, refuse_other_rows, refuse_other_tools
+from txi_backend.measuring.workloads.other_forms import (
+    keys_to_check,
+    refuse_other_parts,
+    refuse_other_rows,
+    refuse_other_tools,
+)
 
 CHECKED_ROWS = 100_000
 MENDED = "had messages that are empty or out of turn, which were joined to their neighbours"
@@ -119,7 +124,7 @@ def _trace_keys(names: tuple[str, ...]) -> tuple[str, str, str, str | None, tupl
     keys = {part: found[0] for part, found in keys_by_part(names).items()}
     if keys.keys() - {"blocks"} != {"input_tokens", "output_tokens", "time"} or "body" in names:
         return None
-    if (FIELD_NAMES - {"model"}) & set(names):
+    if (FIELD_NAMES - {"model"}) & set(names) or keys_to_check(names):
         return None
     unused = tuple(name for name in names if name and name not in keys.values())
     return keys["input_tokens"], keys["output_tokens"], keys["time"], keys.get("blocks"), unused
@@ -129,7 +134,6 @@ def _trace_row(line: int, entry: Any) -> Row | None:
     """A fast path for a well-formed row of a trace, since traces have millions. It gives what `read_row` would."""
     if not (isinstance(entry, dict) and (keys := _trace_keys(names := tuple(entry)))):
         return None
-    refuse_other_rows(entry)
     given, generated, time, blocks, unused = keys
     unit_s = _unit_s(names, type(entry) is Cells)
     try:
@@ -156,10 +160,9 @@ def _unit_s(names: tuple[str, ...], in_table: bool) -> float | None:
 
 def _read_time(row: Row, name: str, value: object, unit_s: float | None) -> None:
     """A number that is a recent date in Unix time has the unit that makes it one, unless its name states one."""
-    row.time_s = read_seconds(name, value, 1)
-    if isinstance(value, datetime) or (isinstance(value, str) and ":" in value):
+    number = row.time_s = read_seconds(name, value, 1)
+    if type(value) is not int and (":" in value if type(value) is str else isinstance(value, datetime)):
         return
-    number = row.time_s
     if number >= _UNIX_TIMES[0] and plain_name(name) not in _TIME_UNITS_S:
         unit_s = next(
             (unit for unit in (1, 1e-3, 1e-6, 1e-9) if _UNIX_TIMES[0] <= number * unit < _UNIX_TIMES[1]), unit_s
