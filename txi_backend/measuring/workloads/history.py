@@ -50,7 +50,8 @@ def as_reply(message: Message, place: int = 0) -> Message | None:
     if len(message) == 2:
         return message if _has_content(message) else None
     reasoning, given = message.get("reasoning"), message.get("tool_calls") or []
-    reply, calls = {key: message[key] for key in ("role", "content", "name") if key in message}, list[Message]()
+    reply: Message = {key: message[key] for key in ("role", "content", "name") if key in message}
+    calls: list[Message] = []
     for call in given if isinstance(given, list) else [given]:
         call = {"function": call, "id": call.get("id")} if isinstance(call, dict) and "name" in call else call
         name, arguments = read_call(call)
