@@ -44,8 +44,8 @@ def test_random_arrivals_tell_a_busy_server_from_an_overloaded_one(server, strea
 
 
 @pytest.mark.parametrize("server", SERVERS)
-def test_constant_arrivals_show_a_small_overload(server):
-    assert grows(server, 1.1, 0, shape=None) and not grows(server, 0.8, 0, shape=None)
+def test_constant_arrivals_show_an_overload_of_a_fifth(server):
+    assert grows(server, 1.2, 0, shape=None) and not grows(server, 0.8, 0, shape=None)
 
 
 def test_a_server_that_is_still_filling_its_batch_is_not_overloaded():

@@ -11,7 +11,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, compress, pairwise
 from math import sqrt
-from statistics import fmean, median
+from statistics import fmean, median, pstdev
 from typing import NamedTuple
 
 from txi_backend.config.run import LoadConfig
@@ -120,7 +120,7 @@ class Backlog:
         slowed = [_Wait(due[k], done[k], whole_s(k)) for k in sample if done[k] <= until_s]
         arrived, least_s = _Count(due), self._least_requests / rate
         views = [(waits, ends) for waits, ends in ((queued, first), (slowed, done)) if len(waits) >= _FEWEST]
-        queues = [_Queue(waits, arrived, ends, rate, least_s) for waits, ends in views]
+        queues = [_Queue(waits, arrived, ends, rate, least_s, 0 if self._searching else 1.2) for waits, ends in views]
         if seen := next(filter(None, (queue.seen_growth() for queue in queues)), None):
             return seen
         # Random arrivals can fall short of their rate for a while, and so spare a server that cannot keep up with it.
@@ -164,9 +164,15 @@ def too_brief(stage: Stage, backlog: Backlog) -> Iterator[Notice]:
 
 
 class _Queue:
-    """A sample of a stage's waits, in the order of their arrival. `dues` and `ends` are the edges of all of them."""
+    """A sample of a stage's waits, in the order of their arrival. `dues` and `ends` are the edges of all of them.
 
-    def __init__(self, waits: list[_Wait], dues: "_Count", ends: Sequence[float], rate: float, least_s: float) -> None:
+    `caution` is the number of standard errors that count for the server.
+    """
+
+    def __init__(
+        self, waits: list[_Wait], dues: "_Count", ends: Sequence[float], rate: float, least_s: float, caution: float
+    ) -> None:
+        self._caution = caution
         self._arrived, self._left, self._rate, self._least_s = dues, _Count(ends), rate, least_s
         waits.sort()
         # Until the first request has ended, open requests only fill the server's free slots.
@@ -190,9 +196,14 @@ class _Queue:
         """The rate as a share of the most that the server can do. It is 0 if the waits differ too little to tell."""
         if _rise_s(short, long) < max(_LEAST_RISE * span_s, self._least_s) or not _is_longer(long, short):
             return 0.0
-        fewer, more = (fmean(self._open(w.due_s, w.exposed_s) for w in part) for part in (short, long))
-        added_s = fmean(w.length_s for w in long) - fmean(w.length_s for w in short)
-        return self._rate * added_s / (more - fewer) if more > fewer else 0.0
+        counts = [[self._open(w.due_s, w.exposed_s) for w in part] for part in (short, long)]
+        fewer, more = map(fmean, counts)
+        each_s = (fmean(w.length_s for w in long) - fmean(w.length_s for w in short)) / max(more - fewer, 1e-9)
+        if more <= max(fewer, 0) or each_s <= 0:
+            return 0.0
+        # Where the work per request varies, a few of them may all have been long by chance.
+        scatter = pstdev(w.length_s / each_s - count for w, count in zip(long, counts[1], strict=True)) / sqrt(more)
+        return self._rate * each_s * (1 - min(self._caution * scatter / sqrt(len(long)), 0.2))
 
     def _open(self, start_s: float, end_s: float) -> float:
         return self._arrived.mean(start_s, end_s) - self._left.mean(start_s, end_s)

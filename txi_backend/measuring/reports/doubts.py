@@ -62,15 +62,6 @@ class Doubt:
     kind: str | None = None
 
 
-def about_the_answers(group: Group) -> Iterator[Doubt]:
-    """A faster model or precision may answer worse, unless their answers were compared."""
-    servers = [entry.report.config.get("server") or {} for entry in group.entries]
-    weights = {tuple(str(server.get(key)) for key in ("model", "quantize", "kv_cache_dtype")) for server in servers}
-    if group.best and len(weights) > 1 and not group.best.report.verification:
-        advice = "Run `txi bench` again with --verify."
-        yield Doubt(f"The variants differ in model or precision, and their answers were not compared. {advice}")
-
-
 def about_the_figures(group: Group) -> Iterator[Doubt]:
     """A stand-in as the winner, a warning at the load of the first two runs, or an invalid stage that was faster."""
     if not (best := group.best):
