@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -27,7 +26,7 @@ def find_tokenizer(chosen: str | None, launched: str | None, served: str) -> tup
     """The tokenizer that the user chose, or else the model's. Only the user's own choice is an error when missing."""
     name = chosen or launched or served
     try:
-        # A served name without an owner is nearly always a label such as "default", so it is not taken for a Hub id.
+        # A served name without an owner is nearly always a label such as "default", so the Hub is not asked about it.
         file = _locate(name, ask_hub=bool(chosen or launched) or "/" in name)
         return _read(file.resolve(), file.stat().st_mtime_ns), []
     except LookupError as error:
@@ -45,17 +44,32 @@ def _locate(name: str, ask_hub: bool) -> Path:
         if not os.path.isfile(file):  # noqa: PTH113
             raise LookupError(f"{file.parent} has no {_FILE}")
         return file
-    if ask_hub and _HUB_ID.fullmatch(name):
-        return _from_hub(name)
+    if _HUB_ID.fullmatch(name):
+        if cached := _in_hub_cache(name):
+            return cached
+        if ask_hub:
+            return _download(name)
     raise LookupError("it names no local path and no Hub repository")
 
 
-def _from_hub(name: str) -> Path:
+def _in_hub_cache(name: str) -> Path | None:
+    """The cached file, from any revision. The Hub client looks at one only, and txi downloads by commit."""
+    environ = os.environ
+    home = environ.get("HF_HOME") or Path(environ.get("XDG_CACHE_HOME") or "~/.cache") / "huggingface"
+    cache = environ.get("HF_HUB_CACHE") or environ.get("HUGGINGFACE_HUB_CACHE") or Path(home) / "hub"
+    repository = Path(cache).expanduser() / f"models--{name.replace('/', '--')}"
+    try:
+        files = [file for file in repository.glob(f"snapshots/*/{_FILE}") if file.is_file()]
+        main = repository / "refs" / "main"
+        commit = main.read_text().strip() if main.is_file() else None
+        return max(files, key=lambda file: (file.parent.name == commit, file.lstat().st_mtime), default=None)
+    except OSError:
+        return None
+
+
+def _download(name: str) -> Path:
     import huggingface_hub as hub
 
-    with suppress(OSError, ValueError):  # The download names what is wrong with the cache or the name.
-        if isinstance(cached := hub.try_to_load_from_cache(name, _FILE), str):
-            return Path(cached)
     # The client's own time-outs cover neither name resolution nor a trickling reply, hence the threads.
     try:
         # The download retries for long when offline; this call fails at once.
