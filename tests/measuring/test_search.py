@@ -126,6 +126,7 @@ def test_a_burst_with_too_few_requests_to_fill_the_concurrency_bounds_the_answer
 def test_an_invalid_stage_does_not_count_as_met():
     report = searched(lambda *_: 0.1, error=lambda level: "overloaded" if level > 10 else None)
     assert (report.capacity.concurrency, codes(report)) == (10, ["search_invalid_above"])
+    assert verdict(report).headline == "Capacity: at least concurrency 10"
 
 
 def test_an_open_bracket_is_stated_as_a_range(monkeypatch):

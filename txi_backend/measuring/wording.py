@@ -225,6 +225,9 @@ def _capacity(report: Report, capacity: StageLoad, codes: Container[str]) -> Ver
         return Verdict(
             "warn", f"Capacity: at least {load_phrase(capacity)}, and less than {load_phrase(above)}", detail
         )
+    if above and "search_invalid_above" in codes:
+        detail = f"{met} The next that was tried, {load_phrase(above)}, gave no valid figures."
+        return Verdict("warn", f"Capacity: at least {load_phrase(capacity)}", detail)
     missed = f" The next that was tried, {load_phrase(above)}, did not." if above else ""
     return Verdict("warn" if "speed_changed" in codes else "good", headline, met + missed)
 
