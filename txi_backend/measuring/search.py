@@ -26,7 +26,6 @@ BOUNDS = {"concurrency": (1, 16384), "rate": (1 / 16, 65536), "users": (1, 13107
 _MOST_STAGES_PER_LOAD = 100
 _GROWTH = 4
 _PRECISION = 1.06
-_SHORTFALL = 0.05
 _OUTWEIGHING_S = 120.0
 WARNINGS = ("capacity_not_shown", "speed_changed", "search_bound", "search_unsettled", "search_invalid_above")
 
@@ -231,9 +230,7 @@ def _needs_more(level: _Level, run: RunConfig) -> bool:
         return True
     if holds(level.pooled, level.stages, run):
         spent_s = sum(stage.duration_s or 0 for stage in level.stages)
-        # Random arrivals may fall short of their rate in a short stage, which then shows nothing about that rate.
-        offered = level.pooled.requests.ok >= (1 - _SHORTFALL) * (level.pooled.load.rate or 0) * spent_s
-        shown = is_shown(level.pooled, level.stages, run) and (offered or level.pooled.method == "burst")
+        shown = is_shown(level.pooled, level.stages, run)
         in_reach = level.pooled.requests.ok * DECIDING_S >= most_needed(run.objectives) * spent_s
         return not shown and in_reach and spent_s < DECIDING_S and count < _MOST_STAGES_PER_LOAD
     # One bad stage must not cap the answer. It stays in the pooled figures, but more requests may outweigh it.
