@@ -28,7 +28,7 @@ FLAWS = {
     "error_text": Flaw("hold an error message", 0.005),
     "empty": Flaw("are empty", 0.02),
     "stuck": Flaw("repeat the same few characters", 0.02),
-    "junk": Flaw("hold junk", 0.02),
+    "junk": Flaw("hold junk", 0.01),
     "pieces": Flaw("have lost or doubled pieces of text", 0.02),
     "stops": Flaw("stop in the middle of a sentence", 0.02),
     "invalid": Flaw("break the request's schema or tools", 0.05),
