@@ -41,8 +41,8 @@ def test_each_server_starts_once_and_one_that_fails_does_not_stop_the_rest(in_pr
         *[(False, True)] * 2,
         *[(True, False)] * 4,
     ]
-    assert "--ttft-ms 1" in done.stdout.partition("Best within the SLO")[2].splitlines()[0]
-    assert Path("all/report.html").exists() and in_process.servers() == []
+    assert "--ttft-ms 1" in done.stdout.partition("Fastest, but not checked")[2].splitlines()[0]
+    assert Path("all/report.html").exists() and not Path("all/best.yaml").exists() and in_process.servers() == []
 
 
 def test_a_killed_matrix_resumes_without_repeating_finished_stages(in_process):
