@@ -21,6 +21,7 @@ _PLACES_TRIED = 10
 class Finding(NamedTuple):
     chance: float
     reason: str
+    flaw: str | None = None
 
 
 def chance_of(count: int, trials: int, rate: float) -> float:
@@ -60,7 +61,7 @@ def _ruined(compared: list[ProbeResult], noise: list[ProbeResult], *, tolerance:
         rate += 2 * sum(flaw in each.flaws for each in noise) / max(len(noise), 1)
         detail = next((f" ({each.example.candidate})" for each in parted if flaw == "broken" in each.flaws), "")
         reason = f"{count} of the candidate's {len(compared)} {noun} {phrase}{detail}."
-        yield Finding(chance_of(count, len(parted), rate), reason)
+        yield Finding(chance_of(count, len(parted), rate), reason, flaw)
 
 
 def _first_tokens(compared: list[ProbeResult], noise: list[ProbeResult]) -> Iterator[Finding]:

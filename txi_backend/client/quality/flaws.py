@@ -32,7 +32,7 @@ FLAWS = {
     "pieces": Flaw("have lost or doubled pieces of text", 0.02),
     "stops": Flaw("stop in the middle of a sentence", 0.02),
     "invalid": Flaw("break the request's schema or tools", 0.05),
-    "looping": Flaw("end in a loop", 0.05),
+    "looping": Flaw("end in a loop", 0.1),
     "unanswered": Flaw("never get from reasoning to an answer", 0.08),
     "short": Flaw("are less than half as long as the reference's", 0.08),
     "runs_on": Flaw("run on where the reference's end", 0.08),

@@ -140,9 +140,11 @@ def _long_size(prober: Prober, writer: Writer, traffic: Traffic, recording: Reco
     wanted, write = traffic.long_tokens, partial(writer.probe, 0)
     room = _room(prober.target, TASK_TOKENS if writer.job == "generate" else 0)
     if wanted is None:
-        began = time.monotonic()
-        prober.ask([write(int(min(_UNSTATED_TOKENS[0], room)))])
-        wanted = _UNSTATED_TOKENS[writer.job == "generate" and time.monotonic() - began < _FAST_S]
+        wanted = traffic.input_tokens
+        if writer.job == "generate":
+            began = time.monotonic()
+            prober.ask([write(int(min(_UNSTATED_TOKENS[0], room)))])
+            wanted = _UNSTATED_TOKENS[time.monotonic() - began < _FAST_S]
         recording.notes.append("No workload gave a length. To probe at your own, give --input-tokens or --dataset.")
     elif wanted > (room + _MARGIN_TOKENS) / 0.9 + TASK_TOKENS:
         recording.notes.append(f"The reference takes about {room:,.0f} tokens, and the workload has {wanted:,}.")

@@ -51,8 +51,9 @@ def judge(recording: Recording, answers: Sequence[Answer | None], tolerance: flo
     _add_figures(result, recording, everything, all_noise)
     result.tasks = _task_scores(recording, answers)
     damage = [finding for finding in findings(everything, all_noise, tolerance) if finding.chance <= SUSPECT]
-    result.ruined = sum(bool(each.flaws) for each in everything) if damage else 0
-    result.worst = _worst(everything, ruined_first=bool(damage))
+    flaws = {finding.flaw for finding in damage if finding.flaw}
+    result.ruined = sum(bool(each.flaws & flaws) for each in everything)
+    result.worst = _worst(everything, flaws)
     if recording.job == "generate" and compared and not _has_logprobs([*recording.answers, *answers]):
         result.notes.append("Neither side gave log-probabilities of any use, so a tie counts as a miss.")
 
@@ -64,7 +65,7 @@ def judge(recording: Recording, answers: Sequence[Answer | None], tolerance: flo
         result.reason = problem
     elif differences:
         # What is wrong with the replies says more than a share does.
-        ruin = damage[0].reason if result.ruined and damage[0].chance <= DECISIVE else ""
+        ruin = next((finding.reason for finding in damage if finding.flaw and finding.chance <= DECISIVE), "")
         result.verdict, result.reason = "different", " ".join(dict.fromkeys(filter(None, (differences[0], ruin))))
     elif errors:
         result.reason = f"The candidate failed {len(errors)} of the probes that the reference answered ({errors[0]})."
@@ -101,9 +102,11 @@ def _add_figures(
         result.figures[name] = _estimate(name, [each.figures[name] for each in compared if name in each.figures])
 
 
-def _worst(compared: list[ProbeResult], *, ruined_first: bool) -> list[Example]:
+def _worst(compared: list[ProbeResult], flaws: set[str]) -> list[Example]:
+    """Answers with one of these flaws come first."""
+
     def rank(each: ProbeResult) -> tuple[bool, float]:
-        return ruined_first and bool(each.flaws), each.severity
+        return bool(each.flaws & flaws), each.severity
 
     differing = [e for e in compared if e.misses or rank(e)[0] or e.figures.get("cosine", 1) < _SAME_COSINE]
     return [_shown(each.example) for each in sorted(differing, key=rank, reverse=True)[:_EXAMPLES]]
@@ -180,11 +183,6 @@ def _unfit_reference(recording: Recording, result: Verification) -> str | None:
             f"The reference agrees with itself on only {result.noise_floor:.1%}. "
             "It may sample despite a temperature of 0, or several models may share its address."
         )
-    if (whole := result.whole_replies) and whole.noise_floor is not None and whole.noise_floor < _LOWEST_FLOOR:
-        return (
-            f"Asked as the workload asks, the reference gives only {whole.noise_floor:.1%} of the tokens that it gives "
-            "otherwise. Its streams may be broken; see what `txi check` says."
-        )
     return None
 
 
@@ -257,6 +255,11 @@ def _too_little(recording: Recording, result: Verification, compared: list[Probe
         count = sum(each.probe.part == name for each in compared)
         if count < min(_FEWEST_OF_PART, sum(probe.part == name for probe in recording.probes)):
             return f"Both sides answered only {count} {what}. {advice}"
+    if (whole := result.whole_replies) and whole.noise_floor is not None and whole.noise_floor < _LOWEST_FLOOR:
+        return (
+            f"Asked as the workload asks, the reference gives only {whole.noise_floor:.1%} of the tokens that it gives "
+            "otherwise. Its streams may be broken; see what `txi check` says."
+        )
     if result.low is None:
         return "The answers are empty, so there is nothing to compare; see what `txi check` says."
     parts: dict[str, Agreement | Verification] = {"": result, **result.by_length}

@@ -89,10 +89,10 @@ def fitted(prober: Prober, write: Callable[[int], Probe], tokens: int) -> tuple[
     size, counts = tokens, dict[int, int]()
     for _ in range(_ATTEMPTS):
         answer = next(iter(prober.ask([write(size)])), None)
-        if not answer or answer.timed_out or answer.broken:
+        if not answer or answer.timed_out or answer.broken or (answer.error and counts):
             break
         if answer.error:
-            size = (size + max(counts)) // 2 if counts else size * 3 // 4
+            size = size * 3 // 4
             continue
         # A count that does not change shows that the server cuts its inputs short, or does not really count.
         if not (count := answer.input_tokens) or count in counts.values():
