@@ -10,13 +10,16 @@ from typing import Any
 
 import msgspec
 
-from txi_backend.core.files import write_atomically
 from txi_backend.errors import InputError
+from txi_backend.serving.state import state_dir, write_private
 
 
 @contextmanager
 def with_dataset_file(settings: Mapping[str, Any], out: str | os.PathLike[str] | None) -> Iterator[dict[str, Any]]:
-    """The settings, with a file in place of a listed `dataset`. It stays in `out`, so that the run can be repeated."""
+    """The settings, with a file in place of a listed `dataset`.
+
+    With `out` the file is kept, so that the run can be repeated. It is not in `out`, which users send to others.
+    """
     if not isinstance(rows := settings.get("dataset"), list | tuple):
         yield dict(settings)
         return
@@ -24,9 +27,11 @@ def with_dataset_file(settings: Mapping[str, Any], out: str | os.PathLike[str] |
         raise InputError("the dataset is an empty list; give at least one prompt")
     lines = b"".join(_line(row, index) for index, row in enumerate(rows))
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="txi-")) if out is None else out)
-        folder.mkdir(parents=True, exist_ok=True)
-        write_atomically(file := folder / f"dataset-{hashlib.sha256(lines).hexdigest()[:12]}.jsonl", lines)
+        if out is None:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="txi-")))
+        else:
+            folder = state_dir() / "datasets"
+        write_private(file := folder / f"dataset-{hashlib.sha256(lines).hexdigest()[:12]}.jsonl", lines)
         yield {**settings, "dataset": file}
 
 

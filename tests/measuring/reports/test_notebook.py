@@ -43,7 +43,8 @@ def test_a_list_is_a_dataset_and_is_kept_with_its_run(tmp_path):
         sent = {call.json["messages"][0]["content"] for call in server.calls[-4:]}
         in_memory = benchmark(server.url, dataset=["hello"], label=7, **SHORT)
     assert report.passed and sent == {rows[0], "a row", "a chat", "123"} and in_memory.label == "7"
-    assert report.config["workload"]["dataset"] == str(next(tmp_path.glob("dataset-*.jsonl")))
+    kept = Path(report.config["workload"]["dataset"])
+    assert kept.stat().st_mode & 0o077 == 0 and not list(tmp_path.glob("dataset-*"))
     with pytest.raises(InputError, match="run it with `out`"):
         in_memory.to_frame("requests")
 
