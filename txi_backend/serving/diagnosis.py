@@ -72,7 +72,7 @@ _SIGNS = (
     _Sign(
         r"NotEnoughMemory\(|larger than the available KV cache|No available memory for the cache blocks",
         "The memory left for the KV cache cannot hold one request of full length.",
-        "Lower max_total_tokens, raise gpu_memory_fraction, or add shards.",
+        "Lower max_total_tokens, or add shards. If you set gpu_memory_fraction, raise it.",
         "kv_cache",
     ),
     _Sign(
@@ -90,7 +90,7 @@ _SIGNS = (
     _Sign(
         r"exceeds available Mamba cache",
         "The cache cannot hold the recurrent state of that many requests: {line}",
-        "Lower max_batch_size to the number of blocks named, or raise gpu_memory_fraction.",
+        "Lower max_batch_size to the number of blocks named. If you set gpu_memory_fraction, raise it.",
         "kv_cache",
     ),
     _Sign(

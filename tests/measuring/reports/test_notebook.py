@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from tests.support.runs import HOSTILE, write_matrix, write_nights, write_run
@@ -36,7 +38,7 @@ def test_a_report_shows_itself_briefly_and_as_inert_html(tmp_path):
     assert "<table>" in html and "<img" not in html and "\x1b" not in html + repr(report) and len(repr(report)) < 250
 
 
-def test_a_list_is_a_dataset_and_is_kept_with_its_run(tmp_path):
+def test_a_list_is_a_dataset_and_is_kept_apart_from_its_run(tmp_path):
     rows = ["caf\u00e9\nsecond line", {"prompt": "a row"}, [{"role": "user", "content": "a chat"}], "123"]
     with Scripted(api="openai") as server:
         report = benchmark(server.url, dataset=rows, out=tmp_path, **SHORT)
