@@ -71,7 +71,12 @@ def exported_flags(tree, form, gpu, first_flag):
     elif form == "kubernetes":
         words = next(yaml.safe_load_all(text))["spec"]["template"]["spec"]["containers"][0]["args"]
     else:
-        words = shlex.split(text[[*re.finditer(rf"\s{first_flag} ", text)][-1].start() :].replace("\\\n", " ").strip().partition("\n")[0])
+        words = shlex.split(
+            text[[*re.finditer(rf"\s{first_flag} ", text)][-1].start() :]
+            .replace("\\\n", " ")
+            .strip()
+            .partition("\n")[0]
+        )
     return flags([word for word in words if word != "&"])
 
 
