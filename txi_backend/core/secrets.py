@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -16,7 +17,8 @@ Hide = Callable[[str], str]
 _SECRET_NAME = re.compile(
     r"(^|_)(key|token|secrets?|passwords?|passwd|passphrase|credentials?|auth|authorization|cookie|jwt|bearer)"
     r"($|_(?!id|len|file))"
-    r"|(token|secret|password|passwd|(api|access|secret|private|auth|license|master)keys?)$"
+    r"|(token|secret|password|passwd|(api|access|secret|private|auth|license|master|account)keys?)$"
+    r"|(^|_)(pw|(db|pg|admin|root|user|smtp|redis|proxy)pass)$"
     r"|(^|_)(pass|assertion|signature|sig|authentication|creds|dsn|connection_string|webhook_url|(api|access)_keys)$"
     r"|_(pwd|pat|headers)$"
 )
@@ -58,6 +60,8 @@ _USERS_TEXT = {
     *("guided_grammar", "guided_choice", "structured_outputs", "grammar", "regex", "ebnf", "prompt", "suffix"),
 }
 """Parts of a request that hold the user's own words, whatever their keys are called."""
+_TOOL_LOGIN = ("authorization", "headers")
+"""The keys of a tool that are no text: with these the server logs in to a remote tool, as to an MCP server."""
 
 _known: set[str] = set()
 
@@ -234,6 +238,8 @@ def _path(key: Any, mapping: dict[Any, Any]) -> list[str]:
 
 
 def _mask_entry(path: list[str], value: Any, place: _Place, hide: Hide) -> Any:
+    if place.by_name and path[-1] == "tools" and isinstance(value, list | tuple):
+        value = [_mask_login(tool, hide) if isinstance(tool, dict) else tool for tool in value]
     by_name = place.by_name and _PUBLIC.isdisjoint(path) and _USERS_TEXT.isdisjoint(path)
     is_free_form = place.is_free_form or not _FREE_FORM.isdisjoint(path)
     # A report has sections with such names too, so only a setting's name makes all that lies below it secret.
@@ -242,6 +248,11 @@ def _mask_entry(path: list[str], value: Any, place: _Place, hide: Hide) -> Any:
     if is_secret and is_free_form and type(value) is int and _NUMERIC_SECRET.search(path[-1]):
         return hide(str(value))
     return _mask_node(value, _Place(by_name, is_free_form, is_secret), hide)
+
+
+def _mask_login(tool: dict[Any, Any], hide: Hide) -> dict[Any, Any]:
+    login = {key: tool[key] for key in _TOOL_LOGIN if key in tool}
+    return {**tool, **_mask_node(login, _Place(is_free_form=True), hide)}
 
 
 def masked_settings(value: Any, path: tuple[str, ...] = ()) -> Iterator[str]:
@@ -254,6 +265,7 @@ def masked_settings(value: Any, path: tuple[str, ...] = ()) -> Iterator[str]:
             yield from masked_settings(entry, path)
     elif isinstance(value, str) and MASK in value:
         # Three stars are Markdown too, so in a request's body they count only in the place of a secret.
-        in_place_of_secret = _USERS_TEXT.isdisjoint(path) and _IN_PLACE_OF_SECRET.search(value)
+        is_login = any(outer == "tools" and key in _TOOL_LOGIN for outer, key in pairwise(path))
+        in_place_of_secret = (is_login or _USERS_TEXT.isdisjoint(path)) and _IN_PLACE_OF_SECRET.search(value)
         if "extra_body" not in path or in_place_of_secret:
             yield ".".join(path)
