@@ -111,8 +111,21 @@ def _slots(draft: Draft) -> None:
         draft.put("--parallel", slots)
         draft.put("--ctx-size", asked * slots, owner="max_total_tokens")
         draft.reasons["--ctx-size"] = f"--ctx-size is {asked * slots}: {slots} slots of {asked} tokens."
+    elif stated.isdecimal() and slots and "--no-kv-unified" in draft.user_flags:
+        _divided_cache(draft, slots, length)
     else:
         _shared_cache(draft, slots * length if stated or draft.request_tokens else 0, has_own_slots=bool(stated))
+
+
+def _divided_cache(draft: Draft, slots: int, length: int) -> None:
+    """Give each slot a cache of its own, for the longest context that fits so many times, and at least `length`."""
+    if not draft.flag_value("--ctx-size"):
+        fitting = (draft.room_tokens or _UNCAPPED_POOL_TOKENS) // slots
+        each = max(length, min(draft.context or _USUAL_TOKENS, fitting))
+        draft.put("--ctx-size", each * slots)
+        draft.reasons["--ctx-size"] = f"--ctx-size is {each * slots}: {slots} slots of {each} tokens."
+    if (size := draft.flag_value("--ctx-size") or "").isdecimal() and int(size):
+        draft.limit_context(int(size) // slots)
 
 
 def _shared_cache(draft: Draft, load_tokens: int, *, has_own_slots: bool) -> None:
