@@ -40,8 +40,14 @@ class Objective:
 
     @property
     def requests_needed(self) -> int:
-        """The fewest requests of which, with 95% confidence, at least one lies beyond the percentile: 299 for p99."""
-        if not self.statistic or not self.statistic.startswith("p") or not (share := float(self.statistic[1:]) / 100):
+        """The fewest requests of which, with 95% confidence, at least one lies beyond the percentile: 299 for p99.
+
+        A limit on a share takes as many as make one bad request no more than it allows: 100 for 1%.
+        """
+        if not self.statistic:
+            allowed = 1 - self.limit if self.metric == VALID_SHARE else self.limit
+            return ceil(round(1 / allowed, 6)) if allowed else 1
+        if not self.statistic.startswith("p") or not (share := float(self.statistic[1:]) / 100):
             return 1
         return ceil(log(1 - _CONFIDENCE) / log(share))
 

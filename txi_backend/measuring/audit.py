@@ -93,6 +93,23 @@ def _waves(stage: Stage, tally: Tally, config: RunConfig) -> Iterator[Notice]:
             )
 
 
+def less_work(stage: Stage, config: RunConfig) -> Iterator[Notice]:
+    """An SLO is not shown by a generator that did under half of what the workload asked of it."""
+    tokens, workload = stage.tokens, config.workload
+    if not (config.slo and tokens.asked_output):
+        return
+    may_end = not workload.ignore_eos or stage.replies or {"stop", "ignore_eos"} & set(workload.extra_body or ())
+    if tokens.input and tokens.asked_input and 2 * tokens.input < tokens.asked_input:
+        found = f"read {tokens.input:,} of the {tokens.asked_input:,} tokens that were sent"
+        advice = "Raise its limit on inputs, or shorten them."
+    elif tokens.output and 2 * tokens.output < tokens.asked_output and not may_end:
+        found = f"wrote {tokens.output:,} of the {tokens.asked_output:,} tokens that were asked for"
+        advice = "If replies of their natural length are what you want to judge, add --no-ignore-eos."
+    else:
+        return
+    yield Notice("less_work", f"The server {found}, so these requests do not show the SLO for this workload. {advice}")
+
+
 def _lengths(stage: Stage, tally: Tally) -> Iterator[Notice]:
     tokens, ok = stage.tokens, tally.ok
     if tally.short > 0.05 * ok:

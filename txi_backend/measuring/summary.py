@@ -15,7 +15,7 @@ from txi_backend.config.slo import VALID_SHARE, Objective
 from txi_backend.core.metrics import METRICS
 from txi_backend.core.types import Notice, Progress
 from txi_backend.errors import InputError
-from txi_backend.measuring.audit import audit, evidence
+from txi_backend.measuring.audit import audit, evidence, less_work
 from txi_backend.measuring.backlog import Backlog, growing_queue, queue_growth, too_brief
 from txi_backend.measuring.bottleneck import advise, name_bottleneck, share_bottleneck
 from txi_backend.measuring.folder import (
@@ -51,7 +51,7 @@ from txi_backend.measuring.usage import (
     resources,
     sample_warnings,
 )
-from txi_backend.measuring.validity import INVALIDATING, check_validity, failures
+from txi_backend.measuring.validity import INVALIDATING, UNREPRESENTATIVE, check_validity, failures
 
 _BATCH = 256
 
@@ -82,6 +82,7 @@ def summarize(
     stage.resources = resources(samples, stage, config.load.price_per_hour)
     stage.queue_growth = queue_growth(stage, backlog)
     partial = [*_wrong_mix(stage, config), *(too_brief(stage, backlog) if config.slo else ())]
+    partial += less_work(stage, config)
     stage.representative = not partial
     notices = [
         *check_validity(stage, tally, config),
@@ -134,7 +135,7 @@ def pool(stages: Sequence[Stage], records: Iterable[Record], config: RunConfig) 
         pooled.queue_growth = growing[-1].queue_growth
     pooled.client.turn_shares = stages[-1].client.turn_shares
     brief = [notice for stage in stages for notice in stage.warnings if notice.code == "rate_too_brief"]
-    partial = [*_wrong_mix(pooled, config), *brief[len(stages) - 1 :]]
+    partial = [*_wrong_mix(pooled, config), *brief[len(stages) - 1 :], *less_work(pooled, config)]
     pooled.representative = not partial
     pooled.warnings = [
         *failures(pooled, tally, config),
@@ -299,11 +300,14 @@ def rebuild(folder: Path, progress: Progress = lambda *_: None) -> Report:
 
 
 def _keep_verdict(stage: Stage, saved: list[Stage]) -> None:
-    """Keep a limit as met in a run that was saved before txi required a minimum number of requests for that."""
-    met = {check.objective for old in saved for check in old.slo if check.met and old.client.window_s is None}
+    """Keep a limit as met in a run that was saved before txi asked for as many requests, or as much work, for that."""
+    met = {check.objective for old in saved for check in old.slo if check.met}
     for check in stage.slo:
         if check.needed and check.objective in met:
             check.met, check.needed = True, None
+    if not any(notice.code == "less_work" for old in saved for notice in old.warnings):
+        stage.warnings = [notice for notice in stage.warnings if notice.code != "less_work"]
+        stage.representative = not any(notice.code in UNREPRESENTATIVE for notice in stage.warnings)
     if not any(check.needed for check in stage.slo):
         stage.warnings = [notice for notice in stage.warnings if notice.code != "slo_not_shown"]
 

@@ -20,6 +20,8 @@ INVALIDATING = frozenset(
         "cut_short",
     }
 )
+UNREPRESENTATIVE = frozenset({"turn_mix", "rate_too_brief", "less_work"})
+"""With one of these, a stage does not show what the workload would get."""
 CUT_SHORT = Notice("cut_short", "The stage ended early, so its figures cover only the requests that had finished.")
 
 MATERIAL_SHARE = 0.2

@@ -12,6 +12,7 @@ from txi_backend.core.metrics import METRICS
 from txi_backend.measuring.naming import short_names, short_values
 from txi_backend.measuring.records import StageLoad
 from txi_backend.measuring.results import Report, Stage, grouped, slo_verdict
+from txi_backend.measuring.validity import UNREPRESENTATIVE
 
 SLO_WORDS = {True: "met", False: "missed", None: "unproven"}
 _VERDICTS = ("run_stopped", "capacity_not_shown")  # The verdict gives these warnings' text.
@@ -234,13 +235,12 @@ def _capacity(report: Report, capacity: StageLoad, codes: Container[str]) -> Ver
 
 def why_unproven(stages: Sequence[Stage]) -> str:
     """Why these stages, which missed no limit, do not prove that the SLO is met, and what would. It may be empty."""
-    codes = ("turn_mix", "rate_too_brief")
-    reasons = [notice.message for stage in stages for notice in stage.warnings if notice.code in codes][:1]
+    reasons = [notice.message for stage in stages for notice in stage.warnings if notice.code in UNREPRESENTATIVE][:1]
     if lacking := [(check.needed, -s.requests.ok, check.objective) for s in stages for check in s.slo if check.needed]:
         needed, fewest, objective = max(lacking)
         reasons.append(
             f"It takes {needed:,} requests to prove {objective}, and there were only {-fewest:,}. Give --requests "
-            f"{needed} or a longer --duration, or put the SLO on a lower percentile."
+            f"{needed} or a longer --duration, or loosen that limit's percentile or share."
         )
     return " ".join(reasons)
 

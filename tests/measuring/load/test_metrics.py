@@ -62,8 +62,8 @@ def test_over_one_percent_of_failures_is_invalid(error, count, valid):
 def test_goodput_counts_the_requests_within_every_limit():
     records = [record(k, ttft=0.5 if k < 3 else 0.1) for k in range(10)]
     stage = summary(records, slo=["ttft.p50<200ms", "ttft.p99.9<200ms", "itl.p99<1s", "error_rate<1%"])
-    assert [(check.value, check.met) for check in stage.slo] == [(100, True), (500, False), (100, False), (0, True)]
-    assert [check.needed for check in stage.slo] == [None, None, 299, None]
+    assert [(check.value, check.met) for check in stage.slo] == [(100, True), (500, False), (100, False), (0, False)]
+    assert [check.needed for check in stage.slo] == [None, None, 299, 100]
     assert stage.goodput_per_s == pytest.approx(0.7)
 
 
@@ -133,3 +133,26 @@ def test_every_warning_code_is_documented():
     source = "".join(file.read_text() for file in Path(audit.__file__).parent.glob("*.py"))
     codes = {*re.findall(r'Notice\(\s*"(\w+)"', source), *validity.INVALIDATING}
     assert len(codes) > 10 and [code for code in codes if f"`{code}`" not in page] == []
+
+
+@pytest.mark.parametrize(("limit", "needed"), [("error_rate<1%", 100), ("error_rate<0.1%", 1000), ("errors<20%", 5)])
+def test_a_limit_on_a_share_needs_enough_requests(limit, needed):
+    [few], [enough] = (summary(map(record, range(count)), slo=[limit]).slo for count in (needed - 1, needed))
+    assert (few.met, few.needed, enough.met) == (False, needed, True)
+
+
+@pytest.mark.parametrize(
+    ("asked", "workload", "shown"),
+    [
+        ((10, 5), {}, True),
+        ((10, 200), {}, False),
+        ((2000, 5), {}, False),
+        ((10, 200), {"ignore_eos": False}, True),
+        ((10, 200), {"extra_body": {"stop": ["."]}}, True),
+    ],
+)
+def test_a_server_that_did_a_fraction_of_the_work_does_not_show_the_slo(asked, workload, shown):
+    config = RunConfig(server={"url": "http://127.0.0.1:1"}, slo=["latency.p50<9s"], workload=workload)
+    lengths = {"asked_input_tokens": asked[0], "asked_output_tokens": asked[1]}
+    records = [msgspec.structs.replace(record(k), **lengths) for k in range(10)]
+    assert summarize(StageLoad(1), records, ClientFacts(), config).representative == shown

@@ -37,6 +37,7 @@ _TITLES = _SKEWING | {
     "slo_not_shown": "Too few requests to prove the SLO at some loads",
     "queue_grows": "The queue kept growing at some loads",
     "turn_mix": "The measured turns are not the workload's mix",
+    "less_work": "The server did under half of the work",
     "rate_too_brief": "A rate was too brief to be judged",
     "random_weights": "The weights were random",
     "builtin_fallback": "The built-in server stood in for an engine",

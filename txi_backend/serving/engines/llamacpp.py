@@ -136,7 +136,8 @@ def _shared_cache(draft: Draft, load_tokens: int, *, has_own_slots: bool) -> Non
     context = draft.context or _UNCAPPED_POOL_TOKENS
     room = draft.room_tokens or (_UNCAPPED_POOL_TOKENS if has_own_slots else context)
     size = max(load_tokens, min(context, room))
-    if (has_own_slots or size != context) and not draft.flag_value("--ctx-size"):
+    is_given = draft.flag_value("--ctx-size") or "LLAMA_ARG_CTX_SIZE" in draft.user_env
+    if (has_own_slots or size != context) and not is_given:
         draft.put("--ctx-size", size)
         draft.limit_context(size)
         draft.reasons["--ctx-size"] = (
