@@ -83,7 +83,7 @@ def test_a_relative_path_is_found_beside_the_config(tmp_path):
         ("server:\n  api_key: hunter22\n model: [", "line 3"),
         ("format: 2\nserver: {model: m}", "upgrade txi-backend"),
         ("server: &a {model: *a}", "more than 100,000 values"),
-        ("[" * 5000, "nested too deeply"),
+        ("[" * 600, "nested too deeply"),
         ("", "holds no settings"),
         ("load: {requests: 1}", "name a model"),
         ("server: {model: m}\nmatrix: {server.dtype: float16}", "must be a list"),

@@ -5,19 +5,24 @@ import os
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import msgspec
 import pytest
 
 from tests.support import txi
 from tests.support.hosts import rocm_host
+from tests.support.runs import write_run
 from txi_backend import LaunchError, TxiError, tune
 from txi_backend.config.loading import load_config
+from txi_backend.measuring.folder import RECORDS, load_report
+from txi_backend.measuring.records import Record
 from txi_backend.measuring.tune_result import TuneResult, TuneTrial
+from txi_backend.measuring.validity import CUT_SHORT
 from txi_backend.serving.diagnosis import diagnose
 from txi_backend.tuning import run
 from txi_backend.tuning.candidates import Candidates
-from txi_backend.tuning.failures import note_failure
+from txi_backend.tuning.failures import hang_of, note_failure
 from txi_backend.tuning.resuming import reopen
 
 LOAD = ["--input-tokens", 64, "--output-tokens", 8, "--concurrency", 8, "--duration", "0.2s", "--warmup", 1]
@@ -59,9 +64,20 @@ def test_a_precision_that_nothing_can_check_is_named_and_not_handed_over(faulty)
 
 
 @pytest.mark.slow
-def test_a_server_that_hangs_has_crashed_and_is_gone_within_the_budget(faulty):
-    code, result = faulty("hangs ignores_sigterm", "--exact", "--budget", "16s")
+def test_a_server_that_hangs_has_crashed(faulty):
+    code, result = faulty("hangs ignores_sigterm", "--exact", "--max-launches", 1, "--request-timeout", "2s")
     assert (code, result["best"], result["trials"][0]["crash"]) == (3, None, "load")
+
+
+@pytest.mark.parametrize(("silent_s", "hung"), [(0.1, False), (600, True)])
+@pytest.mark.parametrize("in_a_stage", [False, True])
+def test_a_long_silence_when_the_budget_ends_is_a_hang(tmp_path, in_a_stage, silent_s, hung):
+    report = load_report(write_run(tmp_path))
+    if in_a_stage:
+        report.stages[-1].warnings.append(CUT_SHORT)
+        waiting = Record(len(report.stages) - 1, 0, 0, 0, None, None, silent_s, None, None, None, "cancelled")
+        (tmp_path / RECORDS).write_bytes(msgspec.json.encode(waiting) + b"\n")
+    assert bool(hang_of(SimpleNamespace(report=report, folder=tmp_path), 0 if in_a_stage else silent_s)) == hung
 
 
 @pytest.mark.parametrize(

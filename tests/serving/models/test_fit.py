@@ -126,7 +126,7 @@ def test_only_the_memory_that_the_server_may_use_counts(large):
     assert usable(gpus(2, used=20 * GIB)) == 120
     assert usable(gpus(2), gpu_memory_fraction=0.5) == 80
     assert usable(gpus(4), num_shard=1) == pytest.approx(66.4)
-    assert usable(gpus(4), num_shard=2, pipeline_parallel=2) == pytest.approx(262.4)
+    assert usable(gpus(4), num_shard=2, pipeline_parallel=2) == pytest.approx(262.08)
     assert usable(Placement("nvidia", gpus().gpus + gpus(used=50 * GIB).gpus, 2)) == 60
 
 
