@@ -201,6 +201,7 @@ def _own_server(
         model=lease.model,
         revision=lease.revision,
         devices=[gpu_json(gpu) for gpu in gpus],
+        gpus=None if traits_of(server.runtime).scheduled else len(lease.gpus),
         job=lease.job,
         tokens_per_s_bound=lease.tokens_per_s_bound,
     )

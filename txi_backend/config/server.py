@@ -194,6 +194,11 @@ class ServerConfig(Section):
         return self.model if isinstance(self.model, str) else f"merge:{self.model.merge}"
 
     @property
+    def on_a_cluster(self) -> bool:
+        """Whether a scheduler runs the server, and the load beside it."""
+        return self.runtime in ("kubernetes", "slurm")
+
+    @property
     def remote_code(self) -> bool:
         """Whether the model's own code may run. As in optimum-benchmark, a value in `model_kwargs` wins."""
         return bool(self.model_kwargs.get("trust_remote_code", self.trust_remote_code))

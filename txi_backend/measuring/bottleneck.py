@@ -141,9 +141,7 @@ def name_bottleneck(stage: Stage, samples: Sequence[Sample]) -> None:
 def advise(report: Report) -> None:
     """Give each stage that has a bottleneck the remedies that the report's server can use."""
     server, settings = report.server, report.config.get("server") or {}
-    gpus = server.gpus
-    if gpus is None and server.runtime not in (None, "kubernetes", "slurm"):  # An endpoint on this machine.
-        gpus = len(server.devices)
+    gpus = len(server.devices) or None if server.gpus is None else server.gpus
     for stage in [*report.stages, *report.pooled]:
         if stage.limited_by:
             setup = Setup(bool(stage.tokens.output), server.engine, gpus, server.devices, settings)

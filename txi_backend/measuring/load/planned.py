@@ -1,6 +1,7 @@
 """What a run's load will be, from its config alone: in words, and in the client's memory."""
 
 from txi_backend.config.run import RunConfig
+from txi_backend.config.server import ServerConfig
 from txi_backend.config.spreads import parse_lengths, parse_think_time
 from txi_backend.errors import InputError
 from txi_backend.measuring.load.stages import method, stage_loads
@@ -32,7 +33,7 @@ def describe_load(run: RunConfig) -> str:
 
 def check_memory(run: RunConfig) -> None:
     """Refuse a load whose users, open requests and workers cannot fit in this machine's memory."""
-    if run.load.pods > 1 or getattr(run.server, "runtime", None) in ("kubernetes", "slurm"):
+    if run.load.pods > 1 or (isinstance(run.server, ServerConfig) and run.server.on_a_cluster):
         return  # Other machines send it.
     workers = run.load.workers or 1
     room = memory_limit(workers)
