@@ -84,7 +84,7 @@ H100, A100, MI250 = ([{"arch": arch}] for arch in ("9.0", "8.0", "gfx90a"))
         (PREFILL, ServerFacts("llamacpp", gpus=0), {}, "fp8", False),
         (PREFILL, ServerFacts("llamacpp"), {"url": "http://h"}, "fp8", False),
         (PREFILL, ServerFacts("vllm", gpus=0), {}, "fp8", False),
-        (PREFILL, ServerFacts("vllm", runtime="docker"), {"name": "chat"}, "fp8", False),
+        (PREFILL, ServerFacts("vllm", runtime="docker", gpus=0), {"name": "chat"}, "fp8", False),
         (PREFILL, ServerFacts("trtllm", gpus=1, devices=H100), {}, "fp8", False),
         (PREFILL, ServerFacts("vllm", gpus=1, devices=A100), {}, "fp8", False),
         (PREFILL, ServerFacts("vllm", gpus=1, devices=H100), {"quantize": "awq"}, "fp8", False),
