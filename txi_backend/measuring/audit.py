@@ -93,14 +93,19 @@ def _waves(stage: Stage, tally: Tally, config: RunConfig) -> Iterator[Notice]:
             )
 
 
+_SHORTEST_CUT = 512
+"""Generators take at least this many tokens, so a low count for a shorter prompt is only another way of counting."""
+
+
 def less_work(stage: Stage, config: RunConfig) -> Iterator[Notice]:
     """An SLO is not shown by a generator that did under half of what the workload asked of it."""
     tokens, workload = stage.tokens, config.workload
     if not (config.slo and tokens.asked_output):
         return
     may_end = not workload.ignore_eos or stage.replies or {"stop", "ignore_eos"} & set(workload.extra_body or ())
-    if tokens.input and tokens.asked_input and 2 * tokens.input < tokens.asked_input:
-        found = f"read {tokens.input:,} of the {tokens.asked_input:,} tokens that were sent"
+    sent = tokens.asked_input or 0
+    if tokens.input and 2 * tokens.input < sent and sent >= _SHORTEST_CUT * stage.requests.ok:
+        found = f"read {tokens.input:,} of the {sent:,} tokens that were sent"
         advice = "Raise its limit on inputs, or shorten them."
     elif tokens.output and 2 * tokens.output < tokens.asked_output and not may_end:
         found = f"wrote {tokens.output:,} of the {tokens.asked_output:,} tokens that were asked for"
