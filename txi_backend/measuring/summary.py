@@ -81,21 +81,25 @@ def summarize(
     add_cache_hits(stage, samples)
     stage.resources = resources(samples, stage, config.load.price_per_hour)
     stage.queue_growth = queue_growth(stage, backlog)
-    partial = [*_wrong_mix(stage, config), *(too_brief(stage, backlog) if config.slo else ())]
-    partial += less_work(stage, config)
-    stage.representative = not partial
     notices = [
         *check_validity(stage, tally, config),
         *growing_queue(stage, config.load),
-        *partial,
+        *_wrong_mix(stage, config),
+        *(too_brief(stage, backlog) if config.slo else ()),
+        *less_work(stage, config),
         *audit(stage, tally, config, prefix_caching),
         *sample_warnings(samples, expected_cache_hits(stage, config), most_input_tokens(stage)),
         *filter(None, [busy_host(samples)]),
     ]
     stage.warnings = sorted(notices, key=lambda notice: notice.code not in INVALIDATING)
     stage.valid = not any(notice.code in INVALIDATING for notice in notices)
+    stage.representative = _is_representative(stage)
     name_bottleneck(stage, samples)
     return stage
+
+
+def _is_representative(stage: Stage) -> bool:
+    return not any(notice.code in UNREPRESENTATIVE for notice in stage.warnings)
 
 
 def _wrong_mix(stage: Stage, config: RunConfig) -> list[Notice]:
@@ -135,14 +139,15 @@ def pool(stages: Sequence[Stage], records: Iterable[Record], config: RunConfig) 
         pooled.queue_growth = growing[-1].queue_growth
     pooled.client.turn_shares = stages[-1].client.turn_shares
     brief = [notice for stage in stages for notice in stage.warnings if notice.code == "rate_too_brief"]
-    partial = [*_wrong_mix(pooled, config), *brief[len(stages) - 1 :], *less_work(pooled, config)]
-    pooled.representative = not partial
     pooled.warnings = [
         *failures(pooled, tally, config),
         *growing_queue(pooled, config.load),
-        *partial,
+        *_wrong_mix(pooled, config),
+        *brief[len(stages) - 1 :],
+        *less_work(pooled, config),
         *evidence(pooled),
     ]
+    pooled.representative = _is_representative(pooled)
     sound = not any(notice.code in INVALIDATING for notice in pooled.warnings)
     pooled.valid = sound and 2 * sum(stage.valid for stage in stages) > len(stages)
     pool_cache_hits(pooled, stages)
@@ -307,7 +312,7 @@ def _keep_verdict(stage: Stage, saved: list[Stage]) -> None:
             check.met, check.needed = True, None
     if not any(notice.code == "less_work" for old in saved for notice in old.warnings):
         stage.warnings = [notice for notice in stage.warnings if notice.code != "less_work"]
-        stage.representative = not any(notice.code in UNREPRESENTATIVE for notice in stage.warnings)
+        stage.representative = _is_representative(stage)
     if not any(check.needed for check in stage.slo):
         stage.warnings = [notice for notice in stage.warnings if notice.code != "slo_not_shown"]
 
