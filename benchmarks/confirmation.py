@@ -13,8 +13,8 @@ from statistics import fmean
 from typing import NamedTuple
 
 from benchmarks.tuning import SPACE
-from txi_backend.measuring.records import StageLoad
-from txi_backend.measuring.tune_result import TuneResult, TuneTrial
+from txi_backend.measuring.store.records import StageLoad
+from txi_backend.measuring.store.tune_result import TuneResult, TuneTrial
 from txi_backend.tuning.pacing import Allowance, next_turn
 from txi_backend.tuning.proposals import to_search_by
 from txi_backend.tuning.winner import decide

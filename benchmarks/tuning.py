@@ -18,11 +18,11 @@ from typing import Any
 from benchmarks.simulator.engine import Engine, OutOfMemoryError
 from benchmarks.simulator.quick import Loop, Range, closed_loop
 from benchmarks.simulator.settings import Profile, Settings
-from txi_backend.core.verification import TOLERANCE
-from txi_backend.measuring.bottleneck import name_bottleneck
-from txi_backend.measuring.records import Sample, StageLoad
-from txi_backend.measuring.results import Requests, Stage, Tokens
-from txi_backend.measuring.tune_result import TuneTrial
+from txi_backend.measuring.checks.bottleneck import name_bottleneck
+from txi_backend.measuring.store.records import Sample, StageLoad
+from txi_backend.measuring.store.results import Requests, Stage, Tokens
+from txi_backend.measuring.store.tune_result import TuneTrial
+from txi_backend.measuring.store.verification import TOLERANCE
 from txi_backend.serving.engines import ENGINES
 from txi_backend.serving.facts import ModelInfo, Placement
 from txi_backend.tuning.capacity import Aim, LoadLevel, bracket, next_load, note_levels

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from txi_backend.api.verify import verify
     from txi_backend.compat.config import PyTXIConfig
     from txi_backend.config.server import ServerConfig
-    from txi_backend.measuring.folder import load_report, load_reports
-    from txi_backend.measuring.results import Report
+    from txi_backend.measuring.store.folder import load_report, load_reports
+    from txi_backend.measuring.store.results import Report
     from txi_backend.tuning.run import tune
 
 __version__ = "0.2.0"
@@ -39,13 +39,13 @@ __all__ = [
 
 _HOMES = {
     "PyTXIConfig": "compat.config",
-    "Report": "measuring.results",
+    "Report": "measuring.store.results",
     "Server": "api.serve",
     "ServerConfig": "config.server",
     "benchmark": "api.run",
     "benchmark_matrix": "api.run",
-    "load_report": "measuring.folder",
-    "load_reports": "measuring.folder",
+    "load_report": "measuring.store.folder",
+    "load_reports": "measuring.store.folder",
     "serve": "api.serve",
     "tune": "tuning.run",
     "verify": "api.verify",

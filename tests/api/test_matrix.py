@@ -9,10 +9,10 @@ from tests.support import txi, wait_for
 from tests.support.models import model_folder
 from tests.support.scripted import Scripted
 from txi_backend import benchmark, benchmark_matrix
-from txi_backend.api import trial
-from txi_backend.api.server_groups import plan_servers
-from txi_backend.api.variants import expand
 from txi_backend.measuring.load.driver import Driver
+from txi_backend.running import trial
+from txi_backend.running.server_groups import plan_servers
+from txi_backend.running.variants import expand
 from txi_backend.serving.models import sources
 
 QUICK = ["--requests", 4, "--concurrency", 2, "--output-tokens", 4]

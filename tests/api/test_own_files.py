@@ -11,12 +11,12 @@ from tests.support.runs import write_run
 from tests.support.scripted import Scripted
 from txi_backend import InputError, LaunchError, TxiError, benchmark, benchmark_matrix
 from txi_backend.api import run as runner
-from txi_backend.api import saved_runs
+from txi_backend.cli import saved_runs
 from txi_backend.cli.app import app
-from txi_backend.measuring import folder as files
 from txi_backend.measuring.compare.changes import compare_all
 from txi_backend.measuring.compare.history import read_history
-from txi_backend.measuring.tune_result import TuneResult, save_tune
+from txi_backend.measuring.store import folder as files
+from txi_backend.measuring.store.tune_result import TuneResult, save_tune
 from txi_backend.serving.runtimes.process import free_port
 
 MINE = '{"prompt": "Name a fish"}\n'

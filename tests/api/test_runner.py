@@ -8,12 +8,12 @@ from tests.support import txi
 from tests.support.models import model_folder
 from tests.support.scripted import Scripted
 from txi_backend import InputError, ServerConfig, benchmark, benchmark_matrix
-from txi_backend.api import server_groups
-from txi_backend.api.results_folder import open_results
 from txi_backend.api.run import run_variants
-from txi_backend.api.variants import Variant, check_variants, expand
 from txi_backend.config.loading import load_config
 from txi_backend.core.types import Reporter
+from txi_backend.running import server_groups
+from txi_backend.running.folder import open_results
+from txi_backend.running.variants import Variant, check_variants, expand
 
 QUICK = {"requests": 2, "concurrency": 1, "warmup": 0}
 

@@ -1,9 +1,9 @@
 from pathlib import Path
 
-from txi_backend.api.results_folder import latest_folder
-from txi_backend.api.variants import expand
-from txi_backend.measuring.folder import save_report
-from txi_backend.measuring.results import Report
+from txi_backend.measuring.store.folder import save_report
+from txi_backend.measuring.store.results import Report
+from txi_backend.running.folder import latest_folder
+from txi_backend.running.variants import expand
 
 
 def test_a_case_is_named_by_the_value_that_it_runs_with():

@@ -12,10 +12,10 @@ from tests.support import txi
 from tests.support.answering import answering, chance
 from tests.support.scripted import Scripted, response
 from txi_backend import InputError, benchmark_matrix, serve, verify
-from txi_backend.api.answers import judge_candidate, record_reference
-from txi_backend.client.quality.recording import Recording
+from txi_backend.answers.recording import Recording
 from txi_backend.config.run import RunConfig
 from txi_backend.core.types import Reporter
+from txi_backend.running.reference_answers import judge_candidate, record_reference
 
 SHORT = {"input_tokens": 64, "output_tokens": 4}
 

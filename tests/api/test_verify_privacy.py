@@ -8,10 +8,10 @@ import pytest
 from tests.support.answering import answering
 from tests.support.scripted import response
 from txi_backend import InputError, benchmark_matrix
-from txi_backend.client.quality.answer import Answer
-from txi_backend.client.quality.probes import Probe
-from txi_backend.client.quality.recording import Recording
-from txi_backend.client.quality.storage import load_recording, save_recording
+from txi_backend.answers.answer import Answer
+from txi_backend.answers.probes import Probe
+from txi_backend.answers.recording import Recording
+from txi_backend.answers.storage import load_recording, save_recording
 
 KEY = "hf_" + "a" * 30
 

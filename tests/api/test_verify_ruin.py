@@ -9,11 +9,11 @@ import pytest
 from tests.support.answering import answering, chance, streamed
 from tests.support.scripted import CLOSE, SSE_HEAD, Scripted, event, response
 from txi_backend import serve, verify
-from txi_backend.api.answers import record_reference
 from txi_backend.config.run import RunConfig
 from txi_backend.core.types import Reporter
 from txi_backend.measuring.load.request_queue import preparer
 from txi_backend.protocols.requests import Prompt
+from txi_backend.running.reference_answers import record_reference
 
 TOOLS = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object", "required": ["at"]}}}]
 FEW = {"probes": 24, "input_tokens": 40, "output_tokens": 8}

@@ -9,9 +9,9 @@ import yaml
 from tests.support import txi
 from tests.support.scripted import Scripted
 from txi_backend import InputError
-from txi_backend.api.variants import expand
 from txi_backend.config.saving import config_yaml, fingerprint, fingerprints
 from txi_backend.core.secrets import is_secret_name, log_masker
+from txi_backend.running.variants import expand
 
 
 def run_of(server=(), **workload):

@@ -2,9 +2,9 @@
 
 import pytest
 
-from txi_backend.client.quality.agreement import compare
-from txi_backend.client.quality.answer import generated
-from txi_backend.client.quality.probes import Probe
+from txi_backend.answers.agreement import compare
+from txi_backend.answers.answer import generated
+from txi_backend.answers.probes import Probe
 from txi_backend.protocols.logprobs import Position, read_logprobs
 from txi_backend.protocols.replies import Reply
 

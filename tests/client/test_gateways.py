@@ -7,7 +7,6 @@ import threading
 import pytest
 
 from tests.support.scripted import Scripted, response
-from txi_backend.api.ready_server import connected
 from txi_backend.api.serve import serve
 from txi_backend.config.run import RunConfig, WorkloadConfig
 from txi_backend.config.saving import config_yaml, stored
@@ -17,6 +16,7 @@ from txi_backend.core.types import Reporter
 from txi_backend.errors import InputError, LaunchError
 from txi_backend.measuring.load.request_queue import preparer
 from txi_backend.protocols.requests import Prompt
+from txi_backend.running.ready_server import connected
 
 MODELS = {"data": [{"id": "m"}]}
 CHAT = {"choices": [{"index": 0, "message": {"content": "ok"}, "text": "ok", "finish_reason": "length"}]}

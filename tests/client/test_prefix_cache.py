@@ -3,9 +3,9 @@
 import pytest
 
 from tests.support.scripted import Scripted
-from txi_backend.api.ready_server import _launched_with_cache, connected
 from txi_backend.config.server import AttachConfig, ServerConfig
 from txi_backend.core.types import Demand, Notice, Reporter
+from txi_backend.running.ready_server import _launched_with_cache, connected
 
 
 @pytest.mark.parametrize(("api", "caching"), [("tei", False), ("tgi", None)])

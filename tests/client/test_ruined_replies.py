@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from txi_backend.client.quality.answer import Answer, generated
-from txi_backend.client.quality.probes import Probe
-from txi_backend.client.quality.recording import Recording
-from txi_backend.client.quality.verdict import judge
+from txi_backend.answers.answer import Answer, generated
+from txi_backend.answers.probes import Probe
+from txi_backend.answers.recording import Recording
+from txi_backend.answers.verdict import judge
 from txi_backend.protocols.logprobs import Position
 from txi_backend.protocols.replies import Reply
 

@@ -3,9 +3,9 @@
 import pytest
 
 from txi_backend import InputError, benchmark
-from txi_backend.api.variants import expand
 from txi_backend.config.reading import own_format
 from txi_backend.config.run import RunConfig
+from txi_backend.running.variants import expand
 
 
 def variant(slo="ttft.p99<1s", **load):

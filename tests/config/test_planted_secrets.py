@@ -13,12 +13,12 @@ from tests.serving.engines.cases import host
 from tests.support import txi
 from tests.support.models import model_folder
 from txi_backend.api.deployment import export_server
-from txi_backend.api.variants import expand
 from txi_backend.config.saving import config_yaml, stored
 from txi_backend.core import secrets
 from txi_backend.core.secrets import log_masker, mask, mask_args, mask_tree
 from txi_backend.core.types import Reporter
 from txi_backend.errors import InputError
+from txi_backend.running.variants import expand
 from txi_backend.serving.models.sources import inspect_model
 from txi_backend.serving.plan import plan
 from txi_backend.serving.plan.render import plan_json, plan_text

@@ -7,11 +7,11 @@ import pytest
 from tests.support import txi
 from tests.support.scripted import Scripted
 from txi_backend import InputError, benchmark
-from txi_backend.api.variants import check_variants, expand
 from txi_backend.config.given import check_for_task
 from txi_backend.config.loading import load_config
 from txi_backend.config.presets import PRESETS
 from txi_backend.config.saving import config_yaml
+from txi_backend.running.variants import check_variants, expand
 
 
 def variant(preset, **settings):

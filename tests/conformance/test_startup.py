@@ -9,9 +9,9 @@ from tests.builtin.servers import download
 from tests.conformance.subjects import KEY, NAME, NAMED, for_each, subjects
 from tests.support import txi, wait_for
 from txi_backend import ServerConfig, benchmark, serve
-from txi_backend.api.ready_server import connected
 from txi_backend.api.serve import Server
 from txi_backend.core.types import Demand, Reporter
+from txi_backend.running.ready_server import connected
 from txi_backend.serving import lifecycle
 from txi_backend.serving.engines import ENGINES
 

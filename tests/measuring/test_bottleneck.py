@@ -3,9 +3,18 @@
 import pytest
 
 from txi_backend.core.types import Notice
-from txi_backend.measuring.bottleneck import advise, name_bottleneck, share_bottleneck
-from txi_backend.measuring.records import Sample, StageLoad
-from txi_backend.measuring.results import CacheShares, ClientFacts, Report, Requests, ServerFacts, Stage, Stats, Tokens
+from txi_backend.measuring.checks.bottleneck import advise, name_bottleneck, share_bottleneck
+from txi_backend.measuring.store.records import Sample, StageLoad
+from txi_backend.measuring.store.results import (
+    CacheShares,
+    ClientFacts,
+    Report,
+    Requests,
+    ServerFacts,
+    Stage,
+    Stats,
+    Tokens,
+)
 
 BUSY_HOST = {"cpu_percent": 99, "cores": 8}
 

@@ -7,9 +7,9 @@ import pytest
 from tests.support.runs import HOSTILE, write_matrix, write_run
 from txi_backend.core.types import Notice
 from txi_backend.errors import InputError
-from txi_backend.measuring import folder as files
-from txi_backend.measuring.results import Report, Throughput
-from txi_backend.measuring.summary import rebuild
+from txi_backend.measuring.figures.summary import rebuild
+from txi_backend.measuring.store import folder as files
+from txi_backend.measuring.store.results import Report, Throughput
 
 
 def test_default_folders_name_the_model_and_settings_and_never_collide(tmp_path, monkeypatch):

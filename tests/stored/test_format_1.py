@@ -12,13 +12,13 @@ import msgspec
 import pytest
 
 from tests.support import txi
-from txi_backend.api.variants import expand
 from txi_backend.config.reading import own_format, read_file
 from txi_backend.config.run import RunConfig
 from txi_backend.config.saving import fingerprint
-from txi_backend.measuring.folder import load_report, read_records, read_samples
+from txi_backend.measuring.figures.summary import rebuild
 from txi_backend.measuring.reports.exports import FORMATS, export
-from txi_backend.measuring.summary import rebuild
+from txi_backend.measuring.store.folder import load_report, read_records, read_samples
+from txi_backend.running.variants import expand
 
 STORED = Path(__file__).with_name("format-1")
 SAVED = json.loads((STORED / "run/report.json").read_text())

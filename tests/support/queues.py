@@ -3,7 +3,7 @@
 import heapq
 from itertools import accumulate
 
-from txi_backend.measuring.records import Record
+from txi_backend.measuring.store.records import Record
 
 TOKENS = 32
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from txi_backend.measuring.best_file import replace_best
+from txi_backend.measuring.store.best_file import replace_best
 
 OLD, NEW = b"server:\n  model: a\n", b"server:\n  model: b\n"
 EDITS = {

@@ -15,10 +15,10 @@ from tests.support.hosts import rocm_host
 from tests.support.runs import write_run
 from txi_backend import LaunchError, TxiError, tune
 from txi_backend.config.loading import load_config
-from txi_backend.measuring.folder import RECORDS, load_report
-from txi_backend.measuring.records import Record
-from txi_backend.measuring.tune_result import TuneResult, TuneTrial
-from txi_backend.measuring.validity import CUT_SHORT
+from txi_backend.measuring.checks.validity import CUT_SHORT
+from txi_backend.measuring.store.folder import RECORDS, load_report
+from txi_backend.measuring.store.records import Record
+from txi_backend.measuring.store.tune_result import TuneResult, TuneTrial
 from txi_backend.serving.diagnosis import diagnose
 from txi_backend.tuning import run
 from txi_backend.tuning.candidates import Candidates

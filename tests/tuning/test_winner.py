@@ -3,8 +3,8 @@
 import pytest
 
 from benchmarks.tuning import SPACE
-from txi_backend.measuring.records import StageLoad
-from txi_backend.measuring.tune_result import TuneResult, TuneTrial
+from txi_backend.measuring.store.records import StageLoad
+from txi_backend.measuring.store.tune_result import TuneResult, TuneTrial
 from txi_backend.tuning.pacing import Allowance, next_turn
 from txi_backend.tuning.proposals import counted, propose, untried
 from txi_backend.tuning.space import KV_CACHE, MEMORY

@@ -4,9 +4,9 @@ import pytest
 
 from benchmarks.tuning import SPACE
 from tests.measuring.compare.test_same_work import run
-from txi_backend.measuring.folder import save_report
-from txi_backend.measuring.records import StageLoad
-from txi_backend.measuring.tune_result import TuneTrial
+from txi_backend.measuring.store.folder import save_report
+from txi_backend.measuring.store.records import StageLoad
+from txi_backend.measuring.store.tune_result import TuneTrial
 from txi_backend.tuning.work_check import check_work
 
 WIDE, FP8 = {"server.max_batch_tokens": 16384}, {"server.quantize": "fp8"}

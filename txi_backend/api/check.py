@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from txi_backend.api.ready_server import connected, keeping_log
 from txi_backend.client.calls import Client
 from txi_backend.client.checks import CheckResult, junit_xml, run_checks
 from txi_backend.config.run import RunConfig
 from txi_backend.core.secrets import mask
 from txi_backend.core.types import Reporter
 from txi_backend.errors import TxiError
+from txi_backend.running.ready_server import connected, keeping_log
 
 
 def check_server(

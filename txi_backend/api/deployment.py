@@ -5,15 +5,15 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from txi_backend.api.variants import demand_of
 from txi_backend.config.given import for_task
 from txi_backend.config.run import RunConfig
 from txi_backend.config.server import ServerConfig
 from txi_backend.core.types import Demand, Reporter, TaskKind
 from txi_backend.errors import InputError
-from txi_backend.measuring.folder import CONFIG, load_report
 from txi_backend.measuring.reports.deploy import is_best, open_inputs
-from txi_backend.measuring.results import Report
+from txi_backend.measuring.store.folder import CONFIG, load_report
+from txi_backend.measuring.store.results import Report
+from txi_backend.running.variants import demand_of
 from txi_backend.serving.devices.discovery import discover
 from txi_backend.serving.launch import Launch, explained_args, make_workspace
 from txi_backend.serving.lease import default_name

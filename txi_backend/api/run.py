@@ -12,22 +12,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from txi_backend.api.listed_dataset import with_dataset_file
-from txi_backend.api.measure import measure
-from txi_backend.api.ready_server import ReadyServer
-from txi_backend.api.results_folder import ResultsFolder, open_results
 from txi_backend.api.serve import LOGGING, Server, as_config
-from txi_backend.api.server_groups import CurrentServer, ServerGroup, check_parallel, plan_servers, with_needs
-from txi_backend.api.submission import is_submitted, run_in_jobs, shared_folder
-from txi_backend.api.trial import Trial
-from txi_backend.api.variants import Variant, check_variants, expand, tolerance_for
 from txi_backend.config.loading import load_config, sections_of
 from txi_backend.config.server import ServerConfig
 from txi_backend.core.concurrency import in_threads
 from txi_backend.core.display import counted
 from txi_backend.core.types import Reporter
 from txi_backend.errors import InputError, LaunchError, TxiError
-from txi_backend.measuring.results import Report
+from txi_backend.measuring.store.results import Report
+from txi_backend.running.folder import ResultsFolder, open_results
+from txi_backend.running.jobs import is_submitted, run_in_jobs, shared_folder
+from txi_backend.running.listed_dataset import with_dataset_file
+from txi_backend.running.measure import measure
+from txi_backend.running.ready_server import ReadyServer
+from txi_backend.running.server_groups import CurrentServer, ServerGroup, check_parallel, plan_servers, with_needs
+from txi_backend.running.trial import Trial
+from txi_backend.running.variants import Variant, check_variants, expand, tolerance_for
 
 Finished = Callable[[Trial], None]
 AfterLoad = Callable[[Trial, ReadyServer], None]
@@ -116,7 +116,7 @@ def run_matrix(
         run = partial(run_variants, results=results, reporter=reporter, finished=finished, ready=ready)
         answers = None
         if tolerance is not None:
-            from txi_backend.api.matrix_answers import MatrixAnswers
+            from txi_backend.running.matrix_answers import MatrixAnswers
 
             answers = MatrixAnswers(results.trials, tolerance)
             answers.resume()

@@ -5,13 +5,13 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from txi_backend.api.ready_server import ReadyServer, connected
 from txi_backend.client.calls import Client
 from txi_backend.config.server import AttachConfig, ServerConfig
 from txi_backend.core.http import Response
 from txi_backend.core.types import Reporter
 from txi_backend.errors import InputError, TxiError
 from txi_backend.protocols.requests import Request
+from txi_backend.running.ready_server import ReadyServer, connected
 
 _log = logging.getLogger("txi_backend")
 LOGGING = Reporter(say=_log.info, warn=lambda notice: _log.warning("%s", notice.message))

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
-from txi_backend.api.ready_server import ReadyServer, connected
 from txi_backend.config.saving import fingerprint, fingerprints
 from txi_backend.config.server import AttachConfig, ServerConfig
 from txi_backend.core.concurrency import handled
@@ -18,6 +17,7 @@ from txi_backend.core.files import locked
 from txi_backend.core.types import Reporter, Target
 from txi_backend.errors import InputError, LaunchError
 from txi_backend.protocols.requests import Prompt, build_request
+from txi_backend.running.ready_server import ReadyServer, connected
 from txi_backend.serving.cleanup.sweep import remove
 from txi_backend.serving.lease import Lease, Lifetime, check_name, current_user, default_name, has_ended
 from txi_backend.serving.lifecycle import preflight

@@ -8,20 +8,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from txi_backend.api.answers import concurrency_of, has_random_weights, judge_candidate, record_reference
-from txi_backend.api.listed_dataset import with_dataset_file
-from txi_backend.api.ready_server import ReadyServer, connected
 from txi_backend.api.serve import LOGGING, Server
-from txi_backend.api.server_groups import with_needs
-from txi_backend.api.variants import Variant, expand
-from txi_backend.config.given import check_for_task, read_tolerance
+from txi_backend.config.given import TOLERANCE, check_for_task, read_tolerance
 from txi_backend.config.loading import load_config, sections_of
 from txi_backend.config.run import RunConfig, WorkloadConfig
 from txi_backend.config.server import AttachConfig, ServerConfig
 from txi_backend.core.types import Reporter, TaskKind
-from txi_backend.core.verification import FEWEST_PROBES, PROBES, RANDOM_WEIGHTS, TOLERANCE, Verification
 from txi_backend.errors import InputError
+from txi_backend.measuring.store.verification import FEWEST_PROBES, PROBES, RANDOM_WEIGHTS, Verification
 from txi_backend.measuring.workloads.workload import check_workload
+from txi_backend.running.listed_dataset import with_dataset_file
+from txi_backend.running.ready_server import ReadyServer, connected
+from txi_backend.running.reference_answers import concurrency_of, has_random_weights, judge_candidate, record_reference
+from txi_backend.running.server_groups import with_needs
+from txi_backend.running.variants import Variant, expand
 
 Side = Server | ServerConfig | AttachConfig | str | os.PathLike[str]
 MOST_PROBES = 2000

@@ -21,8 +21,8 @@ from txi_backend.cli.output import console, plain, reporting, say, show_error, s
 from txi_backend.cli.verify import Tolerance, verdict_line
 
 if TYPE_CHECKING:
-    from txi_backend.api.trial import Trial
     from txi_backend.client.checks import CheckResult
+    from txi_backend.running.trial import Trial
 
 Out = Annotated[
     Path | None, typer.Option("--out", metavar="DIR", help="Where results go. By default a new folder in txi-runs.")
@@ -61,10 +61,10 @@ def bench(
       txi bench MODEL --vary server.quantize=null,fp8 --verify
     """
     from txi_backend.api.run import run_matrix
-    from txi_backend.api.variants import tolerance_for
     from txi_backend.cli.settings import command_line, variants_of
-    from txi_backend.measuring.folder import PAGE, has_records
     from txi_backend.measuring.reports.terminal import print_ranking, print_report
+    from txi_backend.measuring.store.folder import PAGE, has_records
+    from txi_backend.running.variants import tolerance_for
 
     def finished(trial: "Trial") -> None:
         if as_json:
@@ -122,10 +122,10 @@ def plan(
       txi plan MODEL --assume-gpu h100:2 --concurrency 64
       txi plan -c bench.yaml --format compose > compose.yaml
     """
-    from txi_backend.api.server_groups import export_servers, plan_servers
-    from txi_backend.api.variants import check_variants, tolerance_for
     from txi_backend.cli.settings import variants_of
     from txi_backend.measuring.load.planned import describe_load
+    from txi_backend.running.server_groups import export_servers, plan_servers
+    from txi_backend.running.variants import check_variants, tolerance_for
     from txi_backend.serving.plan import render
 
     form = "json" if as_json else form

@@ -38,11 +38,11 @@ def up(
       txi up MODEL --name chat --ttl 2h
       txi up MODEL --host 0.0.0.0 --port 8000 --idle-timeout 30m
     """
-    from txi_backend.api.ready_server import keeping_log
     from txi_backend.api.up import example_command
     from txi_backend.api.up import up as start_endpoint
     from txi_backend.cli.settings import deployed_run
     from txi_backend.config.server import ServerConfig
+    from txi_backend.running.ready_server import keeping_log
     from txi_backend.serving.state import key_file
 
     config = deployed_run(given).server
@@ -234,9 +234,9 @@ def run(given: Given, context: typer.Context, out: LogFolder = None, as_json: Js
     Example:
       txi run MODEL -- pytest tests/
     """
-    from txi_backend.api.ready_server import connected, keeping_log
     from txi_backend.api.up import check_command, run_command
     from txi_backend.cli.settings import deployed_run
+    from txi_backend.running.ready_server import connected, keeping_log
 
     check_command(context.obj)
     config = deployed_run(given).server

@@ -29,7 +29,7 @@ def report(
       txi report RUN
       txi report RUN1 RUN2 --format csv --out results.csv
     """
-    from txi_backend.api import saved_runs
+    from txi_backend.cli import saved_runs
     from txi_backend.measuring.reports.exports import export
 
     form = "json" if as_json and form == "text" else form
@@ -49,10 +49,10 @@ def report(
 
 
 def _show_tune(folder: Path, form: Form, out: Path | None) -> None:
-    from txi_backend.api import saved_runs
+    from txi_backend.cli import saved_runs
     from txi_backend.measuring.reports.html import write_tune_page
     from txi_backend.measuring.reports.terminal import print_tune
-    from txi_backend.measuring.tune_result import load_tune
+    from txi_backend.measuring.store.tune_result import load_tune
 
     result = load_tune(folder)
     if form == "text":
@@ -66,9 +66,9 @@ def _show_tune(folder: Path, form: Form, out: Path | None) -> None:
 
 
 def _show(runs: list[Path], folders: list[Path], out: Path | None, *, printed: bool) -> None:
+    from txi_backend.measuring.figures.summary import rebuild
     from txi_backend.measuring.reports.html import write_page
     from txi_backend.measuring.reports.terminal import print_ranking, print_report
-    from txi_backend.measuring.summary import rebuild
 
     with reporting() as reporter:
         reports = [rebuild(folder, reporter.progress) for folder in folders]
@@ -82,8 +82,8 @@ def _show(runs: list[Path], folders: list[Path], out: Path | None, *, printed: b
 
 def _write_page(write: Callable[[Path], None], runs: list[Path], out: Path | None, *, printed: bool) -> None:
     """Once the figures are printed, a page that nobody asked for by name may fail with only a warning."""
-    from txi_backend.api.saved_runs import page_path
-    from txi_backend.measuring.folder import PAGE
+    from txi_backend.cli.saved_runs import page_path
+    from txi_backend.measuring.store.folder import PAGE
 
     if not (page := page_path(runs, out) or (None if printed else Path(PAGE))):
         return say("For one page of these runs, add --out FILE.html")
@@ -161,7 +161,7 @@ def history(
     """
     import msgspec
 
-    from txi_backend.api.saved_runs import history_path, write_texts
+    from txi_backend.cli.saved_runs import history_path, write_texts
     from txi_backend.core.secrets import mask
     from txi_backend.measuring.compare.history import read_history
     from txi_backend.measuring.reports import over_time

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-from txi_backend.api.variants import Variant, expand
 from txi_backend.cli.options import Given
 from txi_backend.cli.output import say
 from txi_backend.config.loading import LoadedConfig, load_config
@@ -12,6 +11,7 @@ from txi_backend.config.run import RunConfig
 from txi_backend.core.display import value_at
 from txi_backend.core.secrets import is_secret_name
 from txi_backend.errors import InputError
+from txi_backend.running.variants import Variant, expand
 
 
 def variants_of(given: Given, form: str | None = None) -> list[Variant]:

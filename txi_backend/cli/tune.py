@@ -65,7 +65,7 @@ def tune(
     began = time.monotonic()
     from txi_backend.cli.settings import loaded_config
     from txi_backend.measuring.reports.terminal import print_tune
-    from txi_backend.measuring.tune_result import load_tune
+    from txi_backend.measuring.store.tune_result import load_tune
     from txi_backend.tuning.run import TuneOptions, run_tune
 
     options = TuneOptions(budget, max_launches, objective, exact, tolerance, resume)

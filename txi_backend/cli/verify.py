@@ -8,7 +8,7 @@ from txi_backend.cli.options import ATTACH, LOAD, SERVER, WORKLOAD, Given, Json,
 from txi_backend.cli.output import console, plain, reporting, show_json, show_table
 
 if TYPE_CHECKING:
-    from txi_backend.core.verification import Agreement, Verification
+    from txi_backend.measuring.store.verification import Agreement, Verification
 
 Tolerance = Annotated[
     str | None,
@@ -62,7 +62,7 @@ def verify(
     """
     from txi_backend.api.verify import compare_sides
     from txi_backend.cli.settings import command_line
-    from txi_backend.core.verification import PROBES
+    from txi_backend.measuring.store.verification import PROBES
 
     with reporting() as reporter:
         result = compare_sides(

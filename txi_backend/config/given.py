@@ -10,8 +10,10 @@ from txi_backend.config.run import RunConfig, WorkloadConfig
 from txi_backend.config.server import ServerConfig
 from txi_backend.core.secrets import MASK, masked_settings
 from txi_backend.core.types import Notice, TaskKind
-from txi_backend.core.verification import TOLERANCE
 from txi_backend.errors import InputError
+
+TOLERANCE = 0.05
+"""How far agreement may lie below the noise floor, unless the user says otherwise."""
 
 _GENERATION_ONLY = ("output_tokens", "temperature", "top_p", "top_k", "eos_token_id", "beam_width")
 _ONLY_FOR_GENERATORS = {*_GENERATION_ONLY, "api", "no_stream", "ignore_eos"}

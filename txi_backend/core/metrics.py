@@ -1,6 +1,6 @@
 """The table of metrics, which SLOs, summaries, tables, charts, exports and comparisons all read.
 
-To add a metric, add a row to `METRICS` and the row's `field` to `Stage` in measuring/results.py.
+To add a metric, add a row to `METRICS` and the row's `field` to `Stage` in measuring/store/results.py.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ _TOGETHER_US = 500
 
 
 class RecordFields(Protocol):
-    """The fields of a request's `Record` (measuring/records.py) that metrics are computed from."""
+    """The fields of a request's `Record` (measuring/store/records.py) that metrics are computed from."""
 
     first_token_s: float | None
     last_token_s: float | None

@@ -12,7 +12,7 @@ from typing import Any
 
 from txi_backend.core.http import NoAnswer, get, request_headers
 from txi_backend.core.types import Target
-from txi_backend.measuring.records import Sample
+from txi_backend.measuring.store.records import Sample
 from txi_backend.protocols import prometheus
 from txi_backend.protocols.servers import wire_facts
 

@@ -14,11 +14,11 @@ from msgspec import UNSET
 from txi_backend.config.run import RunConfig
 from txi_backend.config.slo import parse_objective
 from txi_backend.core.types import Notice
-from txi_backend.measuring.backlog import lacking_hold_s
-from txi_backend.measuring.drift import slowdown
+from txi_backend.measuring.checks.backlog import lacking_hold_s
+from txi_backend.measuring.checks.drift import slowdown
 from txi_backend.measuring.load.stages import DECIDING_S, method, most_needed
-from txi_backend.measuring.records import StageLoad
-from txi_backend.measuring.results import Report, Stage, slo_verdict
+from txi_backend.measuring.store.records import StageLoad
+from txi_backend.measuring.store.results import Report, Stage, slo_verdict
 from txi_backend.measuring.wording import why_unproven
 
 MOST_LOADS = 20

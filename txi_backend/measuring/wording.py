@@ -9,10 +9,10 @@ from typing import Literal
 from txi_backend.config.slo import VALID_SHARE, Objective, parse_objective
 from txi_backend.core.display import DASH, counted, number, setting
 from txi_backend.core.metrics import METRICS
-from txi_backend.measuring.naming import short_names, short_values
-from txi_backend.measuring.records import StageLoad
-from txi_backend.measuring.results import Report, Stage, grouped, slo_verdict
-from txi_backend.measuring.validity import UNREPRESENTATIVE
+from txi_backend.measuring.checks.validity import UNREPRESENTATIVE
+from txi_backend.measuring.store.naming import short_names, short_values
+from txi_backend.measuring.store.records import StageLoad
+from txi_backend.measuring.store.results import Report, Stage, grouped, slo_verdict
 
 SLO_WORDS = {True: "met", False: "missed", None: "unproven"}
 _VERDICTS = ("run_stopped", "capacity_not_shown")  # The verdict gives these warnings' text.

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from math import inf
 from pathlib import Path
 
-from txi_backend.api.answers import concurrency_of, has_random_weights, judge_candidate, record_reference
-from txi_backend.api.ready_server import ReadyServer
-from txi_backend.api.trial import Trial
-from txi_backend.client.quality.storage import load_recording, save_recording
+from txi_backend.answers.storage import load_recording, save_recording
 from txi_backend.core.types import Reporter
-from txi_backend.core.verification import PROBES
-from txi_backend.measuring.folder import RECORDS, read_records
-from txi_backend.measuring.results import Report
-from txi_backend.measuring.tune_result import TuneTrial
+from txi_backend.measuring.store.folder import RECORDS, read_records
+from txi_backend.measuring.store.results import Report
+from txi_backend.measuring.store.tune_result import TuneTrial
+from txi_backend.measuring.store.verification import PROBES
+from txi_backend.running.ready_server import ReadyServer
+from txi_backend.running.reference_answers import concurrency_of, has_random_weights, judge_candidate, record_reference
+from txi_backend.running.trial import Trial
 from txi_backend.tuning.space import STEP_TOKENS, Choice, Ladder, Space
 
 RECORDING = "reference.json"

@@ -6,14 +6,14 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from txi_backend.api.server_groups import plan_servers
-from txi_backend.api.variants import Variant, check_variants, expand, matrix_axes
 from txi_backend.config.loading import LoadedConfig
 from txi_backend.config.reading import overlaid
 from txi_backend.config.server import ServerConfig
 from txi_backend.core.display import flatten, value_at
 from txi_backend.errors import InputError, TxiError
 from txi_backend.measuring.workloads.limits import BATCH_SIZE
+from txi_backend.running.server_groups import plan_servers
+from txi_backend.running.variants import Variant, check_variants, expand, matrix_axes
 from txi_backend.serving.devices.discovery import discover
 from txi_backend.serving.engines import ENGINES
 from txi_backend.serving.engines.knobs import doubling

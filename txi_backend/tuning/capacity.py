@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from math import inf, log, sqrt
 from typing import NamedTuple
 
-from txi_backend.measuring.tune_result import TuneTrial
+from txi_backend.measuring.store.tune_result import TuneTrial
 
 _MOST_LEVELS = 12
 _GROWTH = (1.15, 4)

@@ -11,7 +11,7 @@ from statistics import fmean, variance
 from typing import NamedTuple
 
 from txi_backend.measuring.compare.intervals import DRIFT, t_quantile
-from txi_backend.measuring.tune_result import Gain, TuneTrial
+from txi_backend.measuring.store.tune_result import Gain, TuneTrial
 from txi_backend.tuning.proposals import leaders
 
 FEWEST_PAIRS, MOST_PAIRS = 2, 3

@@ -1,12 +1,12 @@
 """Tells how a trial's server failed: it did not start, it died, or it hung."""
 
-from txi_backend.api.ready_server import ReadyServer
-from txi_backend.api.trial import Trial
 from txi_backend.client.calls import first_request
 from txi_backend.errors import InputError, LaunchError, RequestError, TxiError
-from txi_backend.measuring.folder import RECORDS, read_records
-from txi_backend.measuring.tune_result import TuneTrial
-from txi_backend.measuring.validity import CUT_SHORT
+from txi_backend.measuring.checks.validity import CUT_SHORT
+from txi_backend.measuring.store.folder import RECORDS, read_records
+from txi_backend.measuring.store.tune_result import TuneTrial
+from txi_backend.running.ready_server import ReadyServer
+from txi_backend.running.trial import Trial
 from txi_backend.tuning import progress
 
 ACCIDENTS = ("unknown", "busy_gpu")

@@ -5,17 +5,17 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from txi_backend.api.trial import Trial
-from txi_backend.api.variants import Variant
 from txi_backend.config.deployed import best_settings
 from txi_backend.config.saving import config_yaml
 from txi_backend.config.server import ServerConfig
 from txi_backend.core.own_files import is_tune
 from txi_backend.errors import InputError
-from txi_backend.measuring import folder as files
-from txi_backend.measuring.best_file import replace_best
 from txi_backend.measuring.reports.deploy import TUNE_HEADING
-from txi_backend.measuring.tune_result import BEST, TUNE, Setup, TuneTrial, load_tune
+from txi_backend.measuring.store import folder as files
+from txi_backend.measuring.store.best_file import replace_best
+from txi_backend.measuring.store.tune_result import BEST, TUNE, Setup, TuneTrial, load_tune
+from txi_backend.running.trial import Trial
+from txi_backend.running.variants import Variant
 from txi_backend.tuning.answer_check import RECORDING
 from txi_backend.tuning.candidates import Candidates
 

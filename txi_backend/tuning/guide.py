@@ -6,16 +6,16 @@ from dataclasses import replace
 
 import msgspec
 
-from txi_backend.api.trial import Trial
 from txi_backend.config.run import RunConfig
 from txi_backend.config.slo import parse_objective
 from txi_backend.core.concurrency import deferred
 from txi_backend.measuring import search
-from txi_backend.measuring.backlog import lacking_hold_s
+from txi_backend.measuring.checks.backlog import lacking_hold_s
+from txi_backend.measuring.checks.validity import CUT_SHORT
 from txi_backend.measuring.load.driver import Driver
-from txi_backend.measuring.results import Report, Stage
-from txi_backend.measuring.tune_result import Goal, TuneTrial
-from txi_backend.measuring.validity import CUT_SHORT
+from txi_backend.measuring.store.results import Report, Stage
+from txi_backend.measuring.store.tune_result import Goal, TuneTrial
+from txi_backend.running.trial import Trial
 from txi_backend.tuning.capacity import Aim, LoadLevel, bracket, next_load, note_levels
 
 _MOST_STAGES_PER_LOAD, _MOST_COUNTED_STAGES = 5, 100

@@ -6,7 +6,7 @@ from math import inf
 from statistics import median
 from typing import Literal, NamedTuple
 
-from txi_backend.measuring.tune_result import TuneTrial
+from txi_backend.measuring.store.tune_result import TuneTrial
 from txi_backend.tuning.capacity import Aim
 from txi_backend.tuning.confirmation import FEWEST_PAIRS, MOST_PAIRS, challenger, pairs_of, winner_of
 from txi_backend.tuning.proposals import MARGIN, Proposal, leaders, propose

@@ -6,9 +6,9 @@ from txi_backend.core.display import number, setting
 from txi_backend.core.secrets import mask_tree
 from txi_backend.core.types import Reporter
 from txi_backend.errors import TxiError
-from txi_backend.measuring.bottleneck import BOTTLENECKS
-from txi_backend.measuring.results import Stage
-from txi_backend.measuring.tune_result import TuneResult, TuneTrial
+from txi_backend.measuring.checks.bottleneck import BOTTLENECKS
+from txi_backend.measuring.store.results import Stage
+from txi_backend.measuring.store.tune_result import TuneResult, TuneTrial
 from txi_backend.measuring.wording import load_phrase
 from txi_backend.tuning.candidates import Candidates
 from txi_backend.tuning.proposals import leaders

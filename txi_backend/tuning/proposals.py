@@ -8,8 +8,8 @@ unless it made no difference then and the leader has changed much since.
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from txi_backend.measuring.bottleneck import BOTTLENECKS, REMEDIES
-from txi_backend.measuring.tune_result import TuneTrial
+from txi_backend.measuring.checks.bottleneck import BOTTLENECKS, REMEDIES
+from txi_backend.measuring.store.tune_result import TuneTrial
 from txi_backend.tuning.space import (
     ENGINE,
     KV_CACHE,

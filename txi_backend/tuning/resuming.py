@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from txi_backend.core.secrets import mask_tree
-from txi_backend.measuring.tune_result import TuneTrial
+from txi_backend.measuring.store.tune_result import TuneTrial
 from txi_backend.tuning.candidates import Candidates
 from txi_backend.tuning.failures import ACCIDENTS
 

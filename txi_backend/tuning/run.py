@@ -12,9 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
-from txi_backend.api.listed_dataset import with_dataset_file
 from txi_backend.api.serve import LOGGING, as_config
-from txi_backend.api.submission import fetch_for, in_job, is_submitted, shared_folder
 from txi_backend.config.base import parse_duration
 from txi_backend.config.given import read_tolerance
 from txi_backend.config.loading import LoadedConfig, sections_of
@@ -24,9 +22,11 @@ from txi_backend.core.files import locked
 from txi_backend.core.secrets import mask_tree
 from txi_backend.core.types import Reporter
 from txi_backend.errors import InputError, TxiError
-from txi_backend.measuring import folder as files
 from txi_backend.measuring.reports.html import write_tune_page
-from txi_backend.measuring.tune_result import Goal, TuneResult, load_tune, save_tune
+from txi_backend.measuring.store import folder as files
+from txi_backend.measuring.store.tune_result import Goal, TuneResult, load_tune, save_tune
+from txi_backend.running.jobs import fetch_for, in_job, is_submitted, shared_folder
+from txi_backend.running.listed_dataset import with_dataset_file
 from txi_backend.serving.launch import Launch
 from txi_backend.tuning import progress
 from txi_backend.tuning.candidates import Candidates

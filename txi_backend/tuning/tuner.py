@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from math import inf
 from pathlib import Path
 
-from txi_backend.api.ready_server import ReadyServer
-from txi_backend.api.results_folder import ResultsFolder
 from txi_backend.api.run import run_variants
-from txi_backend.api.trial import Trial
-from txi_backend.api.variants import Variant
 from txi_backend.core.secrets import mask
 from txi_backend.core.types import Notice, Reporter
 from txi_backend.errors import InputError, LaunchError, TxiError
-from txi_backend.measuring.best_file import replace_best
-from txi_backend.measuring.tune_result import BEST, TuneResult, TuneTrial, save_tune
+from txi_backend.measuring.store.best_file import replace_best
+from txi_backend.measuring.store.tune_result import BEST, TuneResult, TuneTrial, save_tune
+from txi_backend.running.folder import ResultsFolder
+from txi_backend.running.ready_server import ReadyServer
+from txi_backend.running.trial import Trial
+from txi_backend.running.variants import Variant
 from txi_backend.tuning import progress
 from txi_backend.tuning.answer_check import AnswerCheck
 from txi_backend.tuning.candidates import Candidates, Planned

@@ -8,8 +8,8 @@ from txi_backend.core.display import number
 from txi_backend.core.secrets import mask_tree
 from txi_backend.core.types import Notice
 from txi_backend.measuring.compare.ranking import its_limits
-from txi_backend.measuring.naming import described
-from txi_backend.measuring.tune_result import Contribution, Gain, Setup, TuneResult, TuneTrial
+from txi_backend.measuring.store.naming import described
+from txi_backend.measuring.store.tune_result import Contribution, Gain, Setup, TuneResult, TuneTrial
 from txi_backend.tuning.confirmation import FEWEST_PAIRS, MOST_PAIRS, Comparison, challenger, compare, winner_of
 from txi_backend.tuning.proposals import counted, leaders
 from txi_backend.tuning.space import Settings

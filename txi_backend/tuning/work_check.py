@@ -6,9 +6,9 @@ from pathlib import Path
 
 from txi_backend.errors import InputError
 from txi_backend.measuring.compare.same_work import Work, shortfall, work_of
-from txi_backend.measuring.folder import load_report
-from txi_backend.measuring.results import Report
-from txi_backend.measuring.tune_result import TuneTrial
+from txi_backend.measuring.store.folder import load_report
+from txi_backend.measuring.store.results import Report
+from txi_backend.measuring.store.tune_result import TuneTrial
 from txi_backend.tuning.progress import label
 from txi_backend.tuning.space import Space
 

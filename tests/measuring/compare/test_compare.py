@@ -10,12 +10,12 @@ from txi_backend.measuring.compare.changes import Difference, compare
 from txi_backend.measuring.compare.intervals import Estimate, judge, memory, of_throughput, pooled, t_quantile
 from txi_backend.measuring.compare.series import series
 from txi_backend.measuring.compare.sides import with_uncertainty
-from txi_backend.measuring.folder import RECORDS, REPORT, load_report, save_report
-from txi_backend.measuring.records import Record, StageLoad
 from txi_backend.measuring.reports.comparison import gate_verdict
 from txi_backend.measuring.reports.exports import export
 from txi_backend.measuring.reports.foreign import optimum_results, vllm_results
-from txi_backend.measuring.results import Stats, WorkloadFacts
+from txi_backend.measuring.store.folder import RECORDS, REPORT, load_report, save_report
+from txi_backend.measuring.store.records import Record, StageLoad
+from txi_backend.measuring.store.results import Stats, WorkloadFacts
 
 
 def noisy(folder, seed, slowdown=1.0, requests=300, repeats=1, drift=0.0, **settings):

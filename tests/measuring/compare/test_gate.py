@@ -7,8 +7,8 @@ from tests.support.runs import write_run
 from txi_backend.cli.app import app
 from txi_backend.errors import InputError
 from txi_backend.measuring.compare.changes import compare_all
-from txi_backend.measuring.records import StageLoad
 from txi_backend.measuring.reports.comparison import gate
+from txi_backend.measuring.store.records import StageLoad
 
 BOTH = [(1, [1] * 50), (2, [1] * 50)]
 CRASHED = {"complete": False, "valid": False, "error": "out of memory"}

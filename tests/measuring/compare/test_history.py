@@ -10,9 +10,9 @@ from tests.support.runs import HOSTILE, write_nights, write_run
 from tests.support.scripted import Scripted
 from txi_backend.measuring.compare.change_points import find_moves, is_steady
 from txi_backend.measuring.compare.history import read_history
-from txi_backend.measuring.folder import load_report, save_report
-from txi_backend.measuring.records import StageLoad
 from txi_backend.measuring.reports.over_time import history_markdown
+from txi_backend.measuring.store.folder import load_report, save_report
+from txi_backend.measuring.store.records import StageLoad
 
 
 def noisy(seed, count=20, noise=0.02):

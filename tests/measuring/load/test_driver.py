@@ -21,7 +21,7 @@ from txi_backend.config.run import LoadConfig
 from txi_backend.errors import TxiError
 from txi_backend.measuring.load.schedule import StageSpec, arrivals, split
 from txi_backend.measuring.load.stages import Reading, is_stable, stage_loads
-from txi_backend.measuring.records import StageLoad
+from txi_backend.measuring.store.records import StageLoad
 
 
 def unguarded_script(folder, url, before="", **load):

@@ -9,12 +9,12 @@ import pytest
 from txi_backend.config.run import RunConfig
 from txi_backend.core.metrics import METRICS
 from txi_backend.errors import InputError
-from txi_backend.measuring import audit, validity
-from txi_backend.measuring.distributions import Gaps, Values
-from txi_backend.measuring.folder import read_records
-from txi_backend.measuring.records import Record, StageLoad
-from txi_backend.measuring.results import ClientFacts, Stats, WorkloadFacts
-from txi_backend.measuring.summary import summarize, workload_facts
+from txi_backend.measuring.checks import audit, validity
+from txi_backend.measuring.figures.distributions import Gaps, Values
+from txi_backend.measuring.figures.summary import summarize, workload_facts
+from txi_backend.measuring.store.folder import read_records
+from txi_backend.measuring.store.records import Record, StageLoad
+from txi_backend.measuring.store.results import ClientFacts, Stats, WorkloadFacts
 
 
 def record(k, ttft=0.1, error=None, stage=0):

@@ -12,10 +12,10 @@ import pytest
 
 from tests.support import need, wait_for
 from txi_backend.core.types import Target
-from txi_backend.measuring.records import Sample, StageLoad
-from txi_backend.measuring.results import Resources, Stage, Tokens
+from txi_backend.measuring.figures.usage import busy_host, resources, sample_warnings
 from txi_backend.measuring.sampling import engine_probe, host_probe, sampling
-from txi_backend.measuring.usage import busy_host, resources, sample_warnings
+from txi_backend.measuring.store.records import Sample, StageLoad
+from txi_backend.measuring.store.results import Resources, Stage, Tokens
 
 UNREAD = dict.fromkeys(("queue_size", "batch_size", "kv_cache_use", "prefix_cache_hits", "preemptions"))
 STAGE = Stage(StageLoad(1), duration_s=2, tokens=Tokens(input=500, output=100))

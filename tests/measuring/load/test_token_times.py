@@ -10,7 +10,7 @@ from tests.support.scripted import SSE_HEAD, chunk, event
 from txi_backend.core.metrics import tpot_ms
 from txi_backend.measuring.load.record_writer import RecordWriter
 from txi_backend.measuring.load.timing import FirstTokenPoller
-from txi_backend.measuring.records import Record
+from txi_backend.measuring.store.records import Record
 
 ROLE = event(delta(role="assistant", content=""))
 WORD, EMPTY = text(), text("")

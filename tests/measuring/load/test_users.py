@@ -9,7 +9,7 @@ from tests.measuring.load.bench import HEAD, STOP, TAIL, text, usage
 from tests.measuring.load.talks import said, talk
 from tests.support.scripted import response
 from txi_backend.measuring.load.mix import steady_starts
-from txi_backend.measuring.results import Endings
+from txi_backend.measuring.store.results import Endings
 
 REPLY = " the time of"
 

@@ -8,7 +8,7 @@ from txi_backend.config.run import RunConfig
 from txi_backend.config.saving import fingerprint, fingerprints
 from txi_backend.measuring.load import driver, worker_count
 from txi_backend.measuring.load.worker_count import Pace, needed_workers, spare_workers
-from txi_backend.measuring.records import StageLoad
+from txi_backend.measuring.store.records import StageLoad
 
 STREAM = Pace(1.28, 128)
 

@@ -6,9 +6,9 @@ import pytest
 
 from tests.support.runs import write_run
 from txi_backend.cli.reports import report
+from txi_backend.measuring.figures.summary import rebuild
 from txi_backend.measuring.reports.tables import footnotes
-from txi_backend.measuring.results import ServerFacts
-from txi_backend.measuring.summary import rebuild
+from txi_backend.measuring.store.results import ServerFacts
 
 STAGES = [(8, [2] * 80), (1, [1] * 20)]
 """One stream gets 50 and then 100 tokens/s."""

@@ -8,7 +8,7 @@ from tests.support import txi
 from tests.support.runs import write_run
 from txi_backend.cli.reports import report
 from txi_backend.errors import InputError
-from txi_backend.measuring import folder as files
+from txi_backend.measuring.store import folder as files
 
 
 def contents(folder):

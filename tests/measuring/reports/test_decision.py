@@ -8,7 +8,7 @@ import yaml
 from tests.support import txi
 from tests.support.runs import write_matrix
 from tests.support.scripted import Scripted
-from txi_backend.measuring.naming import short_names
+from txi_backend.measuring.store.naming import short_names
 
 
 def test_every_form_names_the_choice_with_its_load_slo_and_cost(tmp_path):

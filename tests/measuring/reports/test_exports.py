@@ -8,8 +8,8 @@ from markdown_it import MarkdownIt
 from tests.support.runs import HOSTILE, write_matrix, write_run
 from txi_backend.core.types import Notice
 from txi_backend.errors import InputError
-from txi_backend.measuring.folder import RECORDS, load_report
 from txi_backend.measuring.reports.exports import export
+from txi_backend.measuring.store.folder import RECORDS, load_report
 
 TWO_SPEEDS = [(1, [1, 3] * 10)]
 

@@ -13,8 +13,8 @@ from tests.support.browser import CHROMIUM, chromium
 from tests.support.runs import HOSTILE, TOKENS, slowness, write_matrix, write_nights, write_run
 from txi_backend.core.types import Notice
 from txi_backend.errors import InputError
-from txi_backend.measuring.folder import LOG, PAGE, load_report, save_report
 from txi_backend.measuring.reports.html import write_page
+from txi_backend.measuring.store.folder import LOG, PAGE, load_report, save_report
 
 
 def page_of(*folders):

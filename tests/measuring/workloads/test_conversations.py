@@ -5,12 +5,12 @@ import pytest
 from tests.measuring.load.bench import HEAD, TAIL, delta, usage
 from tests.measuring.load.talks import said, talk
 from tests.support.scripted import event
-from txi_backend.api.variants import demand_of
 from txi_backend.config.given import check_for_task
 from txi_backend.config.run import RunConfig
 from txi_backend.config.spreads import parse_think_time
 from txi_backend.errors import InputError
 from txi_backend.measuring.workloads import transcripts
+from txi_backend.running.variants import demand_of
 
 
 def chat(*texts, system=None):

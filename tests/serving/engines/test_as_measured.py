@@ -14,14 +14,14 @@ from tests.serving.engines.cases import GGUF, LLAMA, host, model, planned, value
 from tests.support import txi
 from tests.support.models import gguf_file, model_folder
 from txi_backend.api.deployment import deployed, export_server
-from txi_backend.api.server_groups import plan_servers
-from txi_backend.api.variants import expand
 from txi_backend.config.deployed import UNCAPPED, best_settings
 from txi_backend.config.reading import overlaid
 from txi_backend.config.server import ServerConfig
 from txi_backend.core.types import Demand, Reporter
 from txi_backend.errors import InputError
 from txi_backend.measuring.reports.deploy import TUNE_HEADING
+from txi_backend.running.server_groups import plan_servers
+from txi_backend.running.variants import expand
 from txi_backend.serving.engines import ENGINES
 from txi_backend.serving.facts import Placement
 from txi_backend.serving.launch import by_flag

@@ -18,7 +18,7 @@ from txi_backend.config.run import RunConfig
 from txi_backend.config.server import AttachConfig, ServerConfig
 from txi_backend.core.types import Reporter
 from txi_backend.errors import InputError
-from txi_backend.measuring.results import ServerFacts
+from txi_backend.measuring.store.results import ServerFacts
 
 FORMATS = ("docker", "compose", "kubernetes")
 MODELS = {"tei": "acme/embedder", "llamacpp": "acme/gguf"}

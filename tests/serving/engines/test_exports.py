@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 from tests.serving.engines.cases import DOCKER, EMBEDDER, host, model, planned
-from txi_backend.api.server_groups import ServerGroup, export_servers
 from txi_backend.errors import InputError
+from txi_backend.running.server_groups import ServerGroup, export_servers
 from txi_backend.serving.plan.render import plan_json, plan_text
 from txi_backend.serving.runtimes.docker.spec import compose_file, docker_command
 

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from tests.serving.engines.cases import GGUF, codes, model, planned, value
-from txi_backend.api.variants import demand_of
 from txi_backend.config.run import RunConfig
 from txi_backend.core.types import Demand
+from txi_backend.running.variants import demand_of
 
 
 @pytest.mark.parametrize(

@@ -20,10 +20,10 @@ from txi_backend.measuring.compare.sides import (
     judge_figure,
     read_run,
 )
-from txi_backend.measuring.folder import is_run, load_report, runs_in
-from txi_backend.measuring.naming import lasting_names
-from txi_backend.measuring.records import StageLoad
-from txi_backend.measuring.results import Report, grouped
+from txi_backend.measuring.store.folder import is_run, load_report, runs_in
+from txi_backend.measuring.store.naming import lasting_names
+from txi_backend.measuring.store.records import StageLoad
+from txi_backend.measuring.store.results import Report, grouped
 from txi_backend.measuring.wording import load_phrase
 
 ENOUGH_REPEATS = 3

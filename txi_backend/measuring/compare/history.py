@@ -16,11 +16,11 @@ from txi_backend.measuring.compare.change_points import RISK, find_moves, indepe
 from txi_backend.measuring.compare.changes import Difference, differences
 from txi_backend.measuring.compare.ranking import rank
 from txi_backend.measuring.compare.sides import config_side, side_of
-from txi_backend.measuring.folder import load_report, report_files
-from txi_backend.measuring.naming import lasting_names
-from txi_backend.measuring.records import StageLoad
-from txi_backend.measuring.results import Report, Stage, Stats, grouped
-from txi_backend.measuring.tune_result import TUNE
+from txi_backend.measuring.store.folder import load_report, report_files
+from txi_backend.measuring.store.naming import lasting_names
+from txi_backend.measuring.store.records import StageLoad
+from txi_backend.measuring.store.results import Report, Stage, Stats, grouped
+from txi_backend.measuring.store.tune_result import TUNE
 
 CAPACITY = "capacity"
 

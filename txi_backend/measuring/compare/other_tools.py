@@ -31,8 +31,8 @@ from txi_backend.measuring.compare.sides import (
     with_sizes,
     with_uncertainty,
 )
-from txi_backend.measuring.records import Record, StageLoad
-from txi_backend.measuring.results import Method, grouped
+from txi_backend.measuring.store.records import Record, StageLoad
+from txi_backend.measuring.store.results import Method, grouped
 
 Result = dict[str, Any]
 

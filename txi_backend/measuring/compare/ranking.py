@@ -12,9 +12,9 @@ from typing import Any
 from txi_backend.core.display import counted, number, value_at
 from txi_backend.measuring import wording
 from txi_backend.measuring.compare.same_work import SHAPE, changes_answers, shortfall, work_of
-from txi_backend.measuring.folder import RECORDS, has_records, read_records
-from txi_backend.measuring.records import StageLoad
-from txi_backend.measuring.results import Report, Stage, slo_verdict
+from txi_backend.measuring.store.folder import RECORDS, has_records, read_records
+from txi_backend.measuring.store.records import StageLoad
+from txi_backend.measuring.store.results import Report, Stage, slo_verdict
 
 _NEAR = 1.1
 """A capacity is stated as a range unless a load within this factor of it missed the SLO."""

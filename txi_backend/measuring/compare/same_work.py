@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from txi_backend.config.slo import parse_objective
 from txi_backend.core.display import number
-from txi_backend.measuring.records import StageLoad
-from txi_backend.measuring.results import Report
+from txi_backend.measuring.store.records import StageLoad
+from txi_backend.measuring.store.results import Report
 
 SHAPE = (
     *("dataset", "input_tokens", "output_tokens", "batch_size", "shared_prefix_tokens"),

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from txi_backend.core.metrics import METRICS, PER_REQUEST
-from txi_backend.measuring.records import Record
+from txi_backend.measuring.store.records import Record
 
 Column = NDArray[np.float64]
 

@@ -13,9 +13,9 @@ from txi_backend.errors import InputError
 from txi_backend.measuring import wording
 from txi_backend.measuring.compare.intervals import Estimate, Judgement, judge, of_series, of_throughput, pooled
 from txi_backend.measuring.compare.series import Column, Series, series
-from txi_backend.measuring.folder import REPORT, find_runs, load_report, stage_records
-from txi_backend.measuring.records import StageLoad
-from txi_backend.measuring.results import Method, Report, Stage
+from txi_backend.measuring.store.folder import REPORT, find_runs, load_report, stage_records
+from txi_backend.measuring.store.records import StageLoad
+from txi_backend.measuring.store.results import Method, Report, Stage
 
 THROUGHPUTS = [f"throughput.{name}" for name in ("output_tokens_per_s", "inputs_per_s", "requests_per_s")]
 STATISTICS = {"mean": None, "p50": 50, "p99": 99}

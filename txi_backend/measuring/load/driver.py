@@ -18,7 +18,7 @@ from txi_backend.core.metrics import PER_REQUEST
 from txi_backend.core.secrets import is_secret_name, remember, remembered
 from txi_backend.core.types import Notice, Reporter, Target
 from txi_backend.errors import InputError
-from txi_backend.measuring.distributions import Values
+from txi_backend.measuring.figures.distributions import Values
 from txi_backend.measuring.load.coordinator import Coordinator, SharedStage, WorkerSetup
 from txi_backend.measuring.load.mix import turn_shares
 from txi_backend.measuring.load.pool import connection_limit
@@ -41,8 +41,8 @@ from txi_backend.measuring.load.stages import (
 from txi_backend.measuring.load.timing import now_us
 from txi_backend.measuring.load.users import UserSender
 from txi_backend.measuring.load.worker_count import BUSY, Pace, needed_workers, spare_workers
-from txi_backend.measuring.records import StageLoad
-from txi_backend.measuring.results import ClientFacts
+from txi_backend.measuring.store.records import StageLoad
+from txi_backend.measuring.store.results import ClientFacts
 from txi_backend.measuring.wording import load_phrase
 from txi_backend.measuring.workloads.conversations import Conversations
 from txi_backend.measuring.workloads.workload import Workload, constrains_output

@@ -6,7 +6,7 @@ from txi_backend.config.spreads import parse_lengths, parse_think_time
 from txi_backend.errors import InputError
 from txi_backend.measuring.load.stages import method, stage_loads
 from txi_backend.measuring.load.worker_count import mean_of, mean_turns, memory_limit
-from txi_backend.measuring.records import StageLoad
+from txi_backend.measuring.store.records import StageLoad
 from txi_backend.measuring.wording import load_phrase
 from txi_backend.measuring.workloads import limits
 

@@ -12,7 +12,7 @@ from txi_backend.measuring.load.connection import Connection
 from txi_backend.measuring.load.reply_checks import HeldRecords
 from txi_backend.measuring.load.request_queue import Prepared
 from txi_backend.measuring.load.schedule import StageSpec
-from txi_backend.measuring.records import Record
+from txi_backend.measuring.store.records import Record
 from txi_backend.protocols.failures import ReplyError
 from txi_backend.protocols.replies import Reply
 from txi_backend.protocols.vectors import different_sizes

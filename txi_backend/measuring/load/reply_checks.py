@@ -11,7 +11,7 @@ from typing import IO, Any
 import msgspec
 
 from txi_backend.errors import TxiError
-from txi_backend.measuring.records import Record
+from txi_backend.measuring.store.records import Record
 from txi_backend.protocols.expectations import Expectation
 from txi_backend.protocols.failures import UNREADABLE
 from txi_backend.protocols.replies import Reply

@@ -3,7 +3,7 @@
 import re
 from hashlib import blake2b
 
-from txi_backend.measuring.records import CONTEXT_FULL, Record
+from txi_backend.measuring.store.records import CONTEXT_FULL, Record
 from txi_backend.measuring.workloads import limits
 from txi_backend.measuring.workloads.conversations import Conversations
 from txi_backend.measuring.workloads.history import as_reply, extended, with_reasoning

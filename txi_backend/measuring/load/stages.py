@@ -10,10 +10,10 @@ from msgspec import UNSET
 
 from txi_backend.config.run import DEFAULT_CONCURRENCIES, LoadConfig
 from txi_backend.config.slo import Objective
-from txi_backend.measuring.backlog import hold_s
+from txi_backend.measuring.checks.backlog import hold_s
 from txi_backend.measuring.load.schedule import ENDLESS, Phase, Progress
-from txi_backend.measuring.records import StageLoad
-from txi_backend.measuring.results import Method
+from txi_backend.measuring.store.records import StageLoad
+from txi_backend.measuring.store.results import Method
 
 DEFAULT_S = 20.0
 """How long a default stage measures at most, unless an SLO needs more requests."""

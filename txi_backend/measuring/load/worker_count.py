@@ -10,7 +10,7 @@ from typing import NamedTuple
 from txi_backend.config.run import DEFAULT_TURNS, LoadConfig, WorkloadConfig
 from txi_backend.config.spreads import Spread, parse_lengths, parse_think_time
 from txi_backend.measuring.load.schedule import Progress
-from txi_backend.measuring.records import StageLoad
+from txi_backend.measuring.store.records import StageLoad
 from txi_backend.measuring.workloads.survey import Survey
 
 _REQUEST_S, _CHUNK_S = 300e-6, 10e-6

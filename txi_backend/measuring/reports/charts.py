@@ -19,10 +19,10 @@ from txi_backend.config.slo import Objective, parse_objective
 from txi_backend.core.metrics import METRICS, PER_REQUEST
 from txi_backend.measuring import wording
 from txi_backend.measuring.compare.ranking import RankedRun
-from txi_backend.measuring.folder import read_samples, stage_records
-from txi_backend.measuring.records import Record, Sample
 from txi_backend.measuring.reports import tables
-from txi_backend.measuring.results import Report, Stage, Startup, grouped
+from txi_backend.measuring.store.folder import read_samples, stage_records
+from txi_backend.measuring.store.records import Record, Sample
+from txi_backend.measuring.store.results import Report, Stage, Startup, grouped
 
 _TIMELINE_METRICS = {"latency": "whole request", "ttft": "first token"}
 """The metrics whose means the timeline draws, with the names of their lines."""

@@ -11,10 +11,10 @@ from txi_backend.core.display import DASH, counted, number, value_at
 from txi_backend.core.metrics import METRICS
 from txi_backend.measuring import wording
 from txi_backend.measuring.compare.ranking import Group, RankedRun, Ranking, conclusion, pace_per_gpu
-from txi_backend.measuring.naming import described, model_family
 from txi_backend.measuring.reports import deploy, doubts, tables
 from txi_backend.measuring.reports.doubts import Doubt
-from txi_backend.measuring.results import Report
+from txi_backend.measuring.store.naming import described, model_family
+from txi_backend.measuring.store.results import Report
 
 _NO_RANKING = wording.Verdict("bad", "Nothing to rank", "No run finished with a valid stage.")
 

@@ -10,11 +10,11 @@ import yaml
 from txi_backend.config.deployed import best_settings
 from txi_backend.config.reading import overlaid, read_file
 from txi_backend.core.display import value_at
-from txi_backend.measuring.best_file import replace_best
 from txi_backend.measuring.compare.ranking import Ranking
-from txi_backend.measuring.folder import CONFIG
-from txi_backend.measuring.results import Report
-from txi_backend.measuring.tune_result import BEST
+from txi_backend.measuring.store.best_file import replace_best
+from txi_backend.measuring.store.folder import CONFIG
+from txi_backend.measuring.store.results import Report
+from txi_backend.measuring.store.tune_result import BEST
 from txi_backend.measuring.workloads.limits import BATCH_SIZE
 
 _HEADING = b"# Written by txi. The best variant of this matrix is "

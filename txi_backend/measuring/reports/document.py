@@ -14,7 +14,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from txi_backend.core.display import printable
 from txi_backend.core.files import write_atomically
 from txi_backend.errors import TxiError
-from txi_backend.measuring.folder import check_replaceable
+from txi_backend.measuring.store.folder import check_replaceable
 
 _ASSETS = Path(__file__).with_name("page")
 _SHARED_SCRIPT = "txi-plotly.min.js"

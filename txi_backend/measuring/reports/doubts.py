@@ -8,7 +8,7 @@ from txi_backend.core.display import number
 from txi_backend.core.types import Notice
 from txi_backend.measuring import wording
 from txi_backend.measuring.compare.ranking import Group, RankedRun
-from txi_backend.measuring.results import Report, grouped
+from txi_backend.measuring.store.results import Report, grouped
 
 _SKEWING = {
     "busy_host": "Other programs used the machine",

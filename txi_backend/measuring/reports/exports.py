@@ -15,14 +15,14 @@ from txi_backend.core.types import Progress
 from txi_backend.errors import InputError
 from txi_backend.measuring import wording
 from txi_backend.measuring.compare.ranking import rank
-from txi_backend.measuring.folder import folder_name, repeat_command
+from txi_backend.measuring.figures.summary import rebuild
 from txi_backend.measuring.reports import markdown, tables
 from txi_backend.measuring.reports.decision import decide
 from txi_backend.measuring.reports.foreign import optimum_config, optimum_results, vllm_results
 from txi_backend.measuring.reports.tune_decision import decide_tune, tune_runs
-from txi_backend.measuring.results import Report, Requests, Resources, Stats, Throughput, Tokens, slo_verdict
-from txi_backend.measuring.summary import rebuild
-from txi_backend.measuring.tune_result import load_tune
+from txi_backend.measuring.store.folder import folder_name, repeat_command
+from txi_backend.measuring.store.results import Report, Requests, Resources, Stats, Throughput, Tokens, slo_verdict
+from txi_backend.measuring.store.tune_result import load_tune
 
 Runs = Sequence[tuple[Path, Report]]
 

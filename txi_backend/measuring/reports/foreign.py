@@ -14,8 +14,8 @@ from txi_backend.core.types import TASK_KINDS
 from txi_backend.errors import InputError
 from txi_backend.measuring import wording
 from txi_backend.measuring.compare.series import Column, Series, series
-from txi_backend.measuring.folder import RECORDS, read_records, stage_records
-from txi_backend.measuring.results import Report, Stage
+from txi_backend.measuring.store.folder import RECORDS, read_records, stage_records
+from txi_backend.measuring.store.results import Report, Stage
 
 
 def _stages(folder: Path, report: Report) -> list[tuple[Stage, Series]]:

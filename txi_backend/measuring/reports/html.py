@@ -14,14 +14,14 @@ from txi_backend.core.secrets import mask_tree
 from txi_backend.errors import InputError
 from txi_backend.measuring import wording
 from txi_backend.measuring.compare.ranking import Group, rank
-from txi_backend.measuring.folder import LOG, PAGE, load_report, repeat_command
-from txi_backend.measuring.naming import described
 from txi_backend.measuring.reports import charts, tables
 from txi_backend.measuring.reports.decision import Decision, decide
 from txi_backend.measuring.reports.document import write_document
 from txi_backend.measuring.reports.tune_decision import decide_tune, tune_runs
-from txi_backend.measuring.results import Report, grouped
-from txi_backend.measuring.tune_result import TuneResult
+from txi_backend.measuring.store.folder import LOG, PAGE, load_report, repeat_command
+from txi_backend.measuring.store.naming import described
+from txi_backend.measuring.store.results import Report, grouped
+from txi_backend.measuring.store.tune_result import TuneResult
 
 _SLICES_PER_PAGE = 6000
 _SLICES_PER_RUN = 400

@@ -9,11 +9,11 @@ from txi_backend.core.display import counted, flatten, printable, setting
 from txi_backend.core.metrics import METRICS, PER_REQUEST
 from txi_backend.errors import InputError
 from txi_backend.measuring import wording
-from txi_backend.measuring.folder import RECORDS, read_records
-from txi_backend.measuring.records import Record
 from txi_backend.measuring.reports import tables
 from txi_backend.measuring.reports.document import render
-from txi_backend.measuring.results import Report, slo_verdict
+from txi_backend.measuring.store.folder import RECORDS, read_records
+from txi_backend.measuring.store.records import Record
+from txi_backend.measuring.store.results import Report, slo_verdict
 
 
 def short_repr(report: Report) -> str:

@@ -8,9 +8,9 @@ from txi_backend.config.slo import Objective, parse_objective
 from txi_backend.core.display import DASH, amount, number, show_bytes
 from txi_backend.core.metrics import METRICS
 from txi_backend.measuring import wording
-from txi_backend.measuring.bottleneck import BOTTLENECKS
-from txi_backend.measuring.records import StageLoad
-from txi_backend.measuring.results import Report, SloCheck, Stage, Stats, grouped
+from txi_backend.measuring.checks.bottleneck import BOTTLENECKS
+from txi_backend.measuring.store.records import StageLoad
+from txi_backend.measuring.store.results import Report, SloCheck, Stage, Stats, grouped
 
 _MOST_TURNS = 12
 

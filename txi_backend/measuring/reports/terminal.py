@@ -12,12 +12,12 @@ from rich.text import Text
 from txi_backend.core.display import printable
 from txi_backend.measuring import wording
 from txi_backend.measuring.compare.ranking import rank
-from txi_backend.measuring.naming import full_name
 from txi_backend.measuring.reports import tables
 from txi_backend.measuring.reports.decision import Decision, decide
 from txi_backend.measuring.reports.tune_decision import decide_tune, tune_runs
-from txi_backend.measuring.results import Report
-from txi_backend.measuring.tune_result import TuneResult
+from txi_backend.measuring.store.naming import full_name
+from txi_backend.measuring.store.results import Report
+from txi_backend.measuring.store.tune_result import TuneResult
 
 _TONES = {"good": "green", "warn": "yellow", "bad": "red"}
 _LEAST_WORDS_WIDTH = 14

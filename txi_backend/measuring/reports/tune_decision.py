@@ -7,13 +7,13 @@ from pathlib import Path
 from txi_backend.core.display import DASH, counted, number
 from txi_backend.measuring import wording
 from txi_backend.measuring.compare.ranking import Group, RankedRun, pace_per_gpu, what_it_holds
-from txi_backend.measuring.folder import REPORT, load_report
-from txi_backend.measuring.naming import DEFAULT, described, model_family, short_names
 from txi_backend.measuring.reports import decision, deploy, doubts, tables
 from txi_backend.measuring.reports.decision import Decision, Recommendation
 from txi_backend.measuring.reports.doubts import Doubt
-from txi_backend.measuring.results import Report
-from txi_backend.measuring.tune_result import BEST, Setup, TuneResult, TuneTrial
+from txi_backend.measuring.store.folder import REPORT, load_report
+from txi_backend.measuring.store.naming import DEFAULT, described, model_family, short_names
+from txi_backend.measuring.store.results import Report
+from txi_backend.measuring.store.tune_result import BEST, Setup, TuneResult, TuneTrial
 
 _ENDINGS = {
     "budget": "The time budget ended the search, so a longer one may find more.",

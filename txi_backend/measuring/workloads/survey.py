@@ -19,7 +19,7 @@ from txi_backend.config.run import WorkloadConfig
 from txi_backend.config.spreads import parse_lengths
 from txi_backend.core.types import Notice, Reporter, Target
 from txi_backend.errors import InputError
-from txi_backend.measuring.results import WorkloadFacts
+from txi_backend.measuring.store.results import WorkloadFacts
 from txi_backend.measuring.workloads import limits
 from txi_backend.measuring.workloads.cells import sendable, shown
 from txi_backend.measuring.workloads.entries import bad_row, encoding_warnings

@@ -1,0 +1,1 @@
+"""Finds out whether two servers give the same answers."""

@@ -1,0 +1,1 @@
+"""Computes the figures of a stage from its records and samples."""

@@ -1,0 +1,153 @@
+"""Computes a stage's resource use, and the warnings that come from its samples."""
+
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from math import inf
+from statistics import fmean
+
+from txi_backend.config.run import RunConfig
+from txi_backend.core.types import Notice
+from txi_backend.measuring.figures.counters import growth
+from txi_backend.measuring.store.records import Sample
+from txi_backend.measuring.store.results import Resources, Stage
+
+
+def resources(samples: Sequence[Sample], stage: Stage, price_per_hour: float | None) -> Resources:
+    """The memory, energy and cost of a stage, from the samples of that stage alone."""
+    gpu_memory = [_total(gpu.get("memory_bytes") for gpu in sample.gpus) for sample in samples]
+    cards = dict.fromkeys(gpu.get("id") for sample in samples for gpu in sample.gpus)
+    energy_j = _total(_energy_j(samples, card, stage.client.window_s) for card in cards)
+    tokens: float | None = stage.tokens.output or stage.tokens.input
+    if stage.method == "steady":  # Count all tokens that arrived in the window, measured or not.
+        pace = stage.throughput.output_tokens_per_s or stage.throughput.input_tokens_per_s
+        tokens = (pace or 0) * (stage.duration_s or 0)
+    cost = None
+    if price_per_hour is not None and stage.duration_s and tokens:
+        cost = price_per_hour * stage.duration_s / 3600 / tokens * 1e6
+    kv_cache_use = [use for sample in samples if (use := sample.engine.get("kv_cache_use")) is not None]
+    return Resources(
+        peak_gpu_memory_bytes=_peak(gpu_memory),
+        peak_server_memory_bytes=_peak(sample.server.get("memory_bytes") for sample in samples),
+        energy_j=energy_j,
+        joules_per_token=energy_j / tokens if energy_j is not None and tokens else None,
+        cost_per_million_tokens=cost,
+        peak_kv_cache_use=max(kv_cache_use, default=None),
+    )
+
+
+def most_input_tokens(stage: Stage) -> float:
+    """A generous bound on the prompt tokens that the stage sent, measured or not. A greater count is not its own."""
+    sent = stage.requests.ended + stage.requests.cancelled
+    return 3 * sent * stage.tokens.input / stage.requests.ok if stage.tokens.input and stage.requests.ok else inf
+
+
+def measured_samples(stage: Stage, samples: Sequence[Sample]) -> list[Sample]:
+    start_s, end_s = stage.client.window_s or (0, inf)
+    return [sample for sample in samples if start_s <= sample.time_s <= end_s]
+
+
+def add_cache_hits(stage: Stage, samples: Sequence[Sample]) -> None:
+    """Take the stage's hit share from the engine's metrics, if its replies count no cached tokens."""
+    if stage.cache.hit_share is not None or not stage.tokens.input:
+        return
+    # The opening of a steady stage brings histories into the cache, and those misses are not measured.
+    steady = stage.method == "steady"
+    grown = growth(measured_samples(stage, samples) if steady else samples, most_input_tokens(stage))
+    if grown["prefix_cache_lookups"]:
+        stage.cache.hit_share = min(grown["prefix_cache_hits"] / grown["prefix_cache_lookups"], 1.0)
+    elif "prefix_cache_hits" in grown and not grown["prefix_cache_hits"] and grown["work"]:
+        stage.cache.hit_share = 0.0  # An engine whose cache is off looks nothing up.
+    elif grown["prefix_cache_hits"] and not steady:
+        stage.cache.hit_share = min(grown["prefix_cache_hits"] / stage.tokens.input, 1.0)
+
+
+def pool_cache_hits(pooled: Stage, stages: Sequence[Stage]) -> None:
+    """Give a pooled stage the hit share that its stages took from the engine's metrics."""
+    known = [(s.cache.hit_share, s.tokens.input) for s in stages if s.cache.hit_share is not None and s.tokens.input]
+    if known and pooled.cache.hit_share is None:
+        pooled.cache.hit_share = sum(share * tokens for share, tokens in known) / sum(tokens for _, tokens in known)
+
+
+def expected_cache_hits(stage: Stage, run: RunConfig) -> float:
+    """How many prompt tokens may come from the prefix cache without a warning: those that are shared on purpose."""
+    # Hits that replies count are judged with the records.
+    if run.load.replay or run.workload.turns or stage.tokens.cached is not None:
+        return inf
+    per_request = (stage.tokens.input or 0) / max(stage.requests.ok, 1)
+    template = max(per_request - (stage.tokens.asked_input or inf) / max(stage.requests.ok, 1), 0)
+    return stage.requests.ended * (run.workload.shared_prefix_tokens + template + 0.05 * per_request)
+
+
+def sample_warnings(samples: Sequence[Sample], expected_hits: float = 0, most_tokens: float = inf) -> list[Notice]:
+    """Warn if the engine's metrics show more prefix cache hits during a stage than `expected_hits`."""
+    if (hits := growth(samples, most_tokens)["prefix_cache_hits"]) <= expected_hits:
+        return []
+    message = (
+        f"The engine's metrics show {hits:,.0f} prompt tokens served from its prefix cache, which shortens TTFT. "
+        "If real traffic shares no prefixes, turn that cache off (server.prefix_caching, where txi launches it)."
+    )
+    return [Notice("prefix_cache_hits", message)]
+
+
+def _energy_j(samples: Sequence[Sample], card: object, window_s: tuple[float, float] | None) -> float | None:
+    """One GPU's energy inside the window, or from the first sample to the last if the run has no window."""
+
+    def intervals(key: str) -> Iterable[tuple[tuple[float, float], tuple[float, float]]]:
+        rows = ((sample.time_s, gpu.get(key)) for sample in samples for gpu in sample.gpus if gpu.get("id") == card)
+        return pairwise((time_s, value) for time_s, value in rows if isinstance(value, int | float))
+
+    steps = [(t0, t1, after - before) for (t0, before), (t1, after) in intervals("energy_j")]
+    # The counter moves in steps, and a very short stage may see none. It restarts with the driver.
+    if not any(joules for _, _, joules in steps) or any(joules < 0 for _, _, joules in steps):
+        steps = [(t0, t1, (t1 - t0) * (w0 + w1) / 2) for (t0, w0), (t1, w1) in intervals("power_w")]
+    if window_s is None:
+        return _total(joules for _, _, joules in steps)
+    start_s, end_s = window_s
+    inside = [(min(t1, end_s) - max(t0, start_s), joules / (t1 - t0)) for t0, t1, joules in steps if t1 > t0]
+    covered_s = sum(seconds for seconds, _ in inside if seconds > 0)
+    joules = sum(seconds * watts for seconds, watts in inside if seconds > 0)
+    return joules / covered_s * (end_s - start_s) if covered_s else None
+
+
+def _total(values: Iterable[float | str | None]) -> float | None:
+    """The sum, or None if a part is missing, since the sum would then be too small."""
+    parts = list(values)
+    numbers = [part for part in parts if isinstance(part, int | float)]
+    return sum(numbers) if parts and len(numbers) == len(parts) else None
+
+
+def _peak(values: Iterable[float | None]) -> int | None:
+    return max((int(value) for value in values if value is not None), default=None)
+
+
+_BUSY_PERCENT = 85
+"""Below this use of all cores, there was CPU time to spare, whoever used the rest."""
+_OTHERS_SHARE = 0.25
+"""The share of all cores that other processes must use. The kernel's networking and Docker's proxy use less."""
+_FEWEST_SAMPLES = 3
+
+
+def busy_host(samples: Sequence[Sample]) -> Notice | None:
+    """A warning if the CPU was nearly full, with much of it used by others, for a third of a stage's samples.
+
+    A sample without the server's own CPU use proves nothing, since a server given by URL may run on this machine.
+    """
+    known, crowded = 0, []
+    for sample in samples:
+        busy, cores, client = (sample.host.get(key) for key in ("cpu_percent", "cores", "client_cpu_percent"))
+        server = sample.server.get("cpu_percent")
+        if busy is None or cores is None or client is None or server is None:
+            continue
+        known += 1
+        others = (busy * cores - client - server) / 100
+        if busy >= _BUSY_PERCENT and others >= _OTHERS_SHARE * cores:
+            crowded.append((others, server / 100, cores))
+    if len(crowded) < max(_FEWEST_SAMPLES, known / 3):
+        return None
+    others, server, cores = map(fmean, zip(*crowded, strict=True))
+    message = (
+        f"This machine's CPU was nearly full for {len(crowded) / known:.0%} of the stage: other processes used "
+        f"{others:.1f} of its {cores:.0f} cores, and the server used {server:.1f}. The server may be faster than "
+        "these figures show. Measure again when the machine is quiet."
+    )
+    return Notice("busy_host", message)

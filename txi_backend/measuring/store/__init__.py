@@ -1,0 +1,1 @@
+"""What a run or a tune saves, and how it is read back."""

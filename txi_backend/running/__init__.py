@@ -1,0 +1,1 @@
+"""Runs trials: expands a config into variants, gets each one a server, measures it, and saves its report."""

@@ -1,0 +1,208 @@
+"""A server that is ready for requests, whether txi launched it, found it by name, or was given its URL.
+
+The serving half is imported only where it is used, so that a run against a URL starts quickly.
+"""
+
+import os
+import re
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from txi_backend.client.calls import first_request
+from txi_backend.client.detect import detect, wait_for
+from txi_backend.config.server import AttachConfig, ServerConfig
+from txi_backend.core.secrets import mask, remember
+from txi_backend.core.types import TASK_KINDS, Demand, Notice, Reporter, Target
+from txi_backend.errors import InputError, LaunchError, TxiError
+from txi_backend.measuring.store.results import ServerFacts, Startup
+
+if TYPE_CHECKING:
+    from txi_backend.serving.facts import Gpu, ModelInfo
+    from txi_backend.serving.instance import Instance
+    from txi_backend.serving.lease import Lifetime
+
+_CACHE_SWITCH = re.compile(r"prefix.caching|radix.cache|cache.prompt", re.IGNORECASE)
+"""The engines' own names for prefix caching, with which a user can overrule txi."""
+
+
+@dataclass(frozen=True)
+class ReadyServer:
+    """A server that answers requests, with all that txi knows about it."""
+
+    config: ServerConfig | AttachConfig
+    """The config with txi's automatic choices filled in."""
+    target: Target
+    facts: ServerFacts
+    startup: Startup = field(default_factory=Startup)
+    warnings: list[Notice] = field(default_factory=list)
+    instance: "Instance | None" = None
+    """The container, process or workload. None for a server that txi did not start."""
+    gpus: "tuple[Gpu, ...]" = ()
+    keep: Callable[[], None] = lambda: None
+    """Lets a launched server outlive the `connected` block."""
+    runs_load: bool = False
+    """Whether a benchmark's load is sent from beside the server, and not from this machine."""
+    held: Counter[str] = field(default_factory=Counter)
+    """What the variants that share it have used up so far."""
+
+    @property
+    def route_warnings(self) -> tuple[Notice, ...]:
+        return self.instance.route_warnings if self.instance else ()
+
+    def log(self) -> Iterator[str]:
+        if self.instance:
+            from txi_backend.serving.instance import log_lines
+
+            yield from log_lines(self.instance)
+
+    def check_alive(self, when: str) -> None:
+        """Raise `LaunchError` with a diagnosis if a server that txi started has died."""
+        if self.instance and (ended := self.instance.exit()):
+            from txi_backend.serving.readiness import died
+
+            raise died(self.instance, ended, when)
+
+
+@contextmanager
+def connected(
+    config: ServerConfig | AttachConfig,
+    reporter: Reporter,
+    *,
+    headers: Mapping[str, str] | None = None,
+    demand: Demand | None = None,
+    model: "ModelInfo | None" = None,
+    lifetime: "Lifetime | None" = None,
+) -> Iterator[ReadyServer]:
+    """Launch the server or attach to it, for the length of the block. Only a launched server is removed at the end."""
+    if isinstance(config, AttachConfig):
+        yield _by_name(config.name, config, reporter) if config.name else _by_url(config, headers or {}, reporter)
+        return
+    from txi_backend.serving.lifecycle import launched
+    from txi_backend.serving.readiness import died, failure
+    from txi_backend.serving.runtimes import traits_of
+
+    with launched(config, reporter, demand=demand, model=model, lifetime=lifetime) as running:
+        launch, server, began = running.launch, running.server, time.monotonic()
+        choices = {"engine": launch.engine, "runtime": launch.runtime, "image": launch.image, "task": launch.model.task}
+        named = {"served_name": launch.sized.get("served_name", config.served_name)}
+        resolved = config.model_copy(update=choices | named | {"revision": launch.model.revision or config.revision})
+        try:
+            ready = _own_server(resolved, server, launch.api_key, launch.placement.gpus)
+            first_request(ready.target, config.first_request_timeout)
+        except TxiError as error:
+            time.sleep(0.3)  # A server that the request killed takes a moment to be seen dead.
+            if ended := server.exit():
+                raise died(server, ended, "on its first request") from None
+            advice = "If it was only slow, raise server.first_request_timeout."
+            raise failure(
+                server, mask(f"{launch.engine} is healthy, but a first request failed: {error}\n  {advice}")
+            ) from None
+        startup = Startup(**running.seconds, first_request=time.monotonic() - began)
+        ready.facts.gpus, ready.facts.raised_limits = launch.placement.count * launch.replicas, {**launch.sized}
+        # Some servers state no limit, and llama.cpp states a longer one than its encoders take.
+        stated = ready.facts.context_tokens
+        limits = (stated, launch.context_tokens if not stated or launch.model.job != "generate" else None)
+        ready.facts.context_tokens = min(filter(None, limits), default=None)
+        ready.facts.on_this_host = not launch.transfers and not traits_of(launch.runtime).scheduled
+        if ready.facts.prefix_caching is None:
+            ready.facts.prefix_caching = _launched_with_cache(config, demand, running.warnings)
+        yield replace(ready, startup=startup, warnings=running.warnings, keep=running.keep)
+
+
+@contextmanager
+def keeping_log(out: Path | None) -> Iterator[Callable[[ReadyServer], None]]:
+    """Save the server's log in `out`, if given: when the yielded function is called, or else on a crash."""
+    if out:
+        out.mkdir(parents=True, exist_ok=True)
+    saved = False
+
+    def save(lines: Iterable[str]) -> None:
+        nonlocal saved
+        if out and not saved:
+            with (out / "server.log").open("a", encoding="utf-8") as file:
+                file.writelines(f"{line}\n" for line in lines)
+        saved = True
+
+    try:
+        yield lambda server: save(server.log())
+    except LaunchError as error:
+        save(error.log.splitlines())
+        raise
+
+
+def _launched_with_cache(config: ServerConfig, demand: Demand | None, warnings: list[Notice]) -> bool | None:
+    """Whether the launch turned the prefix cache on. None if that was left to the engine or to the user's flags."""
+    overruled = any(notice.code == "prefix_caching_on" for notice in warnings)
+    if overruled or _CACHE_SWITCH.search(f"{config.engine_args} {config.environment}"):
+        return None
+    if config.prefix_caching is None and demand and not demand.shared_prefixes:
+        return False
+    return config.prefix_caching
+
+
+def _facts(target: Target, **known: Any) -> ServerFacts:
+    """What a report says about the server. What txi knows from a launch overrides what the server says."""
+    said = {name: getattr(target, name) for name in ("engine", "version", "model", "job", "url")}
+    said["context_tokens"] = target.max_total_tokens or target.max_input_tokens
+    return ServerFacts(**said | known, prefix_caching=False if target.engine in ("builtin", "tei") else None)
+
+
+def _by_url(config: AttachConfig, headers: Mapping[str, str], reporter: Reporter) -> ReadyServer:
+    key = config.api_key or os.environ.get("TXI_API_KEY", "").strip() or None
+    remember(key)
+    job = TASK_KINDS[config.task] if config.task else None
+    timeout_s = config.connection_timeout
+    ask = partial(detect, str(config.url), api_key=key, headers=headers, model=config.model, job=job, say=reporter.say)
+    target = wait_for(partial(ask, starting=bool(timeout_s)), timeout_s, reporter)
+    return ReadyServer(config, target, _facts(target))
+
+
+def _by_name(name: str, config: AttachConfig, reporter: Reporter) -> ReadyServer:
+    from txi_backend.serving.devices.discovery import discover
+    from txi_backend.serving.listing import find_endpoint, state_of
+    from txi_backend.serving.readiness import wait_until_healthy
+    from txi_backend.serving.state import read_key
+
+    server = find_endpoint(name)
+    if config.model not in (None, server.lease.model) or (config.task and TASK_KINDS[config.task] != server.lease.job):
+        serves = f"{server.lease.model} to {server.lease.job}"
+        raise InputError(f"the endpoint {name} serves {serves}; drop the model and --task, or name another endpoint")
+    if config.connection_timeout:
+        wait_until_healthy(server, config.connection_timeout, reporter)
+    if (state := state_of(server)) != "running":
+        raise LaunchError(f"the endpoint {name} is not ready: its state is {state}. See `txi logs {name}`.")
+    key = config.api_key or read_key(server.lease.token)
+    remember(key)
+    seen = discover(ServerConfig.model_fields["host_root"].default, {}).gpus if server.lease.gpus else ()
+    ready = _own_server(config, server, key, tuple(gpu for gpu in seen if gpu.key in server.lease.gpus))
+    return replace(ready, warnings=list(server.lease.warnings))
+
+
+def _own_server(
+    config: ServerConfig | AttachConfig, server: "Instance", key: str | None, gpus: "tuple[Gpu, ...]"
+) -> ReadyServer:
+    from txi_backend.serving.devices.selection import gpu_json
+    from txi_backend.serving.runtimes import traits_of
+
+    lease = server.lease
+    target = detect(str(server.url), api_key=key, job=lease.job, engine=lease.engine, dialect=lease.dialect)
+    facts = _facts(
+        target,
+        engine=target.engine or lease.engine,
+        runtime=server.runtime,
+        image=lease.image,
+        image_digest=server.image_digest,
+        model=lease.model,
+        revision=lease.revision,
+        devices=[gpu_json(gpu) for gpu in gpus],
+        gpus=None if traits_of(server.runtime).scheduled else len(lease.gpus),
+        job=lease.job,
+        tokens_per_s_bound=lease.tokens_per_s_bound,
+    )
+    return ReadyServer(config, target, facts, instance=server, gpus=gpus, runs_load=traits_of(server.runtime).runs_load)
