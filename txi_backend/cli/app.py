@@ -63,13 +63,6 @@ class _Interrupted(BaseException):
     """Raised on a signal. Typer would catch a KeyboardInterrupt and choose its own exit code."""
 
 
-def _keep_only_needed_options(args: list[str]) -> None:
-    """Typer builds the options of every command at each start. Those of a command that was not named are spared."""
-    for entry in app.registered_commands:
-        if entry.callback and entry.callback.__name__ not in args and "_TXI_COMPLETE" not in os.environ:
-            entry.name, entry.help, entry.callback = entry.callback.__name__, entry.callback.__doc__, lambda: None
-
-
 def _interrupt(number: int) -> None:
     raise _Interrupted(number)
 
@@ -81,7 +74,6 @@ def main() -> None:
     elif args[:1] == ["run"] and not {"-h", "--help"} & set(args):
         args = ["run"]  # Without arguments, `run` explains where COMMAND goes.
     prepare_streams()
-    _keep_only_needed_options(args)
     try:
         " ".join(args).encode()  # Reports are UTF-8, so an argument that is not fails here, before any work.
         with handled(_interrupt):
