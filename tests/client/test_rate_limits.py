@@ -16,10 +16,10 @@ from txi_backend.config.run import RunConfig
 from txi_backend.core.types import Reporter
 from txi_backend.errors import LaunchError, RequestError
 from txi_backend.measuring.checks.validity import INVALIDATING
-from txi_backend.measuring.figures.summary import summarize
 from txi_backend.measuring.load import quota
 from txi_backend.measuring.store.records import Record, StageLoad
 from txi_backend.measuring.store.results import ClientFacts
+from txi_backend.measuring.summary import summarize
 from txi_backend.protocols.failures import status_error
 
 LIMITED = [response({"error": {"message": "slow down"}}, 429, {"Retry-After": 30})]

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from tests.support.queues import all_at_once, arrivals, in_turn, records_of
 from txi_backend.config.run import RunConfig
 from txi_backend.measuring.checks.backlog import hold_s
-from txi_backend.measuring.figures.summary import judge, summarize
 from txi_backend.measuring.store.records import StageLoad
 from txi_backend.measuring.store.results import ClientFacts, Report, slo_verdict
+from txi_backend.measuring.summary import judge, summarize
 from txi_backend.measuring.wording import verdict
 
 MOST_PER_S = 20

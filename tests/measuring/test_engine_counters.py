@@ -3,7 +3,7 @@
 import pytest
 
 from txi_backend.measuring.figures.counters import growth
-from txi_backend.measuring.figures.usage import add_cache_hits, pool_cache_hits
+from txi_backend.measuring.figures.resources import add_cache_hits, pool_cache_hits
 from txi_backend.measuring.store.records import Sample, StageLoad
 from txi_backend.measuring.store.results import ClientFacts, Requests, Stage, Tokens
 from txi_backend.protocols import prometheus

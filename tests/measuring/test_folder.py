@@ -7,7 +7,7 @@ import pytest
 from tests.support.runs import HOSTILE, write_matrix, write_run
 from txi_backend.core.types import Notice
 from txi_backend.errors import InputError
-from txi_backend.measuring.figures.summary import rebuild
+from txi_backend.measuring.rebuild import rebuild
 from txi_backend.measuring.store import folder as files
 from txi_backend.measuring.store.results import Report, Throughput
 

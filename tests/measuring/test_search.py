@@ -9,10 +9,10 @@ from tests.support.scripted import Scripted
 from txi_backend import benchmark
 from txi_backend.config.run import RunConfig
 from txi_backend.measuring.compare.ranking import rank
-from txi_backend.measuring.figures.summary import judge, pool, summarize
 from txi_backend.measuring.search import BOUNDS, MOST_LOADS, answer, lowest_miss, next_step
 from txi_backend.measuring.store.records import Record, StageLoad
 from txi_backend.measuring.store.results import ClientFacts, Report
+from txi_backend.measuring.summary import judge, pool, summarize
 from txi_backend.measuring.wording import verdict
 
 

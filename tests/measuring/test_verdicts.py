@@ -12,12 +12,13 @@ from txi_backend import benchmark, benchmark_matrix
 from txi_backend.config.run import RunConfig
 from txi_backend.measuring.figures import distributions
 from txi_backend.measuring.figures.distributions import Gaps, Values
-from txi_backend.measuring.figures.summary import pool, rebuild, summarize
 from txi_backend.measuring.load.schedule import Phase, Progress
 from txi_backend.measuring.load.stages import StopRule, is_warm, stage_length
+from txi_backend.measuring.rebuild import rebuild
 from txi_backend.measuring.store.folder import load_report
 from txi_backend.measuring.store.records import Record, StageLoad
 from txi_backend.measuring.store.results import ClientFacts, slo_verdict
+from txi_backend.measuring.summary import pool, summarize
 from txi_backend.measuring.wording import verdict
 
 TALKS = RunConfig(server={"model": "m"}, slo="latency.p50<1s", load={"users": 8})

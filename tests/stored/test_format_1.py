@@ -15,7 +15,7 @@ from tests.support import txi
 from txi_backend.config.reading import own_format, read_file
 from txi_backend.config.run import RunConfig
 from txi_backend.config.saving import fingerprint
-from txi_backend.measuring.figures.summary import rebuild
+from txi_backend.measuring.rebuild import rebuild
 from txi_backend.measuring.reports.exports import FORMATS, export
 from txi_backend.measuring.store.folder import load_report, read_records, read_samples
 from txi_backend.running.variants import expand

@@ -6,11 +6,12 @@ import msgspec
 import numpy as np
 
 from txi_backend.config.run import RunConfig
-from txi_backend.measuring.figures.summary import judge, pool_repeats, summarize, workload_facts
+from txi_backend.measuring.figures.lengths import workload_facts
 from txi_backend.measuring.store import folder as files
 from txi_backend.measuring.store.records import Record, Sample, StageLoad
 from txi_backend.measuring.store.results import ClientFacts, Report, ServerFacts, Startup
 from txi_backend.measuring.store.verification import Verification
+from txi_backend.measuring.summary import judge, pool_repeats, summarize
 
 HOSTILE = "=1+1 <img src=x onerror=window.hit=1></script><!-- <a href='x'>a</a> [red]b[/] [c](x) \x1b[2J|`@d"
 TOKENS = 9

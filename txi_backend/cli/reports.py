@@ -66,7 +66,7 @@ def _show_tune(folder: Path, form: Form, out: Path | None) -> None:
 
 
 def _show(runs: list[Path], folders: list[Path], out: Path | None, *, printed: bool) -> None:
-    from txi_backend.measuring.figures.summary import rebuild
+    from txi_backend.measuring.rebuild import rebuild
     from txi_backend.measuring.reports.html import write_page
     from txi_backend.measuring.reports.terminal import print_ranking, print_report
 

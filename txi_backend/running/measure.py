@@ -10,15 +10,15 @@ from txi_backend.config.run import RunConfig
 from txi_backend.core.concurrency import deferred
 from txi_backend.core.types import Notice, Reporter
 from txi_backend.errors import TxiError
-from txi_backend.measuring.checks.audit import repeated_seed
-from txi_backend.measuring.figures.summary import summarize
-from txi_backend.measuring.figures.valid_share import missing_parser
+from txi_backend.measuring.checks.prefix_cache import repeated_seed
+from txi_backend.measuring.checks.structured_replies import missing_parser
 from txi_backend.measuring.load.driver import Driver
 from txi_backend.measuring.load.stages import method, stage_loads
 from txi_backend.measuring.sampling import sampling
 from txi_backend.measuring.search import Step, next_step
 from txi_backend.measuring.store import folder as files
 from txi_backend.measuring.store.results import ClientFacts, Report, Stage
+from txi_backend.measuring.summary import summarize
 from txi_backend.measuring.wording import load_phrase
 from txi_backend.measuring.workloads.workload import offers_tools, open_workload
 from txi_backend.running.instruments import find_death, open_driver, open_probes, watching

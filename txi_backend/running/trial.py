@@ -18,9 +18,9 @@ from txi_backend.core.files import write_atomically
 from txi_backend.core.secrets import mask
 from txi_backend.core.types import Notice
 from txi_backend.errors import LaunchError, TxiError
-from txi_backend.measuring import search
+from txi_backend.measuring import search, summary
 from txi_backend.measuring.checks.validity import CUT_SHORT
-from txi_backend.measuring.figures import summary
+from txi_backend.measuring.figures.lengths import workload_facts
 from txi_backend.measuring.load.driver import Driver
 from txi_backend.measuring.reports.html import write_page
 from txi_backend.measuring.store import folder as files
@@ -169,7 +169,7 @@ class Trial:
     def _finish(self, log: Iterable[str]) -> None:
         report, folder, self._ended = self.report, self.folder, True
         report.error = mask(str(self.error)) if self.error else None
-        report.workload = summary.workload_facts(files.read_records(folder / files.RECORDS))
+        report.workload = workload_facts(files.read_records(folder / files.RECORDS))
         summary.judge(report, self.run)
         files.save_report(folder, report)
         (folder / files.SAMPLES).touch()

@@ -10,12 +10,12 @@ from tests.support.runs import closed_loop, write_matrix, write_run
 from txi_backend import load_report
 from txi_backend.config.run import RunConfig
 from txi_backend.measuring.compare.ranking import conclusion, rank
-from txi_backend.measuring.figures.summary import judge, summarize
 from txi_backend.measuring.reports.decision import decide
 from txi_backend.measuring.reports.terminal import print_ranking
 from txi_backend.measuring.store.records import StageLoad
 from txi_backend.measuring.store.results import ClientFacts, Report, ServerFacts
 from txi_backend.measuring.store.verification import Verification
+from txi_backend.measuring.summary import judge, summarize
 
 
 def run(name, slowness=1, every=1, *, job="generate", workload=None, slo=(), all_records=None, **changed):

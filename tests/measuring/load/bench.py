@@ -6,10 +6,10 @@ from types import SimpleNamespace
 from tests.support.scripted import DONE, END, SSE_HEAD, event
 from txi_backend.config.run import RunConfig
 from txi_backend.core.types import Reporter, Target
-from txi_backend.measuring.figures.summary import summarize
 from txi_backend.measuring.load.driver import Driver
 from txi_backend.measuring.load.stages import stage_loads
 from txi_backend.measuring.store.folder import read_records
+from txi_backend.measuring.summary import summarize
 from txi_backend.measuring.workloads.workload import open_workload
 from txi_backend.protocols.requests import Prompt
 

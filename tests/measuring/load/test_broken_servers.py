@@ -11,9 +11,9 @@ from txi_backend import benchmark
 from txi_backend.config.run import RunConfig
 from txi_backend.errors import InputError
 from txi_backend.measuring.checks.validity import INVALIDATING
-from txi_backend.measuring.figures.summary import summarize
 from txi_backend.measuring.store.records import Record, StageLoad
 from txi_backend.measuring.store.results import ClientFacts
+from txi_backend.measuring.summary import summarize
 from txi_backend.measuring.wording import verdict
 
 TOKENS = 8

@@ -9,12 +9,13 @@ import pytest
 from txi_backend.config.run import RunConfig
 from txi_backend.core.metrics import METRICS
 from txi_backend.errors import InputError
-from txi_backend.measuring.checks import audit, validity
+from txi_backend.measuring.checks import validity
 from txi_backend.measuring.figures.distributions import Gaps, Values
-from txi_backend.measuring.figures.summary import summarize, workload_facts
+from txi_backend.measuring.figures.lengths import workload_facts
 from txi_backend.measuring.store.folder import read_records
 from txi_backend.measuring.store.records import Record, StageLoad
 from txi_backend.measuring.store.results import ClientFacts, Stats, WorkloadFacts
+from txi_backend.measuring.summary import summarize
 
 
 def record(k, ttft=0.1, error=None, stage=0):
@@ -130,7 +131,7 @@ def test_repeated_prompts_warn_only_where_a_cache_may_have_served_them(cached, p
 
 def test_every_warning_code_is_documented():
     page = (Path(__file__).parents[3] / "docs/metrics.md").read_text()
-    source = "".join(file.read_text() for file in Path(audit.__file__).parent.glob("*.py"))
+    source = "".join(file.read_text() for file in Path(validity.__file__).parent.glob("*.py"))
     codes = {*re.findall(r'Notice\(\s*"(\w+)"', source), *validity.INVALIDATING}
     assert len(codes) > 10 and [code for code in codes if f"`{code}`" not in page] == []
 

@@ -12,7 +12,9 @@ import pytest
 
 from tests.support import need, wait_for
 from txi_backend.core.types import Target
-from txi_backend.measuring.figures.usage import busy_host, resources, sample_warnings
+from txi_backend.measuring.checks.busy_host import busy_host
+from txi_backend.measuring.checks.prefix_cache import sample_warnings
+from txi_backend.measuring.figures.resources import resources
 from txi_backend.measuring.sampling import engine_probe, host_probe, sampling
 from txi_backend.measuring.store.records import Sample, StageLoad
 from txi_backend.measuring.store.results import Resources, Stage, Tokens

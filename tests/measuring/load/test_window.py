@@ -3,12 +3,12 @@
 import pytest
 
 from txi_backend.config.run import RunConfig
-from txi_backend.measuring.figures.summary import pool, summarize
-from txi_backend.measuring.figures.usage import resources
+from txi_backend.measuring.figures.resources import resources
 from txi_backend.measuring.load.schedule import Phase, Progress
 from txi_backend.measuring.load.stages import StopRule, method, search_length, stage_length
 from txi_backend.measuring.store.records import Record, Sample, StageLoad
 from txi_backend.measuring.store.results import ClientFacts
+from txi_backend.measuring.summary import pool, summarize
 
 SLOTS, TOKENS = 16, 10
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.runs import write_run
 from txi_backend.cli.reports import report
-from txi_backend.measuring.figures.summary import rebuild
+from txi_backend.measuring.rebuild import rebuild
 from txi_backend.measuring.reports.tables import footnotes
 from txi_backend.measuring.store.results import ServerFacts
 

@@ -10,14 +10,14 @@ from txi_backend.core.display import number, printable
 from txi_backend.core.types import Notice
 from txi_backend.measuring.compare.changes import compare
 from txi_backend.measuring.compare.ranking import conclusion, rank
-from txi_backend.measuring.figures.summary import summarize
-from txi_backend.measuring.figures.usage import resources
+from txi_backend.measuring.figures.resources import resources
 from txi_backend.measuring.reports.comparison import print_comparison
 from txi_backend.measuring.reports.exports import export
 from txi_backend.measuring.reports.terminal import print_ranking, print_report
 from txi_backend.measuring.store.folder import load_report
 from txi_backend.measuring.store.records import Record, Sample, StageLoad
 from txi_backend.measuring.store.results import ClientFacts, Report, Startup, WorkloadFacts
+from txi_backend.measuring.summary import summarize
 
 
 def shown(show, value, width=80):

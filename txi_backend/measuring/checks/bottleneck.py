@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from txi_backend.core.display import counted
 from txi_backend.measuring.figures.counters import growth
-from txi_backend.measuring.figures.usage import measured_samples, most_input_tokens
+from txi_backend.measuring.figures.resources import measured_samples, most_input_tokens
 from txi_backend.measuring.store.records import Sample
 from txi_backend.measuring.store.results import Bottleneck, Report, Stage
 

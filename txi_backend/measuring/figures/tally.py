@@ -11,10 +11,10 @@ from operator import mul
 from txi_backend.config.run import RunConfig
 from txi_backend.config.slo import VALID_SHARE, Objective
 from txi_backend.core.metrics import METRICS, PER_REQUEST, ttft_ms
-from txi_backend.measuring.figures.activity import Activity, Pauses
 from txi_backend.measuring.figures.distributions import Distribution, Gaps, Values
+from txi_backend.measuring.figures.structured_replies import CheckTally
+from txi_backend.measuring.figures.timeline import Activity, Pauses
 from txi_backend.measuring.figures.turns import TurnTally
-from txi_backend.measuring.figures.valid_share import CheckTally
 from txi_backend.measuring.store.records import CONTEXT_FULL, Record
 from txi_backend.measuring.store.results import ClientFacts
 

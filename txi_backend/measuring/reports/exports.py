@@ -15,7 +15,7 @@ from txi_backend.core.types import Progress
 from txi_backend.errors import InputError
 from txi_backend.measuring import wording
 from txi_backend.measuring.compare.ranking import rank
-from txi_backend.measuring.figures.summary import rebuild
+from txi_backend.measuring.rebuild import rebuild
 from txi_backend.measuring.reports import markdown, tables
 from txi_backend.measuring.reports.decision import decide
 from txi_backend.measuring.reports.foreign import optimum_config, optimum_results, vllm_results

@@ -1,12 +1,9 @@
-"""Computes a stage's resource use, and the warnings that come from its samples."""
+"""Computes a stage's memory, energy, cost and cache hits from the samples that were taken during it."""
 
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from math import inf
-from statistics import fmean
 
-from txi_backend.config.run import RunConfig
-from txi_backend.core.types import Notice
 from txi_backend.measuring.figures.counters import growth
 from txi_backend.measuring.store.records import Sample
 from txi_backend.measuring.store.results import Resources, Stage
@@ -68,27 +65,6 @@ def pool_cache_hits(pooled: Stage, stages: Sequence[Stage]) -> None:
         pooled.cache.hit_share = sum(share * tokens for share, tokens in known) / sum(tokens for _, tokens in known)
 
 
-def expected_cache_hits(stage: Stage, run: RunConfig) -> float:
-    """How many prompt tokens may come from the prefix cache without a warning: those that are shared on purpose."""
-    # Hits that replies count are judged with the records.
-    if run.load.replay or run.workload.turns or stage.tokens.cached is not None:
-        return inf
-    per_request = (stage.tokens.input or 0) / max(stage.requests.ok, 1)
-    template = max(per_request - (stage.tokens.asked_input or inf) / max(stage.requests.ok, 1), 0)
-    return stage.requests.ended * (run.workload.shared_prefix_tokens + template + 0.05 * per_request)
-
-
-def sample_warnings(samples: Sequence[Sample], expected_hits: float = 0, most_tokens: float = inf) -> list[Notice]:
-    """Warn if the engine's metrics show more prefix cache hits during a stage than `expected_hits`."""
-    if (hits := growth(samples, most_tokens)["prefix_cache_hits"]) <= expected_hits:
-        return []
-    message = (
-        f"The engine's metrics show {hits:,.0f} prompt tokens served from its prefix cache, which shortens TTFT. "
-        "If real traffic shares no prefixes, turn that cache off (server.prefix_caching, where txi launches it)."
-    )
-    return [Notice("prefix_cache_hits", message)]
-
-
 def _energy_j(samples: Sequence[Sample], card: object, window_s: tuple[float, float] | None) -> float | None:
     """One GPU's energy inside the window, or from the first sample to the last if the run has no window."""
 
@@ -118,36 +94,3 @@ def _total(values: Iterable[float | str | None]) -> float | None:
 
 def _peak(values: Iterable[float | None]) -> int | None:
     return max((int(value) for value in values if value is not None), default=None)
-
-
-_BUSY_PERCENT = 85
-"""Below this use of all cores, there was CPU time to spare, whoever used the rest."""
-_OTHERS_SHARE = 0.25
-"""The share of all cores that other processes must use. The kernel's networking and Docker's proxy use less."""
-_FEWEST_SAMPLES = 3
-
-
-def busy_host(samples: Sequence[Sample]) -> Notice | None:
-    """A warning if the CPU was nearly full, with much of it used by others, for a third of a stage's samples.
-
-    A sample without the server's own CPU use proves nothing, since a server given by URL may run on this machine.
-    """
-    known, crowded = 0, []
-    for sample in samples:
-        busy, cores, client = (sample.host.get(key) for key in ("cpu_percent", "cores", "client_cpu_percent"))
-        server = sample.server.get("cpu_percent")
-        if busy is None or cores is None or client is None or server is None:
-            continue
-        known += 1
-        others = (busy * cores - client - server) / 100
-        if busy >= _BUSY_PERCENT and others >= _OTHERS_SHARE * cores:
-            crowded.append((others, server / 100, cores))
-    if len(crowded) < max(_FEWEST_SAMPLES, known / 3):
-        return None
-    others, server, cores = map(fmean, zip(*crowded, strict=True))
-    message = (
-        f"This machine's CPU was nearly full for {len(crowded) / known:.0%} of the stage: other processes used "
-        f"{others:.1f} of its {cores:.0f} cores, and the server used {server:.1f}. The server may be faster than "
-        "these figures show. Measure again when the machine is quiet."
-    )
-    return Notice("busy_host", message)

@@ -1,0 +1,91 @@
+"""Computes a saved run's figures again from its records."""
+
+from itertools import chain
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from txi_backend.config.run import LoadConfig, RunConfig, WorkloadConfig
+from txi_backend.core.types import Notice, Progress
+from txi_backend.errors import InputError
+from txi_backend.measuring.checks.stage import is_representative
+from txi_backend.measuring.figures.lengths import Lengths, batches
+from txi_backend.measuring.store.folder import (
+    RECORDS,
+    load_report,
+    read_samples,
+    stage_records,
+)
+from txi_backend.measuring.store.records import Record
+from txi_backend.measuring.store.results import (
+    Report,
+    Requests,
+    Stage,
+)
+from txi_backend.measuring.summary import judge, pool_repeats, summarize
+
+
+def rebuild(folder: Path, progress: Progress = lambda *_: None) -> Report:
+    """The saved report with every figure computed again. Nothing is written."""
+    saved = load_report(folder)
+    if not saved.stages:
+        return saved
+    if not (folder / RECORDS).exists():
+        saved.warnings.append(Notice("no_records", f"{RECORDS} is missing, so these are the figures as saved."))
+        return saved
+    config, samples = _saved_config(saved), read_samples(folder)
+    rebuilt, lengths, read = {}, Lengths(), 0
+    total = sum(stage.requests.ended + stage.requests.cancelled for stage in saved.stages)
+
+    def noted(batch: list[Record]) -> list[Record]:
+        nonlocal read
+        lengths.add(batch)
+        progress(f"Reading the records of {folder}", read := read + len(batch), total)
+        return batch
+
+    for index, own_records in stage_records(folder, len(saved.stages)):
+        old, taken = saved.stages[index], [sample for sample in samples if sample.stage == index]
+        records = chain.from_iterable(map(noted, batches(own_records)))
+        rebuilt[index] = summarize(old.load, records, old.client, config, saved.server.prefix_caching, taken)
+        if not taken:
+            rebuilt[index].resources = old.resources
+    stages = []
+    for index, old in enumerate(saved.stages):
+        new = rebuilt.get(index) or replace(old, requests=Requests())
+        found, expected = (stage.requests.ended + stage.requests.cancelled for stage in (new, old))
+        if found < expected:
+            raise InputError(
+                f"{folder / RECORDS} holds {found} of stage {index}'s {expected} requests, "
+                "so the figures cannot be rebuilt; copy the whole run folder again"
+            )
+        # Some warnings, such as that of an interrupted stage, cannot be computed from the saved files.
+        codes = {notice.code for notice in new.warnings}
+        kept = [notice for notice in old.warnings if notice.code not in codes]
+        valid = new.valid and (old.valid or not kept)
+        stages.append(replace(new, repeat=old.repeat, warnings=new.warnings + kept, valid=valid))
+    report = replace(saved, stages=stages, workload=lengths.facts() if rebuilt else saved.workload, pooled=[])
+    pool_repeats(report, config, folder / RECORDS, report.by_load())
+    for stage in [*stages, *report.pooled]:
+        _keep_verdict(stage, saved.by_load()[stage.load])
+    judge(report, config)
+    return report
+
+
+def _keep_verdict(stage: Stage, saved: list[Stage]) -> None:
+    """Keep a limit as met in a run that was saved before txi asked for as many requests, or as much work, for that."""
+    met = {check.objective for old in saved for check in old.slo if check.met}
+    for check in stage.slo:
+        if check.needed and check.objective in met:
+            check.met, check.needed = True, None
+    if not any(notice.code == "less_work" for old in saved for notice in old.warnings):
+        stage.warnings = [notice for notice in stage.warnings if notice.code != "less_work"]
+        stage.representative = is_representative(stage)
+    if not any(check.needed for check in stage.slo):
+        stage.warnings = [notice for notice in stage.warnings if notice.code != "slo_not_shown"]
+
+
+def _saved_config(report: Report) -> RunConfig:
+    """The settings that figures depend on. They are not validated, since secrets are masked and files may be gone."""
+    workload = WorkloadConfig.model_construct(**report.config.get("workload", {}))
+    load = LoadConfig.model_construct(**report.config.get("load", {}))
+    return RunConfig.model_construct(server=None, workload=workload, load=load, slo=report.config.get("slo", []))  # type: ignore[arg-type]
