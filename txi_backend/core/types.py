@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 TaskKind = Literal["generate", "embed", "rerank", "classify"]
 """What a request does. Reports and leases store it under the key `job`."""
@@ -37,6 +37,10 @@ class Notice:
     message: str
 
 
+def never_stops() -> None:
+    """The `check` of work that has no deadline."""
+
+
 @dataclass(frozen=True)
 class Reporter:
     """Where messages and progress go. By default they go nowhere."""
@@ -44,6 +48,10 @@ class Reporter:
     say: Say = lambda line: None
     progress: Progress = lambda label, done, total: None
     warn: Callable[[Notice], None] = lambda notice: None
+    stage: Callable[[Any], None] = lambda stage: None
+    """Takes each `Stage` of a trial as it ends."""
+    check: Callable[[], None] = never_stops
+    """Raises `Stopped` if the work should end, as `progress` then does. A wait calls one of them every second."""
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from txi_backend.config.server import ServerConfig
+from txi_backend.core.deadline import stoppable
 from txi_backend.core.display import show_bytes
 from txi_backend.core.secrets import remember
 from txi_backend.core.types import Demand, Notice, Reporter
@@ -62,7 +63,7 @@ def launched(
     if planner.model.source == "merge":  # The plan needs the files of a merged model, so merge it first.
         planner.plan()  # Refuse a launch that cannot work before the slow merge.
         with _timed(seconds, fetch_step(planner.model)):
-            planner.model = fetch_model(config, planner.model, reporter)
+            planner.model = stoppable(partial(fetch_model, config, planner.model, reporter), reporter)
 
     with ExitStack() as stack:
         with ExitStack() as until_started:
@@ -191,9 +192,9 @@ def _fetch(
     if not (runtime := runtimes.get(launch.runtime)):
         raise traits_of(launch.runtime).load().unavailable()
     with _timed(seconds, "pull"):
-        runtime.prepare(launch, reporter)
+        stoppable(partial(runtime.prepare, launch, reporter), reporter)
     with _timed(seconds, fetch_step(launch.model)):
-        fetch_model(config, launch.model, reporter, off_host=bool(launch.transfers))
+        stoppable(partial(fetch_model, config, launch.model, reporter, off_host=bool(launch.transfers)), reporter)
     make_workspace(launch)
     return runtime
 

@@ -6,6 +6,7 @@ Only the HTTP answer decides whether a server is ready; words in its log never d
 import time
 from collections.abc import Callable
 
+from txi_backend.core.deadline import stoppable
 from txi_backend.core.http import NoAnswer, TimedOut, get, request_headers
 from txi_backend.core.types import Reporter
 from txi_backend.errors import Cause, LaunchError
@@ -34,7 +35,9 @@ def health(server: Instance, timeout_s: float) -> str | None:
 
 def wait_until_healthy(server: Instance, timeout_s: float, reporter: Reporter) -> None:
     began = checked = time.monotonic()
-    while answer := health(server, min(30, max(0.1, began + timeout_s - time.monotonic()))):
+    while answer := stoppable(
+        lambda: health(server, min(30, max(0.1, began + timeout_s - time.monotonic()))), reporter
+    ):
         waited = time.monotonic() - began
         if waited >= timeout_s or time.monotonic() - checked >= _EXIT_CHECK_S:
             checked = time.monotonic()
