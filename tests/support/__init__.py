@@ -1,13 +1,14 @@
 """What several test folders share."""
 
 import os
-import subprocess
 import sys
 import time
 from contextlib import suppress
 
 import psutil
 import pytest
+
+from tests.support import warm
 
 GENERATOR = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -23,11 +24,12 @@ def need(present, reason):
 
 
 def txi(*args, env=None, cwd=None, timeout=240):
-    """Run the command as a user would. A None in `env` removes that variable."""
+    """Run the command as a user would. A None in `env` removes that variable.
+
+    This skips the imports. A test of the start itself, or of signals, runs `TXI` with `subprocess`.
+    """
     environ = {k: v for k, v in {**os.environ, **(env or {})}.items() if v is not None}
-    done = subprocess.run(
-        [*TXI, *map(str, args)], env=environ, cwd=cwd, timeout=timeout, capture_output=True, text=True
-    )
+    done = warm.run([*TXI, *map(str, args)], environ, cwd, timeout)
     assert "Traceback (most recent call last)" not in done.stderr or "server log" in done.stderr, done.stderr
     return done
 
