@@ -41,6 +41,13 @@ SERVER = (
     Flag("--device", "server.device", "KIND", "The kind of device: cpu, cuda (any GPU) or rocm."),
     Flag("--device-ids", "server.device_ids", "IDS", "GPUs by index or UUID, such as 0,1. By default, an idle one."),
     Flag("--gpus", "server.gpus", "SPEC", "GPUs as Docker takes them: all, a count, or device=0,1."),
+    Flag("--replicas", "server.replicas", "N", "Run N servers behind one URL. The chosen GPUs are divided among them."),
+    Flag(
+        "--routing",
+        "server.routing",
+        "KIND",
+        "How requests reach replicas: auto (the default) keeps a conversation on its replica, and least-busy does not.",
+    ),
     Flag("--busy-gpu", "server.busy_gpu", "ACTION", "What to do if a named GPU is in use: warn or error."),
     Flag("--no-check-fit", "server.check_fit", None, "Launch even if the weights seem too large.", sets=False),
     Flag(

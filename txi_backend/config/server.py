@@ -185,6 +185,8 @@ class ServerConfig(Section):
     engine_args: dict[str, Any] | list[Annotated[str, BeforeValidator(_text)]] = Field(default={}, repr=False)
 
     replicas: Count = 1
+    routing: Literal["auto", "least-busy"] = "auto"
+    router_image: Text | None = None
     kubernetes: KubernetesConfig = Field(default_factory=KubernetesConfig)
     slurm: SlurmConfig = Field(default_factory=SlurmConfig)
 

@@ -16,6 +16,8 @@ from txi_backend.core.secrets import mask
 from txi_backend.errors import RequestError
 
 REPLY_BYTES = 256 * 2**20
+SESSION_HEADER = "X-Session-ID"
+"""Routers keep the requests that have one value of this header on one replica."""
 
 
 class NoAnswer(RequestError):

@@ -51,6 +51,7 @@ SAMPLES = {
 }
 CHOOSE_THE_ENGINE = {"engine", "runtime", "image"}
 NOT_FOR_ENGINES = {"model", "task", "revision", "no_weights", "host_root", "busy_gpu", "check_fit", "replicas", "slurm"}
+NOT_FOR_ENGINES |= {"routing", "router_image"}
 DEADLINES = {"connection_timeout", "first_request_timeout"}
 CASES = [(name, LLM) for name in ("tgi", "vllm", "sglang", "trtllm", "builtin")]
 CASES += [(name, EMBEDDER) for name in ("tei", "vllm", "sglang", "builtin")]

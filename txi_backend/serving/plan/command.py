@@ -19,7 +19,7 @@ HANDLED_ELSEWHERE = frozenset(
     {"model", "task", "revision", "no_weights", "model_kwargs"}  # the model's source
     | {"engine", "runtime", "image", "engine_args", "environment", "host", "ports", "sharded", "check_fit"}  # the plan
     | {"device", "device_ids", "gpus", "devices", "host_root", "busy_gpu"}  # the choice of GPUs
-    | {"connection_timeout", "first_request_timeout", "replicas"}  # the launch
+    | {"connection_timeout", "first_request_timeout", "replicas", "routing", "router_image"}  # the launch
 )
 """Every other field of ServerConfig, a new one included, has to be taken from the draft."""
 
