@@ -75,7 +75,7 @@ def test_an_unused_load_option_is_refused_unless_it_was_saved_or_is_resumed(load
 
     saved.write_text(json.dumps({"format": 1} | tree))
     check_variants(variants := expand(*load_config(saved)))
-    assert [notice.code for notice in variants[0].notices] == ["setting_not_used"]
+    assert [notice.code for notice in variants[0].notices] == ["ignored_setting"]
     with pytest.raises(InputError, match=said):
         check_variants(expand(*load_config(saved, {f"load.{name}": value for name, value in load.items()})))
 

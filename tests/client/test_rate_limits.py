@@ -14,8 +14,8 @@ from txi_backend.client.checks import run_checks
 from txi_backend.client.detect import detect
 from txi_backend.config.run import RunConfig
 from txi_backend.core.types import Reporter
+from txi_backend.core.warning_table import Effect
 from txi_backend.errors import LaunchError, RequestError
-from txi_backend.measuring.checks.validity import INVALIDATING
 from txi_backend.measuring.load import quota
 from txi_backend.measuring.store.records import Record, StageLoad
 from txi_backend.measuring.store.results import ClientFacts
@@ -120,4 +120,4 @@ def test_a_stage_that_uses_up_a_quota_has_not_stopped_the_server():
     served = [Record(0, k, k / 100, k / 100, None, None, k / 100 + 0.01, 4, 1, "length", None) for k in range(40)]
     refused = [Record(0, k, k / 10, k / 10, None, None, k / 10, None, None, None, "overloaded") for k in range(40, 99)]
     stage = summarize(StageLoad(1), served + refused, ClientFacts(), RunConfig(server={"url": "http://h"}))
-    assert {notice.code for notice in stage.warnings} & INVALIDATING == {"too_many_errors"}
+    assert {notice.code for notice in stage.warnings if notice.effect is Effect.INVALID} == {"too_many_errors"}

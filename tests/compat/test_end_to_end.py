@@ -49,4 +49,4 @@ def test_the_cpu_sample_runs_with_only_the_engine_added(samples, tmp_path):
         [stage] = report["stages"]
         assert stage["duration_s"] >= 1
         assert stage["tokens"]["output"] == 16 * stage["requests"]["ok"] > 0
-        assert [warning["code"] for warning in report["warnings"]].count("ignored_keys") == 1
+        assert [warning["code"] for warning in report["warnings"]].count("ignored_setting") == 1

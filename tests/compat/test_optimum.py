@@ -165,7 +165,7 @@ def test_one_scenario_serves_either_task_and_the_report_keeps_the_warning(tmp_pa
         command = [*TXI, "bench", "-c", config, "--url", server.url, "--json", "--out", tmp_path / "run"]
         done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
     report = json.loads(done.stdout)
-    [warning] = [w["message"] for w in report["warnings"] if w["code"] == "ignored_keys"]
+    [warning] = [w["message"] for w in report["warnings"] if w["code"] == "ignored_setting"]
     assert "scenario.generate_kwargs.num_beams" in warning
     [stage] = report["stages"]
     assert (stage["load"]["concurrency"], stage["requests"]["ok"], stage["tokens"]["output"] or 0) == (2, 4, generated)

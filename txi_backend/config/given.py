@@ -31,7 +31,7 @@ class Unused(NamedTuple):
 
     @property
     def notice(self) -> Notice:
-        return Notice("setting_not_used", self.message)
+        return Notice("ignored_setting", self.message)
 
 
 def given_run(tree: dict[str, Any]) -> RunConfig:
@@ -130,4 +130,4 @@ def check_for_task(run: RunConfig, kind: TaskKind) -> tuple[Notice, ...]:
     if workload.api == "chat":
         raise InputError(f"{why}, so it has no chat route; drop --api")
     needless = [flag for name, flag in _NEEDLESS.items() if name in changed]
-    return tuple(Notice("setting_not_used", f"{flag} has no effect, since {why}.") for flag in needless)
+    return tuple(Notice("ignored_setting", f"{flag} has no effect, since {why}.") for flag in needless)

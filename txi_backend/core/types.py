@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from txi_backend.core.warning_table import Effect, Subject, meaning, subject
+
 TaskKind = Literal["generate", "embed", "rerank", "classify"]
 """What a request does. Reports and leases store it under the key `job`."""
 Dialect = Literal["tgi", "tei", "openai"]
@@ -31,10 +33,18 @@ TASK_KINDS: dict[str, TaskKind] = {
 
 @dataclass(frozen=True)
 class Notice:
-    """A warning that the report keeps. `code` is a stable snake_case name."""
+    """A warning that the report keeps. Its `code` has a row in `warning_table.py`."""
 
     code: str
     message: str
+
+    @property
+    def effect(self) -> Effect:
+        return meaning(self.code).effect
+
+    @property
+    def subject(self) -> Subject | None:
+        return subject(self.code)
 
 
 def never_stops() -> None:

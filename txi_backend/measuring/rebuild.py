@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from txi_backend.config.run import LoadConfig, RunConfig, WorkloadConfig
 from txi_backend.core.types import Notice, Progress
+from txi_backend.core.warning_table import meaning
 from txi_backend.errors import InputError
 from txi_backend.measuring.checks.stage import is_representative
 from txi_backend.measuring.figures.lengths import Lengths, batches
@@ -58,11 +59,13 @@ def rebuild(folder: Path, progress: Progress = lambda *_: None) -> Report:
                 f"{folder / RECORDS} holds {found} of stage {index}'s {expected} requests, "
                 "so the figures cannot be rebuilt; copy the whole run folder again"
             )
-        # Some warnings, such as that of an interrupted stage, cannot be computed from the saved files.
-        codes = {notice.code for notice in new.warnings}
-        kept = [notice for notice in old.warnings if notice.code not in codes]
+        # Some warnings, such as that of an interrupted stage, cannot be computed from the saved files. One that was
+        # saved under a former code stays as it is.
+        merged = {meaning(notice.code).code for notice in old.warnings if meaning(notice.code).code != notice.code}
+        fresh = [notice for notice in new.warnings if notice.code not in merged]
+        kept = [notice for notice in old.warnings if all(notice.code != other.code for other in fresh)]
         valid = new.valid and (old.valid or not kept)
-        stages.append(replace(new, repeat=old.repeat, warnings=new.warnings + kept, valid=valid))
+        stages.append(replace(new, repeat=old.repeat, warnings=fresh + kept, valid=valid))
     report = replace(saved, stages=stages, workload=lengths.facts() if rebuilt else saved.workload, pooled=[])
     pool_repeats(report, config, folder / RECORDS, report.by_load())
     for stage in [*stages, *report.pooled]:

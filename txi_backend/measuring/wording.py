@@ -9,7 +9,7 @@ from typing import Literal
 from txi_backend.config.slo import VALID_SHARE, Objective, parse_objective
 from txi_backend.core.display import DASH, counted, number, setting
 from txi_backend.core.metrics import METRICS
-from txi_backend.measuring.checks.validity import UNREPRESENTATIVE
+from txi_backend.core.warning_table import Effect
 from txi_backend.measuring.store.naming import short_names, short_values
 from txi_backend.measuring.store.records import StageLoad
 from txi_backend.measuring.store.results import Report, Stage, grouped, slo_verdict
@@ -235,7 +235,7 @@ def _capacity(report: Report, capacity: StageLoad, codes: Container[str]) -> Ver
 
 def why_unproven(stages: Sequence[Stage]) -> str:
     """Why these stages, which missed no limit, do not prove that the SLO is met, and what would. It may be empty."""
-    reasons = [notice.message for stage in stages for notice in stage.warnings if notice.code in UNREPRESENTATIVE][:1]
+    reasons = [n.message for stage in stages for n in stage.warnings if n.effect is Effect.UNREPRESENTATIVE][:1]
     if lacking := [(check.needed, -s.requests.ok, check.objective) for s in stages for check in s.slo if check.needed]:
         needed, fewest, objective = max(lacking)
         reasons.append(
@@ -261,8 +261,9 @@ def warnings(report: Report) -> list[str]:
     raised = tuple(text for found in kinds.values() for _, text in found)
     lines = [n.message for n in report.warnings if not n.message.endswith(raised) and n.code not in _VERDICTS]
     for found in kinds.values():
-        message = found[0][1]
-        same = ", ".join(label for label, text in found if text == message)
-        others = ", ".join(label for label, text in found if text != message)
-        lines.append(f"{same}: {message}" + (f" (Likewise at {others}.)" if others else ""))
+        by_stage = grouped(found)  # One stage may have several messages of a kind.
+        shown = max(by_stage.values(), key=len)
+        same = ", ".join(label for label, texts in by_stage.items() if texts == shown)
+        others = ", ".join(label for label, texts in by_stage.items() if texts != shown)
+        lines.append(f"{same}: {' '.join(shown)}" + (f" (Likewise at {others}.)" if others else ""))
     return list(dict.fromkeys(lines))

@@ -10,6 +10,7 @@ from txi_backend.config.loading import LoadedConfig
 from txi_backend.config.reading import overlaid
 from txi_backend.config.server import ServerConfig
 from txi_backend.core.display import flatten, value_at
+from txi_backend.core.warning_table import Effect
 from txi_backend.errors import InputError, TxiError
 from txi_backend.measuring.workloads.limits import BATCH_SIZE
 from txi_backend.running.server_groups import plan_servers
@@ -37,8 +38,6 @@ from txi_backend.tuning.space import (
 _MODEL = "server.model"
 _CLIENT_BATCHES = doubling(1, 128)
 _NAMES_GPUS = ("server.gpus", "server.device_ids", "server.devices", "server.sharded", "server.pipeline_parallel")
-_HOPELESS = ("missing_program", "will_not_start", "may_not_fit", "unlisted_model", "ignored_setting")
-"""The plan's warnings that make a launch not worth its time, unless the baseline has them too."""
 
 
 class Planned(NamedTuple):
@@ -100,9 +99,11 @@ class Candidates:
             raise InputError(f"{lossy[0]} changes the precision, which --exact rules out")
         planned, known = self._plan(settings), self.baseline.launch.warnings
         # The user's own values get their launch wherever the plan only doubts them.
-        codes = _HOPELESS[:1] if settings.keys() <= self._varied_keys() else _HOPELESS
+        doubts = () if settings.keys() <= self._varied_keys() else (Effect.MAY_FAIL, Effect.NO_CHANGE)
         for notice in planned.launch.warnings if settings else ():
-            if notice.code in codes and all(notice.code != other.code for other in known):
+            # A doubt that the baseline has too is no reason, but each ignored setting counts by itself.
+            is_known = notice in known if notice.effect is Effect.NO_CHANGE else notice.code in {n.code for n in known}
+            if notice.effect in (Effect.CANNOT_START, *doubts) and not is_known:
                 raise InputError(notice.message)
         own, default = planned.launch.context_tokens, self.baseline.launch.context_tokens
         longest = planned.variant.demand and planned.variant.demand.total_tokens

@@ -9,6 +9,7 @@ from pathlib import Path
 from txi_backend.api.run import run_variants
 from txi_backend.core.secrets import mask
 from txi_backend.core.types import Notice, Reporter
+from txi_backend.core.warning_table import Subject
 from txi_backend.errors import InputError, LaunchError, TxiError
 from txi_backend.measuring.store.best_file import replace_best
 from txi_backend.measuring.store.tune_result import BEST, TuneResult, TuneTrial, save_tune
@@ -28,7 +29,7 @@ from txi_backend.tuning.pacing import Allowance, NextTrial, aim_for, next_turn
 from txi_backend.tuning.proposals import to_search_by, untried
 from txi_backend.tuning.resuming import reopen
 from txi_backend.tuning.space import CLIENT_BATCH, SHARDS, Settings
-from txi_backend.tuning.winner import DOUBTS, decide, doubts
+from txi_backend.tuning.winner import decide, doubts
 from txi_backend.tuning.work_check import check_work
 
 _GPU_RELEASE_S = 15
@@ -246,7 +247,7 @@ class Tuner:
         result.elapsed_s = self._earlier_s + self._clock.elapsed_s
         result.untried = untried(self._candidates.space, self._trials)
         decide(result)
-        result.warnings, moved = [notice for notice in result.warnings if notice.code not in DOUBTS], None
+        result.warnings, moved = [n for n in result.warnings if n.subject not in (Subject.WINNER, Subject.SEARCH)], None
         if best := result.best:
             winner = next(trial for trial in result.trials if trial.folder == best.folder)
             result.warnings += doubts(winner)

@@ -168,15 +168,12 @@ def _nothing_found(result: TuneResult, trials: Sequence[TuneTrial], *, is_open: 
     return f"The tune ended before any load had met the SLO. {go_on}"
 
 
-DOUBTS = ("client_limited", "burst_failed", "capacity_not_shown", "other_reference", "answers_not_checked")
-"""The warnings that follow from the winner, and so go when it changes. Only stored tunes have the last three."""
-
-
 def doubts(winner: TuneTrial) -> Iterator[Notice]:
     if winner.limited_by == "client":
         advice = "Add --workers, or tune on a quieter machine."
-        yield Notice(DOUBTS[0], f"The client limited the best set-up, so the server may do more. {advice}")
+        yield Notice("client_limited", f"The client limited the best set-up, so the server may do more. {advice}")
     if winner.burst_error:  # It wins only if the reference failed requests too, or the SLO allows it.
         yield Notice(
-            DOUBTS[1], f"The best set-up failed a request when its whole capacity came at once: {winner.burst_error}"
+            "burst_failed",
+            f"The best set-up failed a request when its whole capacity came at once: {winner.burst_error}",
         )

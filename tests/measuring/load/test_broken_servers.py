@@ -9,8 +9,8 @@ from tests.measuring.load.bench import HEAD, TAIL, delta, text, usage
 from tests.support.scripted import CLOSE, RESET, Scripted, event, response
 from txi_backend import benchmark
 from txi_backend.config.run import RunConfig
+from txi_backend.core.warning_table import Effect, meaning
 from txi_backend.errors import InputError
-from txi_backend.measuring.checks.validity import INVALIDATING
 from txi_backend.measuring.store.records import Record, StageLoad
 from txi_backend.measuring.store.results import ClientFacts
 from txi_backend.measuring.summary import summarize
@@ -54,6 +54,10 @@ def run_against(fault, seed):
         return benchmark(server.url, api="chat", slo="latency.p50<1s", **lengths, **load)
 
 
+def effects(report):
+    return {meaning(code).effect for code in codes(report)}
+
+
 def codes(report):
     """Without the client's own lag, which depends on the machine and must not be what catches a fault."""
     return {notice.code for stage in report.stages for notice in stage.warnings} - {"client_lag"}
@@ -64,13 +68,13 @@ def codes(report):
 def test_a_broken_server_is_never_valid(fault, seed):
     report = run_against(fault, seed)
     assert (report.valid, report.slo_met, report.passed) == (False, False, False)
-    assert codes(report) & INVALIDATING
+    assert Effect.INVALID in effects(report)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_sound_server_is_not_blamed(seed):
     report = run_against("none", seed)
-    assert report.complete and not codes(report) & INVALIDATING, report.stages[0].warnings
+    assert report.complete and Effect.INVALID not in effects(report), report.stages[0].warnings
 
 
 def records_with(trouble):
@@ -133,4 +137,4 @@ def test_a_limit_that_nothing_would_measure_is_refused_before_the_load(api, sett
 def test_a_seed_that_the_server_has_had_before_is_named():
     with Scripted() as server:
         runs = [benchmark(server.url, seed=seed, requests=2, concurrency=1, output_tokens=2) for seed in (1, 2, 1)]
-    assert ["prefix_cache_risk" in {notice.code for notice in run.warnings} for run in runs] == [False, False, True]
+    assert ["prefix_cache" in {notice.code for notice in run.warnings} for run in runs] == [False, False, True]

@@ -39,14 +39,14 @@ def test_m2_reasoning_is_a_token(bench, field):
 
 def test_m3_chunks_are_not_tokens(bench):
     run = bench([HEAD, text(), 0.1, text("abcd"), 0.1, text("abcd"), STOP, usage(9), TAIL])
-    assert run.first.output_tokens == 9 and "multi_token_chunks" in run.notes
+    assert run.first.output_tokens == 9 and "uneven_stream" in run.notes
     assert run.stage.tpot_ms.mean == pytest.approx(run.stage.itl_ms.mean * 2 / 8, abs=0.001)
 
 
 @pytest.mark.parametrize("counted", [True, False])
 def test_m4_output_is_not_tokenized_again(bench, counted):
     run = bench([HEAD + text(" ") * 100 + STOP + (usage(100) if counted else b"") + TAIL])
-    assert (run.first.output_tokens, "estimated_tokens" in run.notes) == (100, not counted)
+    assert (run.first.output_tokens, "doubtful_counts" in run.notes) == (100, not counted)
 
 
 def test_m5_rates_use_the_tokens_that_came(bench):

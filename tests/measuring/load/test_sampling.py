@@ -263,4 +263,4 @@ def test_only_prefix_cache_hits_within_a_stage_warn():
     assert sample_warnings([failed, read(900), failed, read(900), read(950, stage=1), read(950, stage=1)]) == []
     for samples in ([read(900), failed, read(2900)], [read(None), read(2000)]):
         (warning,) = sample_warnings(samples)
-        assert (warning.code, "2,000 prompt tokens" in warning.message) == ("prefix_cache_hits", True)
+        assert (warning.code, "2,000 prompt tokens" in warning.message) == ("prefix_cache", True)

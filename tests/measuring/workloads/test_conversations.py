@@ -50,7 +50,7 @@ def test_recorded_history_and_output_lengths_are_the_files(tmp_path, name):
 
 
 def test_a_file_without_replies_says_that_its_recorded_history_is_synthetic(tmp_path):
-    assert "no_recorded_replies" in talk(tmp_path, FORMATS["mt-bench"], history="recorded", requests=1).notes
+    assert "rows_repaired" in talk(tmp_path, FORMATS["mt-bench"], history="recorded", requests=1).notes
 
 
 def test_turns_cuts_a_conversation_short_and_system_tokens_opens_it(tmp_path):

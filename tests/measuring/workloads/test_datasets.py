@@ -183,7 +183,7 @@ def test_an_output_length_that_nobody_named_shrinks_to_fit(opened, saved, count)
 
 def test_m13_a_row_that_tei_would_cut_is_a_warning(opened, saved):
     workload = opened("embed", dataset=saved("short\n" + "long " * 600), server={"max_input_tokens": 512})
-    assert "line 2" in messages(workload)["input_over_limit"]
+    assert "line 2" in messages(workload)["truncated_input"]
 
 
 def test_a_file_that_shrinks_during_the_run_is_an_error_not_a_hang(opened, saved):

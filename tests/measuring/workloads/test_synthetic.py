@@ -133,7 +133,7 @@ def test_w5_what_exceeds_the_context_is_refused_naming_the_limit(opened, server,
 
 
 def test_m13_an_input_that_tei_would_cut_is_a_warning(opened):
-    assert codes(opened("embed", server={"max_input_tokens": 512}, input_tokens=600)) == ["input_over_limit"]
+    assert codes(opened("embed", server={"max_input_tokens": 512}, input_tokens=600)) == ["truncated_input"]
     assert codes(opened("embed", server={"max_input_tokens": 512}, input_tokens=512)) == []
     with pytest.raises(InputError, match="limit of 512"):
         opened("embed", server={"dialect": "openai", "max_total_tokens": 512}, input_tokens=600)
@@ -181,4 +181,4 @@ def test_a_generation_setting_is_not_dropped_in_silence(settings):
 def test_without_a_tokenizer_lengths_are_words_and_a_warning_says_so(opened):
     workload = opened(family=None, input_tokens=30)
     assert [len(text.split()) for text in texts(workload, 3)] == [30] * 3
-    assert codes(workload) == ["no_tokenizer"]
+    assert codes(workload) == ["inexact_lengths"]

@@ -76,7 +76,7 @@ def test_the_users_own_choice_wins_and_must_exist(tmp_path, tokenizers):
 def test_a_gguf_model_uses_the_tokenizer_beside_it_or_else_words(tmp_path, tokenizers):
     (tmp_path / "model.gguf").write_bytes(b"GGUF")
     tokenizer, (warning,) = find_tokenizer(None, str(tmp_path / "model.gguf"), "served")
-    assert (tokenizer, warning.code) == (None, "no_tokenizer")
+    assert (tokenizer, warning.code) == (None, "inexact_lengths")
     shutil.copy(tokenizers()[1] / "tokenizer.json", tmp_path)
     assert find_tokenizer(None, str(tmp_path / "model.gguf"), "served")[0].get_vocab_size() == 2000
 

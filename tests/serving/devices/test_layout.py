@@ -29,7 +29,7 @@ SHARDS = {"vllm": "--tensor-parallel-size", "sglang": "--tp-size", "trtllm": "--
 )
 def test_the_shards_get_the_gpus_that_are_left(engine, args, least, shards_on_eight):
     launch = planned(EIGHT, engine=engine, engine_args=args, gpus=8)
-    assert value(launch, SHARDS[engine]) == shards_on_eight and "unused_gpus" not in codes(launch)
+    assert value(launch, SHARDS[engine]) == shards_on_eight and "gpu_unused" not in codes(launch)
     assert planned(EIGHT, engine=engine, engine_args=args).placement.count == least
 
 

@@ -128,7 +128,7 @@ def test_l6_a_busy_gpu_that_was_asked_for_warns_or_fails_on_request(settings, gp
 )
 def test_gpus_and_devices_win_over_device_ids_and_say_so(settings, expected):
     placement = place(inventory(amd=4), device_ids="1", **settings)
-    assert (indices(placement), codes(placement)) == (expected, ["gpu_setting_ignored"])
+    assert (indices(placement), codes(placement)) == (expected, ["ignored_setting"])
 
 
 def test_explicit_devices_pass_as_given_and_kfd_means_amd():

@@ -84,7 +84,7 @@ def test_l7_a_gpu_is_selected_once(arch):
     launch = planned(host(arch, arch, arch, environ=MASKS), device_ids=2, environment=[*MASKS, "HIP_VISIBLE_DEVICES=2"])
     assert [gpu.index for gpu in launch.placement.gpus] == [2]
     assert not MASKS.keys() & launch.env.keys()
-    assert codes(launch) == ["visibility_not_forwarded"] * 3
+    assert codes(launch) == ["ignored_setting"] * 3
 
 
 def test_forwarded_secrets_and_the_key_are_kept_apart_from_the_rest():
@@ -92,7 +92,7 @@ def test_forwarded_secrets_and_the_key_are_kept_apart_from_the_rest():
     names = ["HF_TOKEN", "LOG_LEVEL", "ABSENT", "PROXY=http://me:pass@proxy", "HF_HUB_OFFLINE=0"]
     launch = planned(on, environment=names, api_key="sesame-1234")
     assert launch.secret_env == {"HF_TOKEN": "hf_private", "PROXY": "http://me:pass@proxy", "API_KEY": "sesame-1234"}
-    assert (launch.env["LOG_LEVEL"], launch.env["HF_HUB_OFFLINE"], codes(launch)) == ("warn", "0", ["unset_variable"])
+    assert (launch.env["LOG_LEVEL"], launch.env["HF_HUB_OFFLINE"], codes(launch)) == ("warn", "0", ["ignored_setting"])
     assert not any(secret in repr(launch) for secret in launch.secret_env.values())
 
 

@@ -25,7 +25,7 @@ def test_tei_refuses_a_model_without_tokenizer_json_in_the_plan_unless_it_is_giv
 
 def test_a_folder_with_no_tokenizer_at_all_can_be_planned_for_tei():
     bare = replace(EMBEDDER, source="folder", files=("config.json",))
-    assert "missing_tokenizer" in codes(planned(of=bare))
+    assert "will_not_start" in codes(planned(of=bare))
 
 
 @pytest.mark.parametrize("key", ["first,second", '"in-quotes"'])

@@ -158,8 +158,8 @@ def test_shards_default_to_the_gpus_chosen():
     assert value(planned(four), "--num-shard") == "1"
     assert value(planned(four, gpus="all"), "--num-shard") == "4"
     assert value(planned(four, gpus="all", engine="vllm", pipeline_parallel=2), "--tensor-parallel-size") == "2"
-    assert codes(planned(four, gpus="all", sharded=False)) == ["unused_gpus"]
-    assert codes(planned(four, EMBEDDER, gpus="all")) == ["unused_gpus"]
+    assert codes(planned(four, gpus="all", sharded=False)) == ["gpu_unused"]
+    assert codes(planned(four, EMBEDDER, gpus="all")) == ["gpu_unused"]
 
 
 def test_a_model_that_cannot_fit_is_refused_unless_the_check_is_off():

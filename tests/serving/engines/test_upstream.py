@@ -53,7 +53,7 @@ def test_on_a_cpu_the_kv_cache_is_sized_for_the_load():
     assert 64 * 2000 < size / BYTES_PER_TOKEN < 64 * 2500
     assert int(value(planned(host(), demand=load, engine="sglang"), "--max-total-tokens")) == size / BYTES_PER_TOKEN
     assert value(planned(demand=load, engine="vllm"), "--kv-cache-memory-bytes") is None
-    assert codes(planned(host(), demand=Demand(4000, total_tokens=2000), engine="vllm")) == ["small_kv_cache"]
+    assert codes(planned(host(), demand=Demand(4000, total_tokens=2000), engine="vllm")) == ["load_exceeds_kv_cache"]
 
 
 def test_on_a_cpu_vllms_cache_always_holds_one_request_of_the_length_that_it_allows():

@@ -185,7 +185,7 @@ def test_a_separate_tokenizer_brings_its_template(fetch, tmp_path):
 
 def test_settings_that_would_be_lost_are_not_dropped_in_silence(inspect, tmp_path):
     model_folder(tmp_path)
-    assert [notice.code for notice in inspect(tmp_path, revision="v1").warnings] == ["revision_ignored"]
+    assert [notice.code for notice in inspect(tmp_path, revision="v1").warnings] == ["ignored_setting"]
     assert inspect(tmp_path, model_kwargs={"num_hidden_layers": 2, "torch_dtype": "float16"}).job == "generate"
     with pytest.raises(InputError, match=r"sets num_hidden_layers to 1, but .* has 2"):
         inspect(tmp_path, no_weights=True, model_kwargs={"num_hidden_layers": 1})

@@ -44,7 +44,7 @@ def translate(
         raise InputError(f"{path}: {error}") from None
     tree = _as_tree(runs, path, attached=bool(ours.keys() & {"server.url", "server.name"}))
     message = f"These keys of {path.name} have no meaning in txi, and were left out: {', '.join(dict.fromkeys(idle))}."
-    return tree, ours, (Notice("ignored_keys", message),) if idle else ()
+    return tree, ours, (Notice("ignored_setting", message),) if idle else ()
 
 
 def _without_displaced(run: dict[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:

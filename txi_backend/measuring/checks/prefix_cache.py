@@ -47,7 +47,7 @@ def repeated_seed(target: Target, seed: int) -> Notice | None:
         f"An earlier run sent this server the prompts of seed {seed}, and the server does not count hits of its prefix "
         "cache, which may flatter TTFT. Change or drop --seed, restart the server, or turn that cache off."
     )
-    return Notice("prefix_cache_risk", message) if repeated else None
+    return Notice("prefix_cache", message) if repeated else None
 
 
 def expected_cache_hits(stage: Stage, run: RunConfig) -> float:
@@ -68,4 +68,4 @@ def sample_warnings(samples: Sequence[Sample], expected_hits: float = 0, most_to
         f"The engine's metrics show {hits:,.0f} prompt tokens served from its prefix cache, which shortens TTFT. "
         "If real traffic shares no prefixes, turn that cache off (server.prefix_caching, where txi launches it)."
     )
-    return [Notice("prefix_cache_hits", message)]
+    return [Notice("prefix_cache", message)]

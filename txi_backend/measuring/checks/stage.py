@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from txi_backend.config.run import RunConfig
 from txi_backend.core.types import Notice
+from txi_backend.core.warning_table import Effect
 from txi_backend.measuring.checks.backlog import Backlog, growing_queue, too_brief
 from txi_backend.measuring.checks.busy_host import busy_host
 from txi_backend.measuring.checks.conversations import conversation_warnings, wrong_mix
@@ -12,7 +13,7 @@ from txi_backend.measuring.checks.prefix_cache import cache_hits, expected_cache
 from txi_backend.measuring.checks.sample_size import check_sample_size, evidence
 from txi_backend.measuring.checks.structured_replies import check_replies
 from txi_backend.measuring.checks.tokens import check_lengths, check_streams, less_work
-from txi_backend.measuring.checks.validity import INVALIDATING, UNREPRESENTATIVE, check_validity, failures
+from txi_backend.measuring.checks.validity import check_validity, failures
 from txi_backend.measuring.figures.resources import most_input_tokens
 from txi_backend.measuring.figures.tally import Tally
 from txi_backend.measuring.store.records import Sample
@@ -60,13 +61,13 @@ def check_pooled(pooled: Stage, stages: Sequence[Stage], tally: Tally, config: R
 
 def set_warnings(stage: Stage, notices: Iterable[Notice]) -> None:
     """Give a stage these warnings, and the verdict that follows from them."""
-    stage.warnings = sorted(notices, key=lambda notice: notice.code not in INVALIDATING)
-    stage.valid = not any(notice.code in INVALIDATING for notice in stage.warnings)
+    stage.warnings = sorted(notices, key=lambda notice: notice.effect is not Effect.INVALID)
+    stage.valid = not any(notice.effect is Effect.INVALID for notice in stage.warnings)
     stage.representative = is_representative(stage)
 
 
 def is_representative(stage: Stage) -> bool:
-    return not any(notice.code in UNREPRESENTATIVE for notice in stage.warnings)
+    return not any(notice.effect is Effect.UNREPRESENTATIVE for notice in stage.warnings)
 
 
 def _wrong_mix(stage: Stage, config: RunConfig) -> list[Notice]:

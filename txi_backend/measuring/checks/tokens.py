@@ -55,14 +55,14 @@ def check_lengths(stage: Stage, tally: Tally) -> Iterator[Notice]:
         )
     if tally.padded > 0.01 * ok:
         yield Notice(
-            "long_input",
+            "doubtful_counts",
             f"In {tally.padded} of {ok} requests the server counted over twice the input tokens that were sent "
             f"({tokens.input} for {tokens.asked_input} in all). Throughput uses the server's count. Look for a "
             "prompt that the server adds, and check that --tokenizer is the model's.",
         )
     if tally.estimated:
         yield Notice(
-            "estimated_tokens",
+            "doubtful_counts",
             f"{tally.estimated} of {ok} replies came without token counts, so txi estimated them. Have the server "
             "report usage.",
         )
@@ -77,21 +77,21 @@ def check_streams(tally: Tally, config: RunConfig) -> Iterator[Notice]:
         )
     elif tally.withheld > 0.05 * tally.streams:
         yield Notice(
-            "withheld_tokens",
+            "uneven_stream",
             f"In {tally.withheld} of {tally.streams} streams the server withheld tokens, such as reasoning or the "
             "start of a tool call. TTFT includes the time that they took. TPOT leaves them out, and is null where "
             "their number is unknown.",
         )
     elif tally.untimed > 0.5 * tally.streams:
         yield Notice(
-            "untimed_tokens",
+            "buffered_stream",
             f"In {tally.untimed} of {tally.streams} streams the tokens did not arrive one after another, so they "
             "have no TPOT. Turn off buffering in the proxy, or go straight to the server.",
         )
     # One token more than chunks is usual: the end-of-text token has no text.
     elif tally.streamed_tokens - tally.streams > 1.1 * tally.chunks:
         yield Notice(
-            "multi_token_chunks",
+            "uneven_stream",
             f"The server counted {tally.streamed_tokens / tally.chunks:.1f} tokens per chunk, so ITL is the gap "
             "between chunks and not between tokens. It sends several at once, or does not stream some."
             + ("" if config.workload.dataset else " If that is speculative decoding, random prompts misjudge it."),

@@ -1,4 +1,4 @@
-"""The checks that can make a stage invalid, or give a warning in a milder case. docs/metrics.md lists the codes."""
+"""The checks that can make a stage invalid, or give a warning in a milder case."""
 
 from collections.abc import Iterator
 
@@ -8,20 +8,6 @@ from txi_backend.core.types import Notice
 from txi_backend.measuring.figures.tally import Tally
 from txi_backend.measuring.store.results import Stage
 
-INVALIDATING = frozenset(
-    {
-        "no_results",
-        "too_many_errors",
-        "server_stopped",
-        "server_outage",
-        "impossible_counts",
-        "client_lag",
-        "socket_limit",
-        "cut_short",
-    }
-)
-UNREPRESENTATIVE = frozenset({"turn_mix", "rate_too_brief", "less_work"})
-"""With one of these, a stage does not show what the workload would get."""
 CUT_SHORT = Notice("cut_short", "The stage ended early, so its figures cover only the requests that had finished.")
 
 MATERIAL_SHARE = 0.2
@@ -67,8 +53,9 @@ def failures(stage: Stage, tally: Tally, config: RunConfig) -> Iterator[Notice]:
         if tally.unmeasured:
             causes += f"; {tally.measured_failures} among the {tally.ok + tally.measured_failures} measured"
         advice = _ADVICE.get(worst, "See the server's log.")
-        code = "too_many_errors" if (tally.error_rate or 0) > config.load.max_error_rate else "requests_failed"
-        yield Notice(code, f"{failed} of {total} requests failed ({causes}).{example} {advice}")
+        too_many = (tally.error_rate or 0) > config.load.max_error_rate
+        message = f"{failed} of {total} requests failed ({causes}).{example} {advice}"
+        yield Notice("too_many_errors" if too_many else "requests_failed", message)
     if not tally.ok or stage.tokens.output == 0:
         which = "measured request" if tally.unmeasured else "request"
         what = "No token arrived" if tally.ok or "no_tokens" in stage.errors else f"No {which} succeeded"

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from txi_backend.config.slo import parse_objective
 from txi_backend.core.display import number
+from txi_backend.core.warning_table import meaning
 from txi_backend.measuring.store.records import StageLoad
 from txi_backend.measuring.store.results import Report
 
@@ -22,7 +23,6 @@ _CHANGING_ANSWERS = frozenset(
     {"model", "revision", "tokenizer", "model_kwargs", "pooling", "dtype", "quantize", "kv_cache_dtype"}
     | {"engine_args", "environment"}  # txi cannot know what these do, and either may set a precision.
 )
-_CUT = ("truncated_input", "input_over_limit")
 _SLACK = 0.02
 """Servers differ by this share in how they count, such as in special tokens."""
 
@@ -73,7 +73,7 @@ def work_of(report: Report, load: StageLoad, also_failed: int = 0) -> Work:
         workload=workload,
         ok=ok,
         failed=0 if allowed else also_failed + sum(stage.requests.failed for stage in stages),
-        cut=any(notice.code in _CUT for notice in notices),
+        cut=any(meaning(notice.code).code == "truncated_input" for notice in notices),
         read=share("input"),
         input_tokens=total("input") / ok if ok and total("input") else None,
         output_tokens=total("output") / ok if ok and total("output") else None,

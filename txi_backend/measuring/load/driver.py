@@ -337,15 +337,15 @@ def _ineffective_settings(target: Target, api: str, config: WorkloadConfig) -> I
         return
     if names := ignored(target, api, config.extra_body):
         message = f"TGI ignores {', '.join(names)} on the {api} route; drop it from extra_body, or use another api."
-        yield Notice("extra_body_ignored", message)
+        yield Notice("ignored_setting", message)
     if (config.top_p or config.top_k) and not config.temperature:
-        yield Notice("sampling_ignored", "top_p and top_k do nothing at temperature 0; set temperature to sample.")
+        yield Notice("ignored_setting", "top_p and top_k do nothing at temperature 0; set temperature to sample.")
     # ignore_eos is on by default. Unless the user asked for it, the `short_replies` warning is enough.
     if not (config.ignore_eos and "ignore_eos" in config.model_fields_set):
         return
     if constrains(config.extra_body) or constrains_output(config):
         reason = "A reply that follows a schema, a grammar or tools must be allowed to end"
-        yield Notice("ignore_eos_unsupported", f"{reason}, so such requests are sent without ignore_eos.")
+        yield Notice("ignored_setting", f"{reason}, so such requests are sent without ignore_eos.")
     elif not wire_facts(target.engine).takes_ignore_eos:
         name = target.engine or "This server"
-        yield Notice("ignore_eos_unsupported", f"{name} takes no ignore_eos in a request, so replies may end early.")
+        yield Notice("ignored_setting", f"{name} takes no ignore_eos in a request, so replies may end early.")

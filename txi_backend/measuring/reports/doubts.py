@@ -6,50 +6,11 @@ from dataclasses import dataclass, field, replace
 
 from txi_backend.core.display import number
 from txi_backend.core.types import Notice
+from txi_backend.core.warning_table import Effect, Subject, meaning
 from txi_backend.measuring import wording
 from txi_backend.measuring.compare.ranking import Group, RankedRun
 from txi_backend.measuring.store.results import Report, grouped
 
-_SKEWING = {
-    "busy_host": "Other programs used the machine",
-    "gpu_busy": "Other programs used the GPU",
-    "client_saturated": "The client was close to its own limit",
-    "load_not_reached": "The load that was asked for was not reached",
-    "server_stalled": "The server stalled",
-    "slow_fallback": "The engine ran a slow path",
-    "prefix_cache": "A prefix cache may flatter the figures",
-    "prefix_cache_hits": "A prefix cache may flatter the figures",
-    "prefix_cache_risk": "A prefix cache may flatter the figures",
-    "short_replies": "Replies ended early",
-    "long_replies": "Replies were longer than asked for",
-    "truncated_input": "The server cut inputs short",
-    "buffered_stream": "Streams arrived all at once",
-    "estimated_tokens": "Token counts are estimates",
-    "search_bound": "The search reached its highest load, so the capacity may be higher",
-    "search_unsettled": "The search did not settle, so the capacity may be higher",
-    "search_invalid_above": "The load above the capacity was invalid, so the capacity may be higher",
-    "capacity_not_shown": "The capacity is unproven",
-    "speed_changed": "The server's speed changed during the search",
-}
-"""The warnings that may change the order of two runs, with their titles."""
-_TITLES = _SKEWING | {
-    "few_samples": "Too few requests for the highest percentiles",
-    "slo_not_shown": "Too few requests to prove the SLO at some loads",
-    "queue_grows": "The queue kept growing at some loads",
-    "turn_mix": "The measured turns are not the workload's mix",
-    "less_work": "The server did under half of the work",
-    "rate_too_brief": "A rate was too brief to be judged",
-    "random_weights": "The weights were random",
-    "builtin_fallback": "The built-in server stood in for an engine",
-    "requests_failed": "Some requests failed",
-    "too_many_errors": "Too many requests failed at some loads",
-    "client_lag": "The client ran late at some loads",
-    "waves": "Requests arrived in waves",
-    "opening_burst": "The opening burst shapes TTFT",
-    "batch_limit": "The server's batch limit queues requests",
-    "multi_token_chunks": "Chunks held several tokens",
-    "no_records": "The records are missing, so the figures are as saved",
-}
 _MOST_NAMED = 3
 _LONGEST_LINE = 160
 
@@ -70,7 +31,7 @@ def about_the_figures(group: Group) -> Iterator[Doubt]:
     if best.report.server.engine == "builtin":
         yield Doubt("The winner ran on txi's built-in server, a stand-in whose speed says nothing of a real engine's.")
     contenders = [entry for index, entry in enumerate(group.entries) if index < 2 or _may_be_higher(entry)]
-    found = [(entry.label, notice) for entry in contenders for notice in _at_its_load(entry) if notice.code in _SKEWING]
+    found = [(entry.label, notice) for entry in contenders for notice in _at_its_load(entry) if _skews(notice)]
     yield from _by_kind(found, len(group.entries))
     for entry in group.entries:
         for load, stages in entry.report.judged().items():
@@ -83,8 +44,13 @@ def about_the_figures(group: Group) -> Iterator[Doubt]:
                 break
 
 
+def _skews(notice: Notice) -> bool:
+    """Whether the warning may change the order of two runs. Every warning of a search is about its capacity."""
+    return notice.effect is Effect.SKEWS or notice.subject is Subject.SEARCH
+
+
 def _may_be_higher(entry: RankedRun) -> bool:
-    return any(notice.code.startswith(("search_", "capacity_")) for notice in entry.report.warnings)
+    return any(notice.effect in (Effect.LOWER_BOUND, Effect.UNPROVEN) for notice in entry.report.warnings)
 
 
 def _at_its_load(entry: RankedRun) -> list[Notice]:
@@ -117,7 +83,7 @@ def the_rest(reports: Sequence[Report], labels: Sequence[str], on_top: Sequence[
     found = []
     for label, report in zip(labels, reports, strict=True):
         for name, stage in zip(wording.stage_labels(report), report.stages, strict=True):
-            found += [(label, Notice(each.code, f"At {name}: {each.message}")) for each in stage.warnings]
+            found += [(label, replace(each, message=f"At {name}: {each.message}")) for each in stage.warnings]
         found += [(label, notice) for notice in report.warnings]
     shown = {doubt.kind for doubt in on_top}
     return [doubt for doubt in _by_kind(found, len(reports)) if doubt.kind not in shown]
@@ -125,7 +91,8 @@ def the_rest(reports: Sequence[Report], labels: Sequence[str], on_top: Sequence[
 
 def _by_kind(found: Sequence[tuple[str, Notice]], runs: int) -> Iterator[Doubt]:
     def title(code: str) -> str:
-        return _TITLES.get(code) or code.replace("_", " ").capitalize()
+        row = meaning(code)
+        return row.title + (", so the capacity may be higher" if row.effect is Effect.LOWER_BOUND else "")
 
     for kind, notices in grouped((title(notice.code), (label, notice.message)) for label, notice in found).items():
         # One message per run is enough, since its own section lists every stage's.

@@ -178,7 +178,7 @@ def _warnings(path: Path, found: Transcripts, config: WorkloadConfig, omissions:
         message = (
             f"{unanswered:,} turns of {path.name} have no recorded reply, so the history has synthetic text there."
         )
-        warnings.append(Notice("no_recorded_replies", message))
+        warnings.append(Notice("rows_repaired", message))
     return warnings
 
 

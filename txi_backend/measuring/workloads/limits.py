@@ -49,7 +49,7 @@ def refuse_or_warn(target: Target, problem: str, remedy: str) -> Notice:
     if target.dialect != "tei":
         raise InputError(f"{problem}; {remedy}, or start the server with a higher limit")
     effect = "The server cuts such inputs, or refuses them if truncation is off; the figures count the tokens it read"
-    return Notice("input_over_limit", f"{problem}. {effect}. To avoid this, {remedy}.")
+    return Notice("truncated_input", f"{problem}. {effect}. To avoid this, {remedy}.")
 
 
 def payload_warnings(target: Target, size_bytes: int) -> list[Notice]:

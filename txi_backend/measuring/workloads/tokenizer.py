@@ -34,7 +34,7 @@ def find_tokenizer(chosen: str | None, launched: str | None, served: str) -> tup
         if chosen:
             raise InputError(f"{cause}; give --tokenizer a Hub id, a {_FILE} or the folder that holds one") from None
         advice = "Lengths are counted in words, so the server may count more tokens. Give --tokenizer for exact lengths"
-        return None, [Notice("no_tokenizer", f"There is {cause}. {advice}.")]
+        return None, [Notice("inexact_lengths", f"There is {cause}. {advice}.")]
 
 
 def _locate(name: str, ask_hub: bool) -> Path:

@@ -227,7 +227,7 @@ def _overruled(
 
 
 def _ignored(ask: Ask, winner: str) -> Notice:
-    return Notice("gpu_setting_ignored", f"{ask.setting} is ignored, because {winner} wins over it; drop one of them.")
+    return Notice("ignored_setting", f"{ask.setting} is ignored, because {winner} wins over it; drop one of them.")
 
 
 def _check_usable(config: ServerConfig, gpus: list[Gpu], claimed: frozenset[str], own_devices: bool) -> list[Notice]:

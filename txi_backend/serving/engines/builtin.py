@@ -45,7 +45,7 @@ def _describe(draft: Draft) -> None:
         draft.map(gpu_memory_fraction="--cuda-memory-fraction")
         if draft.in_container:
             advice = "The built-in image has CPU-only PyTorch unless it was built with a GPU's TORCH_BACKEND."
-            draft.warnings.append(Notice("cpu_only_image", advice))
+            draft.warnings.append(Notice("gpu_unused", advice))
     draft.make_room("--max-concurrent-requests", draft.queue_slots, 128 if generates else 512)
     draft.make_room(
         "--max-client-batch-size", draft.demand.batch_size if draft.demand else None, 4 if generates else 32

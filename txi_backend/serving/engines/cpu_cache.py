@@ -45,5 +45,5 @@ def _size(draft: Draft, cache: KvCache, limit: int | None) -> int:
             f"The load needs {show_bytes(wanted)} of KV cache, but txi reserves only {show_bytes(size)} of the host's "
             "memory, so some requests will wait. Set gpu_memory_fraction to give the engine a larger share."
         )
-        draft.warnings.append(Notice("small_kv_cache", message))
+        draft.warnings.append(Notice("load_exceeds_kv_cache", message))
     return size

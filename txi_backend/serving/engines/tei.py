@@ -84,7 +84,9 @@ def _describe(draft: Draft) -> None:
         max_batch_tokens="--max-batch-tokens",
     )
     if "--max-batch-requests" in draft.flags and draft.hardware.vendor is None:
-        draft.warnings.append(Notice("soft_limit", "On the CPU, TEI replaces max_batch_size with 4, or 8 for ONNX."))
+        draft.warnings.append(
+            Notice("different_meaning", "On the CPU, TEI replaces max_batch_size with 4, or 8 for ONNX.")
+        )
     draft.make_room("--max-concurrent-requests", draft.queue_slots, 512)
     draft.make_room("--max-client-batch-size", draft.demand.batch_size if draft.demand else None, 32)
     draft.make_room("--max-batch-tokens", draft.request_tokens, 16384)
@@ -109,7 +111,7 @@ def _require_tokenizer(draft: Draft) -> None:
     if source.source == "hub" or "tokenizer_config.json" in source.files:
         raise InputError(problem)
     # A folder with no tokenizer at all can still be planned, like one with no weights.
-    draft.warnings.append(Notice("missing_tokenizer", problem))
+    draft.warnings.append(Notice("will_not_start", problem))
 
 
 def _knobs(model: ModelInfo, placement: Placement) -> Iterator[Knob]:

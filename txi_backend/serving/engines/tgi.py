@@ -87,7 +87,7 @@ def _describe(draft: Draft) -> None:
     )
     if "--max-batch-size" in draft.flags:
         limit = "TGI applies max_batch_size only to a fresh batch. PREFILL_CHUNKING=0 in environment makes it a cap."
-        draft.warnings.append(Notice("soft_limit", limit))
+        draft.warnings.append(Notice("different_meaning", limit))
     if draft.hardware.vendor is None and "--cuda-graphs" not in draft.flags:
         draft.put("--cuda-graphs", 0)
     draft.make_room("--max-concurrent-requests", draft.queue_slots, 128)

@@ -26,7 +26,7 @@ def inspect_model(config: ServerConfig, cache: Path) -> ModelInfo:
         listing = resolve.open_listing(config.model, revision)
         model = resolve.describe(config.model, listing, config.task, prefer_gguf=config.engine == "llamacpp")
         if revision and not listing.commit:
-            ignored = Notice("revision_ignored", f"{model.name} is on this machine, so revision has no effect.")
+            ignored = Notice("ignored_setting", f"{model.name} is on this machine, so revision has no effect.")
             model = replace(model, warnings=(*model.warnings, ignored))
         if config.no_weights:
             from txi_backend.serving.models.no_weights import describe_copy  # It loads NumPy.

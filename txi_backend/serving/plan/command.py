@@ -168,9 +168,9 @@ def forward_variables(
         value = given if equals else environ.get(name)
         if name in VISIBILITY_VARIABLES:
             twice = f"{name} is not forwarded: txi chooses the GPUs, and a second mask would hide them. Use device_ids."
-            draft.warnings.append(Notice("visibility_not_forwarded", twice))
+            draft.warnings.append(Notice("ignored_setting", twice))
         elif value is None:
-            draft.warnings.append(Notice("unset_variable", f"environment names {name}, which is not set."))
+            draft.warnings.append(Notice("ignored_setting", f"environment names {name}, which is not set."))
         elif name == engine.key_variable:
             raise InputError(f"{name} in environment would lock txi out of the server. Give the key as api_key.")
         elif name in draft.owners:

@@ -159,10 +159,10 @@ def _doubts(config: ServerConfig, launch: Launch, runtime: Traits) -> list[Notic
     if runtime.portable and launch.model.source != "hub" and paths:
         where = "every node" if runtime.scheduled else "the machine that runs it"
         advice = "Put it on the Hub for an export that runs anywhere."
-        doubts.append(Notice("local_model", f"The model is local, so {where} needs {', '.join(paths)}. {advice}"))
+        doubts.append(Notice("not_portable", f"The model is local, so {where} needs {', '.join(paths)}. {advice}"))
     if launch.image and is_ours(launch.image):
         advice = "Build it there with `txi image build`, or push it to a registry and name it with --image."
-        doubts.append(Notice("local_image", f"{launch.image} is in no registry. {advice}"))
+        doubts.append(Notice("not_portable", f"{launch.image} is in no registry. {advice}"))
     is_said = any(notice.code == "gpu_unused" for notice in launch.warnings)
     if not (launch.placement.vendor or is_said) and config.device is None and config.gpus is None:
         advice = "For GPUs that are not here, add --assume-gpu, as in h100:2. If the CPU is meant, add --device cpu."

@@ -87,4 +87,4 @@ def explain(config: ServerConfig, runtime: Traits, placement: Placement, draft: 
     layout = layout_of(config)
     if (used := draft.shards * layout.stages * layout.copies) < placement.count:
         idle = f"The launch holds {placement.count} GPUs, but {draft.title} uses only {used}. Name fewer in device_ids."
-        draft.warnings.append(Notice("unused_gpus", idle))
+        draft.warnings.append(Notice("gpu_unused", idle))

@@ -61,7 +61,7 @@ class KubernetesRuntime(Runtime):
             chosen = (
                 f"The scheduler picks the GPUs, so the pod only asks for {placement.count}. Say how many with --gpus N."
             )
-            warnings.append(Notice("gpu_setting_ignored", chosen))
+            warnings.append(Notice("ignored_setting", chosen))
         if (launch.publish_host, launch.publish_port) != ("127.0.0.1", None):
             inside = "host and ports have no effect: the server is a Service inside the cluster. See `txi forward`."
             warnings.append(Notice("ignored_setting", inside))

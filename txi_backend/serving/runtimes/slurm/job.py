@@ -55,7 +55,7 @@ class Job(Instance):
     runtime = "slurm"
     route_warnings = (
         Notice(
-            "remote_load",
+            "remote_server",
             "The load crosses the cluster's network from this machine, and there are no GPU readings. "
             "`txi bench MODEL --runtime slurm` runs both the server and the load on the node.",
         ),
