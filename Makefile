@@ -6,7 +6,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Without cached bytecode, every start of txi or PyTorch compiles it all again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo benchmark conformance catalog test lint
+.PHONY: install demo benchmark conformance catalog docs test lint
 
 install: .venv/installed
 
@@ -22,7 +22,7 @@ demo: install
 	$(BIN)/txi bench HuggingFaceTB/SmolLM2-135M-Instruct --engine builtin
 	$(BIN)/txi bench sentence-transformers/all-MiniLM-L6-v2 --engine builtin
 
-# Repeats docs/performance.md. For one scenario: make benchmark ARGS='--part steady_state --only equal_64'
+# Repeats the figures in docs/development.md. For one scenario: make benchmark ARGS='--part steady_state --only equal_64'
 benchmark: install
 	$(BIN)/python -m benchmarks $(ARGS)
 
@@ -35,6 +35,9 @@ catalog: install
 	$(if $(and $(ENGINE),$(SOURCE)),,$(error name an engine and its source: make catalog ENGINE=tei SOURCE=... [TRANSFORMERS=...] [WRITE=VERSION]))
 	$(BIN)/python -m tests.conformance.catalogs $(ENGINE) "$(SOURCE)" \
 		$(if $(TRANSFORMERS),--transformers "$(TRANSFORMERS)") $(if $(WRITE),--write $(WRITE))
+
+docs: install
+	$(BIN)/python docs/make_reference.py
 
 test: install
 	$(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder --ignore tests/conformance \

@@ -7,7 +7,10 @@
 #   docker compose --profile nvidia up --wait tgi-nvidia tei-nvidia
 #   docker compose --profile rocm up --wait tgi-rocm tei-cpu
 #
-# docs/builtin.md lists the variables.
+# Variables choose the models (TXI_GENERATION_MODEL, TXI_EMBEDDING_MODEL), the ports (TXI_GENERATION_PORT, TXI_EMBEDDING_PORT,
+# TXI_TGI_PORT, TXI_TEI_PORT; 0 picks a free one), the image (TXI_IMAGE), the GPU (TXI_GPU, TXI_RENDER_NODE) and TGI's share of
+# it (TXI_TGI_MEMORY). To use your own cache: TXI_MODELS=~/.cache/huggingface/hub TXI_MODELS_MODE=ro HF_HUB_OFFLINE=1.
+# TEI publishes no ROCm image, so the rocm profile runs it on the CPU.
 
 x-endpoint: &endpoint
   init: true

@@ -1,4 +1,4 @@
-"""Repeats every measurement of docs/performance.md, as `make benchmark` does. Use an idle machine.
+"""Repeats every measurement of docs/development.md, as `make benchmark` does. Use an idle machine.
 
 A part that this machine cannot run is skipped, with the reason. Exits 1 if a part fails, or if none could run.
 """

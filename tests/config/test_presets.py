@@ -1,7 +1,5 @@
 """A preset fills in what nothing else says, and a saved run of it repeats exactly."""
 
-from pathlib import Path
-
 import pytest
 
 from tests.support import txi
@@ -26,14 +24,9 @@ def prompts(tmp_path):
 
 
 @pytest.mark.parametrize("name", PRESETS)
-def test_a_preset_is_valid_and_documented(name):
+def test_a_preset_is_valid(name):
     check_variants([found := variant(name)])
     check_for_task(found.run, "embed" if name == "embed" else "generate")
-    row = next(
-        line for line in (Path(__file__).parents[2] / "docs/presets.md").open() if line.startswith(f"| `{name}`")
-    )
-    values = [*PRESETS[name].workload.values(), *PRESETS[name].slo, ",".join(map(str, *PRESETS[name].load.values()))]
-    assert all(str(value) in row for value in values)
 
 
 def test_anything_given_overrides_the_preset(prompts):

@@ -1,4 +1,4 @@
-"""Compares an engine's catalog of models with that engine's source. docs/engines.md says how to move a pin.
+"""Compares an engine's catalog of models with that engine's source. docs/development.md says how to move a pin.
 
 The source is only read, and never imported, so none of the engine's dependencies is needed.
 """

@@ -1,4 +1,4 @@
-"""The servers under test. docs/engines.md says how to name one; with none named, those that need no container."""
+"""The servers under test. docs/development.md says how to name one; with none named, those that need no container."""
 
 import hashlib
 import json

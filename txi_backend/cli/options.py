@@ -169,14 +169,14 @@ ANALYSIS = (
         repeatable=True,
     ),
 )
-_PANELS = {
+PANELS = {
     "Server": SERVER + ATTACH,
     "Workload": WORKLOAD,
     "Load": LOAD,
     "Conversations": CONVERSATIONS,
     "Analysis": ANALYSIS,
 }
-_PANEL_OF = {flag.name: panel for panel, flags in _PANELS.items() for flag in flags}
+_PANEL_OF = {flag.name: panel for panel, flags in PANELS.items() for flag in flags}
 
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON, with one line per result.")]
 AssumeGpu = Annotated[

@@ -1,6 +1,6 @@
 """The largest value of every count and size in a config, so that a typing mistake is refused at once.
 
-They are far above any real need. docs/workloads.md lists them.
+They are far above any real need. docs/reference.md lists them.
 """
 
 from math import prod

@@ -1,4 +1,4 @@
-"""Named workloads, each with its loads and its SLO. docs/presets.md explains them.
+"""Named workloads, each with its loads and its SLO.
 
 Runs are compared by a preset's name, so its values must not change between releases.
 """

@@ -52,7 +52,7 @@ Positive = Annotated[float, Field(gt=0)]
 
 
 class WorkloadConfig(Section):
-    """What each request holds. docs/workloads.md describes each field."""
+    """What each request holds."""
 
     near_names: ClassVar[dict[str, str]] = {
         "stream": "no_stream",
@@ -98,7 +98,7 @@ class WorkloadConfig(Section):
 
 
 class LoadConfig(Section):
-    """How many requests are sent, when, and for how long. docs/load.md describes each field."""
+    """How many requests are sent, when, and for how long."""
 
     near_names: ClassVar[dict[str, str]] = {key: f"workload.{key}" for key in ("turns", "think_time", "history")}
 

@@ -102,15 +102,25 @@ class KubernetesConfig(Section):
     """Where and how a launch runs on a cluster."""
 
     context: str | None = None
+    """The kubeconfig's context. By default its current one."""
     namespace: str | None = None
+    """By default the context's own."""
     runtime_class: str | None = None
+    """For server pods. k3s needs `nvidia` here to hand over GPUs."""
     node_selector: dict[str, str] = {}
+    """For server pods. `kubernetes.io/arch: arm64` also selects the engine's ARM image."""
     resources: dict[Literal["requests", "limits"], dict[str, str | int | float]] = {}
+    """The server's resources, as in a pod spec. Without them it asks for no CPU, and gets little on a busy node."""
     tolerations: list[dict[str, Any]] = []
+    """For all pods. A GPU pod tolerates its resource's usual taint anyway."""
     pull_secrets: Annotated[list[str], BeforeValidator(as_list)] = []
+    """The Secrets with which all pods pull their images."""
     cache_claim: str | None = None
+    """A persistent volume claim for the model cache. Without a cache, each pod fetches the model again."""
     cache_path: str | None = None
+    """A path on the node for the model cache, in place of a claim."""
     client_image: str | None = None
+    """Your copy of the image from `txi image build client`."""
 
     @field_validator("*")
     @classmethod
@@ -121,7 +131,7 @@ class KubernetesConfig(Section):
 
 
 class ServerConfig(Section):
-    """A server to launch. docs/configuration.md describes each field. None leaves the choice to txi or the engine."""
+    """A server to launch. None leaves the choice to txi or the engine."""
 
     near_names: ClassVar[dict[str, str]] = {
         "startup_timeout": "connection_timeout",
@@ -133,12 +143,16 @@ class ServerConfig(Section):
     }
 
     model: Place | Merge
+    """A Hub id, a folder, a GGUF file or `{merge: recipe.yaml}`. On the command line it is MODEL."""
     task: Task | None = None
     revision: Text | None = None
     tokenizer: Place | None = None
+    """A separate tokenizer, as a Hub id or a folder."""
     no_weights: bool = False
     model_kwargs: dict[str, Any] = {}
+    """As in optimum-benchmark. `trust_remote_code`, `revision` and `dtype` count as those settings."""
     seed: int | None = None
+    """The engine's random seed."""
     served_name: Annotated[Text, AfterValidator(_served_name)] | None = None
 
     engine: EngineName = "auto"
@@ -149,44 +163,71 @@ class ServerConfig(Section):
     device_ids: Annotated[str | None, BeforeValidator(_joined)] = None
     gpus: int | str | None = None
     devices: Annotated[list[str] | None, BeforeValidator(as_list)] = None
+    """Device nodes for the container. `/dev/kfd` with render nodes chooses AMD GPUs, and overrides `gpus`."""
     host_root: Path = Path("/")
     busy_gpu: Literal["warn", "error"] = "warn"
     check_fit: bool = True
 
     shm_size: Size | None = None
+    """The container's shared memory, such as `16g`."""
     memory_limit: Size | None = None
+    """The most RAM that the container may use, such as `64g`."""
     host: Text | None = None
     ports: dict[str, Any] | None = None
     environment: list[str] = Field(default=[], repr=False)
+    """Variables for the server: `NAME=value`, or a name whose value is taken from the host."""
     volumes: dict[str, dict[str, str]] = {}
+    """A list of `SOURCE:TARGET[:MODE]`, or `{SOURCE: {bind: TARGET, mode: ro}}`."""
     api_key: Annotated[str | Literal[False] | None, BeforeValidator(_key_or_none)] = Field(default=None, repr=False)
     connection_timeout: Seconds = 1200.0
     first_request_timeout: Seconds = 120.0
+    """The time allowed for the first real request, once the server is healthy."""
 
     dtype: Literal["auto", "float16", "bfloat16", "float32"] | None = None
+    """The number format: `auto`, `float16`, `bfloat16` or `float32`."""
     pooling: Literal["cls", "mean", "splade", "last-token"] | None = None
+    """`cls`, `mean`, `splade` or `last-token`. By default it is the model's own."""
     quantize: Text | None = None
+    """The engine's method of quantizing the weights, such as `fp8`."""
     kv_cache_dtype: Text | None = None
+    """The number format of the KV cache, such as `fp8`."""
     sharded: bool | None = None
+    """Whether to split the model over several GPUs."""
     num_shard: Count | None = None
+    """The tensor-parallel size. By default the model is sharded over all the GPUs that the server is given."""
     pipeline_parallel: Count | None = None
+    """The number of pipeline stages, each of which takes `num_shard` GPUs."""
     speculate: Annotated[int, Field(ge=0)] | None = None
+    """The number of tokens to guess at each step of speculative decoding."""
     cuda_graphs: Annotated[Annotated[str, Field(pattern=r"^\d+(,\d+)*$")] | None, BeforeValidator(_joined)] = None
+    """The batch sizes to capture CUDA graphs for, such as `1,2,4`. 0 turns them off."""
     trust_remote_code: bool | None = None
+    """Whether the model's own code may run."""
     disable_custom_kernels: bool | None = None
+    """TGI's switch of that name."""
     prefix_caching: bool | None = None
+    """By default it is on, except in a benchmark whose prompts share no prefixes."""
     gpu_memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The share of each GPU's memory that the engine may take."""
     max_concurrent_requests: Count | None = None
+    """The most requests that TGI, TEI or the built-in server admits."""
     max_client_batch_size: Count | None = None
+    """The most inputs in one request to TGI, TEI or the built-in server."""
     max_batch_size: Count | None = None
+    """The most requests that run together."""
     max_batch_tokens: Count | None = None
+    """The most input tokens in one step of the engine."""
     max_input_tokens: Count | None = None
+    """The longest prompt, for TGI and the built-in server."""
     max_total_tokens: Count | None = None
+    """The longest request with its reply. By default it is the longest that fits."""
     engine_args: dict[str, Any] | list[Annotated[str, BeforeValidator(_text)]] = Field(default={}, repr=False)
+    """Any other flags of the engine, as a mapping or a list."""
 
     replicas: Count = 1
     routing: Literal["auto", "least-busy"] = "auto"
     router_image: Text | None = None
+    """The image of the router in front of replicas. By default, the one pinned."""
     kubernetes: KubernetesConfig = Field(default_factory=KubernetesConfig)
     slurm: SlurmConfig = Field(default_factory=SlurmConfig)
 

@@ -81,10 +81,15 @@ Name = Annotated[str, BeforeValidator(lambda v: str(v) if type(v) is int else v)
 
 
 class SlurmConfig(Section):
-    """docs/slurm.md describes each field."""
+    """What txi asks of Slurm, and how the job runs the server."""
 
     partition: Name | None = None
+    """As for `sbatch`."""
     account: Name | None = None
+    """As for `sbatch`."""
     time: Annotated[str, BeforeValidator(_time)] | None = None
+    """The job's limit, as `2h` or `1:30:00`. By default 4 hours, or a tune's budget or an endpoint's `--ttl`."""
     options: Annotated[list[str], BeforeValidator(_options)] = []
+    """Other options of `sbatch`. They replace txi's own: one node, one task, `--gres=gpu:N` and 4 cores per GPU."""
     container: Literal["apptainer", "pyxis", "none"] | None = None
+    """`apptainer` (the default), `pyxis`, or `none` for a program on the node's `PATH`."""

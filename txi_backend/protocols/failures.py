@@ -25,7 +25,7 @@ _ABORTED = re.compile("abort|error|cancel|fail|time_?out|timed_out|not_finished|
 
 
 class ReplyError(RequestError):
-    """A reply that is a refusal, or is not what the route should give. docs/metrics.md lists the causes."""
+    """A reply that is a refusal, or is not what the route should give. docs/results.md lists the causes."""
 
     def __init__(self, cause: str, message: str, limit_s: float | None = None) -> None:
         # Masked before the cut, which could otherwise leave half a secret.

@@ -19,8 +19,8 @@ from tests.support.engines import Stand
 from tests.support.models import model_folder
 from txi_backend.serving.images import image_tag
 
-MANUAL = (Path(__file__).parents[3] / "docs" / "kubernetes.md").read_text()
-ROLE = re.search(r"## Required permissions\s+```yaml\n(.*?)```", MANUAL, re.DOTALL)[1]
+MANUAL = (Path(__file__).parents[3] / "docs" / "runtimes.md").read_text()
+ROLE = re.search(r"txi needs this role:\s+```yaml\n(.*?)```", MANUAL, re.DOTALL)[1]
 
 
 @dataclass

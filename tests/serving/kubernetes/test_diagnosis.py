@@ -61,7 +61,7 @@ def test_a_pod_that_is_evicted_while_it_loads_is_not_blamed_on_the_download(clus
 def test_missing_rights_are_named_before_anything_is_made(cluster):
     cluster.kubectl("patch", "role", "txi", "--type=json", "-p", '[{"op": "remove", "path": "/rules/0/verbs/3"}]')
     refused(cluster, r"forbidden.*may not delete jobs\.")
-    refused(cluster, r"forbidden.*docs/kubernetes.md", kubernetes={"namespace": "default"})
+    refused(cluster, r"forbidden.*docs/runtimes.md", kubernetes={"namespace": "default"})
 
 
 def test_a_policy_that_forbids_the_pod_is_quoted(cluster):

@@ -33,7 +33,7 @@ class Card:
         return "amd" if self.arch.startswith("gfx") else "nvidia"
 
 
-# docs/models.md says where these figures come from. An MI250X is two GPUs to its driver, and its row is one of them.
+# docs/servers.md says where these figures come from. An MI250X is two GPUs to its driver, and its row is one of them.
 CARDS = (
     Card("t4", "7.5", 15360, 320, 65, None, ("Tesla T4",)),
     Card("l4", "8.9", 23034, 300, 121, 242, ("NVIDIA L4",)),

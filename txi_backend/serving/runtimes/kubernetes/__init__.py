@@ -1,1 +1,1 @@
-"""Runs a launch on a Kubernetes cluster. docs/kubernetes.md describes the objects."""
+"""Runs a launch on a Kubernetes cluster. docs/runtimes.md describes the objects."""

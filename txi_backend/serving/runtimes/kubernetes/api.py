@@ -32,7 +32,7 @@ NEEDED = {
 _ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _CONNECT_S, _ANSWER_S, _OUTAGE_S = 5.0, 30.0, 60.0
 _BINARY, _CLOSE = 2, 8  # WebSocket opcodes.
-_ROLE = "Ask the cluster's administrator for the role in docs/kubernetes.md, or set another kubernetes.namespace."
+_ROLE = "Ask the cluster's administrator for the role in docs/runtimes.md, or set another kubernetes.namespace."
 
 
 class RefusedError(LaunchError):
