@@ -18,12 +18,14 @@ from typing import Any
 from benchmarks.simulator.engine import Engine, OutOfMemoryError
 from benchmarks.simulator.quick import Loop, Range, closed_loop
 from benchmarks.simulator.settings import Profile, Settings
+from txi_backend.config.server import ServerConfig
 from txi_backend.measuring.checks.bottleneck import name_bottleneck
 from txi_backend.measuring.store.records import Sample, StageLoad
 from txi_backend.measuring.store.results import Requests, Stage, Tokens
 from txi_backend.measuring.store.tune_result import TuneTrial
 from txi_backend.measuring.store.verification import TOLERANCE
 from txi_backend.serving.engines import ENGINES
+from txi_backend.serving.engines.knobs import Situation
 from txi_backend.serving.facts import ModelInfo, Placement
 from txi_backend.tuning.capacity import Aim, LoadLevel, bracket, next_load, note_levels
 from txi_backend.tuning.confirmation import winner_of
@@ -42,9 +44,10 @@ GRID: dict[str, tuple[Any, ...]] = {
     "server.max_batch_tokens": (None, 512, 1024, 2048, 4096, 8192, 16384),
 }
 _MODEL = ModelInfo("simulated", "folder", "text-generation", None, Path(), Path(), "safetensors")
-_OWN_DEFAULTS = {"gpu_memory_fraction": Settings.gpu_memory_utilization}
+_OWN_DEFAULTS: dict[str, Any] = {"gpu_memory_fraction": Settings.gpu_memory_utilization, "max_batch_tokens": 4096}
 """Where the simulator's default is not the one that txi declares for vLLM."""
-SPACE = Space(engines={"vllm": axes_of(ENGINES["vllm"].knobs(_MODEL, Placement("nvidia")), _OWN_DEFAULTS)})
+_SITUATION = Situation(ServerConfig(model="simulated"), _MODEL, Placement("nvidia"), sized=_OWN_DEFAULTS)
+SPACE = Space(engines={"vllm": axes_of(knob for knob in ENGINES["vllm"].knobs(_SITUATION) if knob.candidates)})
 
 
 @dataclass(frozen=True)

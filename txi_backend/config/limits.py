@@ -27,6 +27,7 @@ LIMITS = {
     },
     "server": {
         **dict.fromkeys(("gpus", "num_shard", "pipeline_parallel", "replicas", "speculate"), 1000),
+        **dict.fromkeys(("data_parallel", "expert_parallel"), 1000),
         **dict.fromkeys(("max_concurrent_requests", "max_client_batch_size", "max_batch_size"), 10_000_000),
         **dict.fromkeys(("max_batch_tokens", "max_input_tokens", "max_total_tokens"), 1_000_000_000),
         **dict.fromkeys(("connection_timeout", "first_request_timeout"), _YEAR_S),

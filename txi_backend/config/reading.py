@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from txi_backend.config.server import SPECULATION_METHODS
 from txi_backend.core.display import value_at
 from txi_backend.core.own_files import is_report
 from txi_backend.core.text import text_of
@@ -108,7 +109,9 @@ def own_format(tree: Tree, path: Path) -> Tree:
 def possible_paths(tree: Tree) -> dict[str, str]:
     """The settings that may name a file or a folder. An image does only if its name says so."""
     is_file = str(value_at(tree, "server.image")).endswith((".sif", ".sqsh"))
-    names = (*_PATHS, "server.image") if is_file else _PATHS
+    names: tuple[str, ...] = (*_PATHS, "server.image") if is_file else _PATHS
+    if value_at(tree, "server.speculation") not in SPECULATION_METHODS:
+        names = (*names, "server.speculation")
     return {dotted: value for dotted in names if isinstance(value := value_at(tree, dotted), str)}
 
 

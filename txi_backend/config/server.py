@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 else:
     EngineName = Literal[("auto", *SERVERS)]
 RuntimeName = Literal["auto", "docker", "process", "kubernetes", "apptainer", "slurm"]
+SPECULATION_METHODS = ("ngram", "mtp")
+"""Any other value of `speculation` is a draft model."""
 SIF = ".sif"
 """How the name of an image in Apptainer's format ends."""
 
@@ -70,6 +72,21 @@ def _served_name(name: str) -> str:
     if not name.isprintable() or name != name.strip() or name.startswith("-"):
         raise ValueError("a model's name is one line that starts with no dash or space, such as chat or acme/chat-v2")
     return name
+
+
+def _switch_or_count(value: object) -> object:
+    if isinstance(value, str) and value.isdecimal():
+        value = int(value)
+    if value is not None and not isinstance(value, int):
+        raise ValueError("expected true, false, or a number of GPUs")
+    return False if type(value) is int and value in (0, 1) else value
+
+
+def _speculation(value: object) -> object:
+    if value is True:
+        raise ValueError("name the method: ngram, mtp, or a draft model")
+    word = str(value).lower().replace("n-gram", "ngram")
+    return None if word in ("none", "off", "false") else word if word in SPECULATION_METHODS else value
 
 
 def _key_or_none(value: object) -> object:
@@ -140,6 +157,9 @@ class ServerConfig(Section):
         "env": "environment",
         "quantization": "quantize",
         "tensor_parallel_size": "num_shard",
+        "data_parallel_size": "data_parallel",
+        "enable_expert_parallel": "expert_parallel",
+        "draft_model": "speculation",
     }
 
     model: Place | Merge
@@ -197,8 +217,14 @@ class ServerConfig(Section):
     """The tensor-parallel size. By default the model is sharded over all the GPUs that the server is given."""
     pipeline_parallel: Count | None = None
     """The number of pipeline stages, each of which takes `num_shard` GPUs."""
+    data_parallel: Count | None = None
+    """Ranks in one server that each serve their own requests, on `num_shard` GPUs each, and share any experts."""
+    expert_parallel: Annotated[bool | Count | None, BeforeValidator(_switch_or_count)] = None
+    """Divide whole experts among the server's GPUs: `true` for all of them, or their number."""
+    speculation: Annotated[Place | None, BeforeValidator(_speculation)] = None
+    """Speculative decoding: `ngram`, `mtp` for the model's own head, or a draft model's Hub id or path."""
     speculate: Annotated[int, Field(ge=0)] | None = None
-    """The number of tokens to guess at each step of speculative decoding."""
+    """The tokens that speculation guesses in one step. Alone it means `ngram`, and 0 turns speculation off."""
     cuda_graphs: Annotated[Annotated[str, Field(pattern=r"^\d+(,\d+)*$")] | None, BeforeValidator(_joined)] = None
     """The batch sizes to capture CUDA graphs for, such as `1,2,4`. 0 turns them off."""
     trust_remote_code: bool | None = None
@@ -235,6 +261,14 @@ class ServerConfig(Section):
     def model_name(self) -> str:
         """The model as the user wrote it."""
         return self.model if isinstance(self.model, str) else f"merge:{self.model.merge}"
+
+    @property
+    def speculates(self) -> bool:
+        return self.speculate != 0 and bool(self.speculation or self.speculate)
+
+    @property
+    def draft_model(self) -> str | None:
+        return self.speculation if self.speculates and self.speculation not in SPECULATION_METHODS else None
 
     @property
     def on_a_cluster(self) -> bool:

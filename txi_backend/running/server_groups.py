@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from txi_backend.serving.runtimes import Traits
 
 _MODEL_FIELDS = {"model", "engine", "task", "revision", "tokenizer", "no_weights", "model_kwargs"}
+_MODEL_FIELDS |= {"speculation", "speculate"}
 """The settings that decide what a look at the model finds. Engines read different files of one model."""
 
 

@@ -217,7 +217,7 @@ def speculation_warnings(run: RunConfig) -> tuple[Notice, ...]:
     server = run.server
     if isinstance(server, ServerConfig):
         given = f"{server.engine_args} {[entry.partition('=')[0] for entry in server.environment]}"
-        applies, opening = bool(server.speculate or _SWITCH.search(given)), "Random prompts"
+        applies, opening = bool(server.speculates or _SWITCH.search(given)), "Random prompts"
     else:
         applies, opening = run.preset not in (None, "embed"), "If the server speculates: a preset's random prompts"
     message = (

@@ -166,6 +166,13 @@ class ModelInfo:
     """The type of most of the data in its largest safetensors file, such as `BF16`."""
     quantization: str | None = None
     """The checkpoint's quantization format as engines name it, such as `fp8`, `awq`, `modelopt_fp4` or `gguf`."""
+    draft_model: "ModelInfo | None" = None
+    """The model that guesses its tokens, for speculative decoding."""
+
+    @property
+    def parts(self) -> "tuple[ModelInfo, ...]":
+        """All that the server reads: the model, and any separate tokenizer and draft model."""
+        return tuple(filter(None, (self, self.tokenizer, self.draft_model)))
 
     @property
     def architectures(self) -> tuple[str, ...]:

@@ -97,7 +97,11 @@ def planned(config: ServerConfig, demand: Demand | None = None, model: ModelInfo
 
 def model_to_download(launch: Launch) -> str | None:
     """What this launch would download, in words."""
-    model, here = launch.model, not launch.transfers
+    lacking = (_to_download(each, not launch.transfers) for each in (launch.model, launch.model.draft_model) if each)
+    return " and ".join(filter(None, lacking)) or None
+
+
+def _to_download(model: ModelInfo, here: bool) -> str | None:
     if model.source != "hub":
         return None
     folder = model.path.parents[model.files[0].count("/")] if model.weights == "gguf" else model.path

@@ -43,6 +43,10 @@ class ModelMounts:
         """The path of the separate tokenizer, if there is one."""
         return str(self._expose(self.model.tokenizer, "tokenizers")) if self.model.tokenizer else None
 
+    def draft_model_path(self) -> str | None:
+        """The path of the draft model, if there is one."""
+        return str(self._expose(self.model.draft_model, "drafts")) if self.model.draft_model else None
+
     def overlaid(self, files: Mapping[str, str], without: Collection[str] = ()) -> str:
         """The path of a writable folder that links to the model's and tokenizer's files, and has `files` replaced."""
         if self.is_downloaded(self.model) or self.is_downloaded(self.model.tokenizer or self.model):

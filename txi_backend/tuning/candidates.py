@@ -21,6 +21,7 @@ from txi_backend.serving.engines.knobs import doubling
 from txi_backend.serving.launch import Launch
 from txi_backend.serving.lifecycle import image_to_pull, model_to_download
 from txi_backend.serving.models.fit import can_shard
+from txi_backend.serving.plan.tunable import knobs_for
 from txi_backend.tuning.space import (
     CLIENT_BATCH,
     ENGINE,
@@ -249,7 +250,7 @@ class Candidates:
 
 
 def _own_axes(launch: Launch) -> tuple[Axis, ...]:
-    return axes_of(ENGINES[launch.engine].knobs(launch.model, launch.placement), launch.sized)
+    return axes_of(knobs_for(ServerConfig(model=launch.model.name), launch))
 
 
 def _varied(tree: dict[str, Any]) -> dict[str, list[Settings]]:

@@ -94,17 +94,21 @@ class Space:
         return {key: value for key, value in affecting if changes_answers(key) and value not in (None, "auto")}
 
 
-def axes_of(knobs: Iterable[Knob], sized: Mapping[str, int | str]) -> tuple[Axis, ...]:
-    """An engine's knobs as axes. `sized` holds the limits that txi chose in place of the engine's defaults."""
+def axes_of(knobs: Iterable[Knob]) -> tuple[Axis, ...]:
+    """An engine's limits, and its choices of a single precision or flag, as axes."""
     axes: list[Axis] = []
     for knob in knobs:
-        key, acts_as, at_least = (name and f"server.{name}" for name in (knob.setting, knob.acts_as, knob.at_least))
-        if knob.default is None:
+        if knob.default is not None:
+            key, rungs = f"server.{knob.setting}", [each.settings[knob.setting] for each in knob.candidates]
+            rungs += [int(knob.default)] * (knob.name in ("step", "batch"))
+            blind = knob.name != "memory" and (knob.name != "batch" or knob.default < 128)
+            acts_as = STEP_TOKENS if knob.name == "step" and key != STEP_TOKENS else None
+            at_least = SEQUENCES if key == STEP_TOKENS else None
+            axes.append(Ladder(key, tuple(sorted(rungs)), knob.default, blind, acts_as, at_least))
+        elif knob.kind == "precision" or "engine_args.flash_attn" in knob.candidates[0].settings:
+            options = tuple(
+                {f"server.{name}": value} for each in knob.candidates for name, value in each.settings.items()
+            )
             # The KV cache's precision pays only once the batch is large, so it waits for the limits.
-            options = tuple({str(key): value} for value in knob.values)
-            axes.append(Choice(str(key), options, large=key in LOSSY - {KV_CACHE}))
-        else:
-            rungs = tuple(value for value in knob.values if not isinstance(value, str))
-            default = float(sized.get(knob.setting, knob.default))
-            axes.append(Ladder(str(key), rungs, default, knob.blind, acts_as, at_least))
+            axes.append(Choice(key := next(iter(options[0])), options, large=key in LOSSY - {KV_CACHE}))
     return tuple(axes)

@@ -1,8 +1,10 @@
-"""Parallel sizes in `engine_args` count in the GPUs that a server takes."""
+"""Parallel sizes, as settings or in `engine_args`, count in the GPUs that a server takes."""
+
+import json
 
 import pytest
 
-from tests.serving.engines.cases import codes, host, planned, value
+from tests.serving.engines.cases import LLM, MOE, codes, host, planned, value
 from txi_backend.errors import InputError
 
 EIGHT = host(*["9.0"] * 8)
@@ -51,3 +53,48 @@ def test_a_layout_that_cannot_work_is_refused(settings, message):
 def test_on_the_cpu_the_sizes_only_pass_to_the_engine():
     launch = planned(host(), engine="vllm", engine_args={"tensor_parallel_size": 2})
     assert value(launch, "--tensor-parallel-size") == "2"
+
+
+@pytest.mark.parametrize(
+    ("engine", "of", "settings", "gpus", "flags"),
+    [
+        ("vllm", LLM, {"data_parallel": 4}, 4, {"--data-parallel-size": "4", "--tensor-parallel-size": None}),
+        ("vllm", MOE, {"data_parallel": 2, "gpus": 8}, 8, {"--data-parallel-size": "2", "--tensor-parallel-size": "4"}),
+        ("vllm", MOE, {"expert_parallel": True}, 2, {"--tensor-parallel-size": "2"}),
+        ("vllm", MOE, {"expert_parallel": 8, "data_parallel": 4}, 8, {"--tensor-parallel-size": "2"}),
+        ("vllm", LLM, {"expert_parallel": 1, "data_parallel": 1}, 1, {"--data-parallel-size": None}),
+        ("sglang", LLM, {"data_parallel": 4, "num_shard": 2}, 8, {"--dp-size": "4", "--tp-size": "2"}),
+        ("sglang", MOE, {"data_parallel": 4, "expert_parallel": True}, 4, {"--attn-dp-size": "4", "--tp-size": "4"}),
+        ("sglang", MOE, {"num_shard": 8, "expert_parallel": "2"}, 8, {"--ep-size": "2", "--tp-size": "8"}),
+        ("trtllm", MOE, {"data_parallel": 4, "expert_parallel": True}, 4, {"--ep_size": "4", "--tp_size": "4"}),
+    ],
+)
+def test_data_and_expert_parallelism_take_gpus_and_reach_the_engine(engine, of, settings, gpus, flags):
+    launch = planned(EIGHT, of, engine=engine, **settings)
+    assert launch.placement.count == gpus and not launch.warnings
+    assert {flag: value(launch, flag) for flag in flags} == flags
+    if engine == "vllm":
+        assert ("--enable-expert-parallel" in launch.args) == (of is MOE and "expert_parallel" in settings)
+    if engine == "trtllm":
+        assert json.loads(launch.overlay.files["txi-options.yaml"])["enable_attention_dp"]
+
+
+@pytest.mark.parametrize(
+    ("engine", "of", "settings", "message"),
+    [
+        ("vllm", LLM, {"expert_parallel": True}, "has no experts"),
+        ("vllm", MOE, {"expert_parallel": True, "num_shard": 1}, "needs several GPUs"),
+        ("vllm", MOE, {"expert_parallel": 2, "num_shard": 4}, "all 4 GPUs"),
+        ("vllm", MOE, {"expert_parallel": True, "data_parallel": 3}, "8 experts .* do not divide among 3"),
+        ("vllm", MOE, {"data_parallel": 8, "num_shard": 2}, "need 16"),
+        ("vllm", MOE, {"expert_parallel": 8, "gpus": 4}, "need 8"),
+        ("vllm", MOE, {"data_parallel": 2, "engine_args": ["-dp", "2"]}, "Drop one"),
+        ("vllm", MOE, {"data_parallel": 2, "device": "cpu"}, "need 2"),
+        ("trtllm", LLM, {"data_parallel": 2}, "use replicas"),
+        ("tgi", MOE, {"expert_parallel": True}, "expert_parallel is True, which TGI cannot"),
+        ("tgi", LLM, {"data_parallel": 2}, "data_parallel is 2, which TGI cannot"),
+    ],
+)
+def test_parallelism_that_cannot_work_is_refused(engine, of, settings, message):
+    with pytest.raises(InputError, match=message):
+        planned(EIGHT, of, engine=engine, **settings)

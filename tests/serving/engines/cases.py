@@ -41,6 +41,8 @@ LLM = model()
 EMBEDDER = model(
     "feature-extraction", "acme/embedder", configs=LLM.configs | {"config.json": LLAMA | {"model_type": "bert"}}
 )
+EXPERTS = LLAMA | {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 512}
+MOE = model(name="acme/moe", configs=LLM.configs | {"config.json": EXPERTS})
 GGUF = model(weights="gguf", path=LLM.path / "q4.gguf", files=("q4.gguf",), configs={})
 
 

@@ -23,6 +23,7 @@ from txi_backend.measuring.reports.deploy import TUNE_HEADING
 from txi_backend.running.server_groups import plan_servers
 from txi_backend.running.variants import expand
 from txi_backend.serving.engines import ENGINES
+from txi_backend.serving.engines.knobs import Situation
 from txi_backend.serving.facts import Placement
 from txi_backend.serving.launch import by_flag
 from txi_backend.serving.lifecycle import planned as planned_here
@@ -200,5 +201,6 @@ def test_a_cpu_cache_holds_the_whole_context_however_short_the_load(engine, flag
     ],
 )
 def test_no_knob_shortens_the_context(engine, of, vendor, least):
-    [knob] = (knob for knob in ENGINES[engine].knobs(of, Placement(vendor)) if knob.setting == "max_batch_tokens")
-    assert min(knob.values) == least
+    knobs = ENGINES[engine].knobs(Situation(ServerConfig(model=of.name), of, Placement(vendor)))
+    [knob] = (knob for knob in knobs if knob.name == "step")
+    assert min([knob.default, *(each.settings["max_batch_tokens"] for each in knob.candidates)]) == least

@@ -1,6 +1,7 @@
 """What txi assumes of an engine's own defaults, against figures worked out from each engine's source."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,17 +9,17 @@ from tests.serving.engines.cases import LLM, planned, value
 from txi_backend.config.server import ServerConfig
 from txi_backend.core.types import Demand
 from txi_backend.serving.engines import ENGINES
-from txi_backend.serving.facts import Placement
 from txi_backend.serving.models.budget import memory_budget
 from txi_backend.serving.models.cards import assumed_gpus
 from txi_backend.serving.plan.elsewhere import plan_assumed
+from txi_backend.serving.plan.tunable import knobs_for
 
 
 def knob(engine, card, setting):
-    gpus = assumed_gpus(card)
-    return next(
-        each for each in ENGINES[engine].knobs(LLM, Placement(gpus[0].vendor, gpus, 1)) if each.setting == setting
-    )
+    config = ServerConfig(model=LLM.name, engine=engine)
+    knobs = knobs_for(config, plan_assumed(config, card, LLM))
+    [found] = (each for each in knobs if each.kind == "limits" and each.setting == setting)
+    return SimpleNamespace(default=found.default, values=[each.settings[setting] for each in found.candidates])
 
 
 @pytest.mark.parametrize(
@@ -61,4 +62,18 @@ def test_sglang_parses_reasoning_and_trtllm_follows_schemas():
     assert value(planned(engine="sglang"), "--reasoning-parser") == "auto"
     launch = planned(engine="trtllm")
     assert json.loads(launch.overlay.files["txi-options.yaml"])["guided_decoding_backend"] == "xgrammar"
-    assert launch.context_tokens == min(knob("trtllm", "h100", "max_batch_tokens").values) == 8192
+    assert launch.context_tokens == 8192 < min(knob("trtllm", "h100", "max_batch_tokens").values)
+
+
+@pytest.mark.parametrize(
+    ("engine", "card", "step"),
+    [
+        *[("vllm", card, 2048) for card in ("l4", "a100", "mi250x")],
+        *[("vllm", "h100", 8192), ("vllm", "mi300x", 16384)],
+        *[("sglang", "l4", 4096), ("sglang", "h100", 8192), ("sglang", "b200", 16384)],
+        *[("tgi", "h100", 32768), ("tgi", "mi300x", 4096)],  # On the H100 only the model's context limits it.
+    ],
+)
+def test_a_step_starts_from_the_engines_own_default_and_can_rise(engine, card, step):
+    found = knob(engine, card, "max_batch_tokens")
+    assert found.default == step < max(found.values) and step not in found.values

@@ -30,6 +30,9 @@ SAMPLES = {
     "sharded": True,
     "num_shard": 2,
     "pipeline_parallel": 2,
+    "data_parallel": 2,
+    "expert_parallel": True,
+    "speculation": "ngram",
     "speculate": 3,
     "cuda_graphs": "1,2",
     "trust_remote_code": True,
@@ -82,7 +85,17 @@ def test_no_setting_is_dropped_in_silence(engine, of, runtime):
         except InputError as error:
             assert name in str(error) or "GPU" in str(error), name
             continue
-        if name in ("sharded", "num_shard", "pipeline_parallel", "quantize", "dtype", "pooling", "kv_cache_dtype"):
+        if name in (
+            "sharded",
+            "num_shard",
+            "pipeline_parallel",
+            "quantize",
+            "dtype",
+            "pooling",
+            "kv_cache_dtype",
+            "data_parallel",
+            "speculation",
+        ):
             assert (launch.args, launch.overlay) != (plain.args, plain.overlay), name
         elif name == "prefix_caching" and of.job != "generate" and engine in ("sglang", "llamacpp"):
             assert not {"--disable-radix-cache", "--no-cache-prompt"} & set(launch.args)

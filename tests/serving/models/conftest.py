@@ -3,7 +3,7 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 import pytest
 
@@ -41,6 +41,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.root, self.commit = root, "a" * 40
         self.tasks, self.gated, self.claimed_sizes = {}, set(), {}
+        self.tags = {}
         self.sent, self.status_headers = {}, {}
         self.hang_on, self.status, self.ranges = None, None, True
         self.closing = threading.Event()
@@ -58,6 +59,11 @@ class Handler(BaseHTTPRequestHandler):
             hub.closing.wait(120)
         if hub.status:
             return self.reply(hub.status, **hub.status_headers)
+        if path == "/api/models":
+            query = dict(parse_qsl(urlsplit(self.path).query))
+            repos = [f"{each.parent.name}/{each.name}" for each in hub.root.glob(f"{query['author']}/*")]
+            found = [{"id": repo, "tags": hub.tags.get(repo, [])} for repo in repos if query["search"] in repo]
+            return self.reply(200, json.dumps(found).encode())
         route = re.fullmatch(r"(/api/models)?/([^/]+/[^/]+)(?:/(revision|resolve|tree)/([^/]+)/?(.*))?", path)
         if not route or not (folder := hub.root / route[2]).is_dir():
             return self.reply(401, **{"X-Error-Code": "RepoNotFound"})

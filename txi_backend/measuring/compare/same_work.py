@@ -21,6 +21,7 @@ SHAPE = (
 """The settings of a workload that decide how much work a request is."""
 _CHANGING_ANSWERS = frozenset(
     {"model", "revision", "tokenizer", "model_kwargs", "pooling", "dtype", "quantize", "kv_cache_dtype"}
+    | {"speculation", "speculate"}  # These should change nothing, but a faulty engine accepts wrong guesses.
     | {"engine_args", "environment"}  # txi cannot know what these do, and either may set a precision.
 )
 _SLACK = 0.02

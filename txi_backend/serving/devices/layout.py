@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from math import ceil
 from typing import Any
 
 from txi_backend.config.server import ServerConfig
@@ -45,14 +46,23 @@ def layout_of(config: ServerConfig) -> Layout:
             raise InputError(
                 f"engine_args sets {name} to {sizes[name]}, and the config to {stated}. Drop one of the two."
             )
-    data = 1 if "one_rank" in sizes else sizes.get("local_data") or sizes.get("data", 1)
+    if config.data_parallel and sizes.keys() & {"data", "attention_data"}:
+        raise InputError("engine_args has a data-parallel size, and the config has data_parallel. Drop one of the two.")
+    data = 1 if "one_rank" in sizes else sizes.get("local_data") or sizes.get("data", config.data_parallel or 1)
+    experts = 2 if config.expert_parallel is True else config.expert_parallel or 1
     within = data if "data_within_shards" in sizes else 1  # SGLang then divides the shards among the data ranks.
     return Layout(
         shards=config.num_shard or sizes.get("num_shard"),
-        least_shards=max(2 if config.sharded else 1, within, sizes.get("attention_data", 1)),
+        least_shards=max(2 if config.sharded else 1, within, sizes.get("attention_data", 1), ceil(experts / data)),
         stages=config.pipeline_parallel or sizes.get("pipeline_parallel", 1),
         copies=data // within * sizes.get("context", 1),
     )
+
+
+def is_spread(config: ServerConfig) -> bool:
+    """Whether its settings ask for several GPUs. Sizes in `engine_args` may be meant for a CPU's sockets."""
+    sizes = (config.num_shard, config.pipeline_parallel, config.data_parallel)
+    return bool(config.sharded or config.expert_parallel) or any(size and size > 1 for size in sizes)
 
 
 def with_parallel_sizes(config: ServerConfig) -> ServerConfig:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from txi_backend.config.server import ServerConfig
 from txi_backend.errors import InputError
-from txi_backend.serving.devices.layout import layout_of
+from txi_backend.serving.devices.layout import is_spread, layout_of
 from txi_backend.serving.devices.rocm import KFD
 from txi_backend.serving.facts import Gpu, Inventory, Placement
 
@@ -63,7 +63,7 @@ def read_request(config: ServerConfig) -> GpuRequest:
         amd=kfd or config.device == "rocm",
         cpu=none or config.device == "cpu",
         needed=layout_of(config).gpus,
-        spread=bool(config.sharded) or (config.num_shard or 1) * (config.pipeline_parallel or 1) > 1,
+        spread=is_spread(config),
     )
 
 

@@ -254,8 +254,8 @@ def _checked(request: GpuRequest, placement: Placement, warnings: list[Notice]) 
 def _too_few(request: GpuRequest, count: int) -> str:
     return (
         f"There are more shards than GPUs: the shards need {request.needed}, and the server would have {count}. "
-        "Lower num_shard, pipeline_parallel or the parallel sizes in engine_args, drop sharded, "
-        "or give it more GPUs."
+        "Lower num_shard, pipeline_parallel, data_parallel, expert_parallel or the parallel sizes in engine_args, "
+        "drop sharded, or give it more GPUs."
     )
 
 

@@ -13,11 +13,11 @@ from txi_backend.config.deployed import UNCAPPED
 from txi_backend.core.types import Demand, Dialect, Notice, TaskKind
 from txi_backend.errors import InputError
 from txi_backend.protocols.servers import SERVERS
-from txi_backend.serving.engines.knobs import Knob
+from txi_backend.serving.engines.knobs import Knob, Situation
 from txi_backend.serving.engines.support import Support
 from txi_backend.serving.facts import Gpu, ModelInfo, Placement, Vendor
 from txi_backend.serving.launch import DRAIN_S
-from txi_backend.serving.models.budget import EngineMemory
+from txi_backend.serving.models.budget import EngineMemory, flag_name
 from txi_backend.serving.models.fit import context_length
 from txi_backend.serving.mounts import ModelMounts
 
@@ -146,13 +146,12 @@ class Draft:
 
     def flag_value(self, flag: str) -> str | None:
         """The value that a flag will have, from `engine_args` or else from txi."""
-        return (
-            self.user_flags.get(flag) or self.user_flags.get("--" + flag[2:].replace("-", "_")) or self.flags.get(flag)
-        )
+        given = (value for name, value in self.user_flags.items() if flag_name(name) == flag_name(flag))
+        return next(given, None) or self.flags.get(flag)
 
     def is_replaced(self, flag: str) -> bool:
         """Whether `engine_args` has this flag, in any spelling or negated."""
-        names = (each.replace("_", "-").removeprefix("--").removeprefix("no-") for each in (flag, *self.user_flags))
+        names = (flag_name(each).removeprefix("no-") for each in (flag, *self.user_flags))
         return next(names) in set(names)
 
     def name_model(self, flag: str, special: str = "") -> None:
@@ -186,6 +185,16 @@ class Draft:
 
     def limit_context(self, tokens: int) -> None:
         self.longest_request = min(tokens, self.longest_request or tokens)
+
+    def limit_to_step(self, flag: str, default: int | None = None) -> None:
+        """For an engine that cannot split a prompt over several steps, so that a step limits the context."""
+        given = self.flag_value(flag) or ""
+        if not (step := int(given) if given.isdecimal() else default):
+            return
+        self.limit_context(step)
+        if self.demand and step < min(longest := self.demand.total_tokens or 0, self.context or longest):
+            problem = f"{self.title} reads a prompt in one step of {step:,} tokens, and requests have {longest:,}."
+            self.warnings.append(Notice("step_too_short", f"{problem} Raise max_batch_tokens."))
 
     def refuse_if_pinned(self, code: str, problem: str) -> None:
         """Refuse what the pinned version is known to get wrong. Another version may differ, so it gets a warning."""
@@ -237,10 +246,7 @@ class Draft:
 
     @property
     def context(self) -> int | None:
-        gguf = self.model.configs.get("gguf", {})
-        length = self.architecture.get("max_position_embeddings") or self.architecture.get("n_positions")
-        length = length or gguf.get(f"{gguf.get('general.architecture')}.context_length")
-        return length if isinstance(length, int) else None
+        return context_length(self.model)
 
     @property
     def architecture(self) -> Mapping[str, Any]:
@@ -248,11 +254,6 @@ class Draft:
         config = self.model.configs.get("config.json", {})
         text = config.get("text_config")
         return {**config, **text} if isinstance(text, dict) else config
-
-
-def holding_context(steps: tuple[int, ...], model: ModelInfo, default: int) -> tuple[int, ...]:
-    """Of the sizes of a step that is also the longest input, those that take as long an input as the default does."""
-    return tuple(step for step in steps if step >= min(context_length(model) or default, default))
 
 
 @dataclass(frozen=True)
@@ -275,8 +276,10 @@ class Engine:
     """The port that it listens on in a container."""
     support: Callable[[ModelInfo, Vendor | None, bool], Support] | None = None
     """Whether the pinned version loads a model, given the GPUs' vendor and trust_remote_code."""
-    knobs: Callable[[ModelInfo, Placement], Iterable[Knob]] = lambda model, hardware: ()
+    knobs: Callable[[Situation], Iterable[Knob]] = lambda situation: ()
     """The settings that `txi tune` tries for this model on this hardware."""
+    defaults: Callable[[ModelInfo, Placement], Mapping[str, object]] = lambda model, placement: {}
+    """The flags and variables whose default is known exactly. Spelling out such a value changes nothing."""
     is_rival: bool = True
     """Whether `txi tune` tries it in place of another engine."""
     cuda_major: int | None = None

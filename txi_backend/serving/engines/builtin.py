@@ -5,9 +5,8 @@ from collections.abc import Iterator
 
 from txi_backend import __version__
 from txi_backend.core.types import Notice, TaskKind
-from txi_backend.serving.engines.base import Draft, Engine, holding_context
-from txi_backend.serving.engines.knobs import Knob, doubling
-from txi_backend.serving.facts import ModelInfo, Placement
+from txi_backend.serving.engines.base import Draft, Engine
+from txi_backend.serving.engines.knobs import Knob, Situation, choice, doubling
 from txi_backend.serving.images import image_tag
 
 _TASKS: dict[TaskKind, str] = {
@@ -54,13 +53,13 @@ def _describe(draft: Draft) -> None:
     draft.make_room("--payload-limit", draft.payload_bytes, 2_000_000)
 
 
-def _knobs(model: ModelInfo, placement: Placement) -> Iterator[Knob]:
-    if model.job == "generate":
-        yield Knob("max_batch_tokens", doubling(512, 16384), default=4096)
+def _knobs(situation: Situation) -> Iterator[Knob]:
+    if situation.model.job == "generate":
+        yield situation.limit("step", "max_batch_tokens", doubling(512, 16384), 4096)
     else:
-        yield Knob("max_batch_tokens", holding_context(doubling(1024, 65536), model, 16384), default=16384)
-    if placement.vendor is None:
-        yield Knob("dtype", ("bfloat16",))
+        yield situation.whole_input_step(doubling(1024, 65536), 16384)
+    if situation.placement.vendor is None:
+        yield choice("weights", "precision", {"dtype": "bfloat16"})
 
 
 ENGINE = Engine(
@@ -69,6 +68,7 @@ ENGINE = Engine(
     version=__version__,
     describe=_describe,
     knobs=_knobs,
+    defaults=lambda model, placement: {"--max-batch-tokens": 4096 if model.job == "generate" else 16384},
     is_rival=False,
     image=lambda hardware: image_tag("server"),
     image_names=("txi-builtin",),

@@ -1,12 +1,15 @@
 """llama.cpp's `llama-server`."""
 
+import re
 from collections.abc import Iterator
 from urllib.parse import quote
 
 from txi_backend.core.types import Notice
 from txi_backend.errors import InputError
-from txi_backend.serving.engines.base import Draft, Engine, Hardware, holding_context
-from txi_backend.serving.engines.knobs import Knob, doubling
+from txi_backend.serving.engines.base import Draft, Engine, Hardware
+from txi_backend.serving.engines.knobs import Candidate, Knob, Situation, choice, doubling
+from txi_backend.serving.engines.parallelism import gpu_counts
+from txi_backend.serving.engines.speculation import speculation_knob, take_speculation
 from txi_backend.serving.engines.support import (
     Support,
     architecture_name,
@@ -15,6 +18,7 @@ from txi_backend.serving.engines.support import (
 )
 from txi_backend.serving.engines.wrappers import llamacpp_drain
 from txi_backend.serving.facts import ModelInfo, Placement, Vendor
+from txi_backend.serving.models.fit import context_length
 
 VERSION = "b9246"
 """Only some builds get an image, so check that the tags exist before moving this."""
@@ -26,6 +30,8 @@ _USUAL_TOKENS = 4096
 _LARGEST_BATCH = 8192
 """An encoder's memory grows with the square of its batch, so only a workload or a setting raises it further."""
 _UNCAPPED_POOL_TOKENS = 32768
+_NGRAM_TOKENS = 12
+"""How many tokens it looks up in the request, by default."""
 
 
 def _image(hardware: Hardware) -> str | None:
@@ -65,6 +71,7 @@ def _describe(draft: Draft) -> None:
     if draft.take("tokenizer"):
         own = "llama.cpp uses the tokenizer inside the GGUF file; tokenizer only sizes a benchmark's prompts."
         draft.warnings.append(Notice("ignored_setting", own))
+    _speculate(draft)
     _slots(draft)
     _devices(draft)
 
@@ -85,6 +92,26 @@ def _kv_cache(draft: Draft) -> None:
     if value_type in _QUANTIZED_CACHE_TYPES and flash_attention in ("off", "disabled", "false", "0"):
         problem = f"llama.cpp does not start with a {value_type} KV cache while flash attention is off."
         draft.warnings.append(Notice("will_not_start", f"{problem} Leave flash attention on, or use an f16 cache."))
+
+
+def _speculate(draft: Draft) -> None:
+    if not (asked := take_speculation(draft)):
+        return
+    kinds = {"ngram": "ngram-simple", "mtp": "draft-mtp", "draft": "draft-simple"}
+    draft.put("--spec-type", kinds[asked.method], owner=asked.setting)
+    if asked.method != "ngram":
+        draft.put("--spec-draft-n-max", asked.tokens, owner="speculate")
+    elif asked.tokens:  # It makes no guess that is shorter than the n-gram which it looked up.
+        draft.put("--spec-ngram-simple-size-m", asked.tokens, owner="speculate")
+        draft.put("--spec-ngram-simple-size-n", min(asked.tokens, _NGRAM_TOKENS))
+    if (other := draft.model.draft_model) and draft.checkpoint.is_downloaded(other):
+        kind = re.split(r"[-.]", re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", other.files[0]))[-1]
+        draft.put("--spec-draft-hf", f"{draft.checkpoint.draft_model_path()}:{kind}", owner="speculation")
+        draft.notes.append(f"llama.cpp downloads the newest {other.name}, since it takes no commit for a draft model.")
+    else:
+        draft.put("--spec-draft-model", draft.checkpoint.draft_model_path(), owner="speculation")
+    if other and draft.hardware.vendor is None:
+        draft.put("--spec-draft-device", "none")
 
 
 def _slots(draft: Draft) -> None:
@@ -112,37 +139,28 @@ def _slots(draft: Draft) -> None:
         draft.put("--ctx-size", asked * slots, owner="max_total_tokens")
         draft.reasons["--ctx-size"] = f"--ctx-size is {asked * slots}: {slots} slots of {asked} tokens."
     elif stated.isdecimal() and slots and "--no-kv-unified" in draft.user_flags:
-        _divided_cache(draft, slots, length)
+        _size_cache(draft, slots * length, parts=slots, has_own_slots=True)
     else:
-        _shared_cache(draft, slots * length if stated or draft.request_tokens else 0, has_own_slots=bool(stated))
+        draft.put("--kv-unified", bool(stated))
+        if stated and "--cache-ram" in draft.flags:  # At 0, idle slots keep their tokens there and slow the others.
+            draft.put("--cache-ram", 1)
+        _size_cache(draft, slots * length if stated or draft.request_tokens else 0, parts=1, has_own_slots=bool(stated))
 
 
-def _divided_cache(draft: Draft, slots: int, length: int) -> None:
-    """Give each slot a cache of its own, for the longest context that fits so many times, and at least `length`."""
-    if not draft.flag_value("--ctx-size"):
-        fitting = (draft.room_tokens or _UNCAPPED_POOL_TOKENS) // slots
-        each = max(length, min(draft.context or _USUAL_TOKENS, fitting))
-        draft.put("--ctx-size", each * slots)
-        draft.reasons["--ctx-size"] = f"--ctx-size is {each * slots}: {slots} slots of {each} tokens."
-    if (size := draft.flag_value("--ctx-size") or "").isdecimal() and int(size):
-        draft.limit_context(int(size) // slots)
-
-
-def _shared_cache(draft: Draft, load_tokens: int, *, has_own_slots: bool) -> None:
-    """Give all slots one cache, which holds the whole load, and alone a request of the longest context that fits."""
-    draft.put("--kv-unified", has_own_slots)
-    if has_own_slots and "--cache-ram" in draft.flags:
-        draft.put("--cache-ram", 1)  # At 0, idle slots keep their tokens in the shared cache and slow the others down.
-    context = draft.context or _UNCAPPED_POOL_TOKENS
+def _size_cache(draft: Draft, load_tokens: int, *, parts: int, has_own_slots: bool) -> None:
+    """Size the cache for the whole load, and each of its `parts` for a request of the longest context that fits."""
+    context = draft.context or (_UNCAPPED_POOL_TOKENS if parts == 1 else _USUAL_TOKENS)
     room = draft.room_tokens or (_UNCAPPED_POOL_TOKENS if has_own_slots else context)
-    size = max(load_tokens, min(context, room))
-    is_given = draft.flag_value("--ctx-size") or "LLAMA_ARG_CTX_SIZE" in draft.user_env
-    if (has_own_slots or size != context) and not is_given:
-        draft.put("--ctx-size", size)
-        draft.limit_context(size)
-        draft.reasons["--ctx-size"] = (
-            f"--ctx-size is {size}: the slots share one KV cache, and a request may have {min(size, context)} tokens."
-        )
+    each = max(load_tokens // parts, min(context, room // parts))
+    given = draft.flag_value("--ctx-size") or draft.user_env.get("LLAMA_ARG_CTX_SIZE")
+    if given and given.isdecimal() and int(given):
+        draft.limit_context(int(given) // parts)
+    elif not given and (has_own_slots or each != context):
+        draft.put("--ctx-size", each * parts)
+        draft.limit_context(each)
+        shared = f"the slots share one KV cache, and a request may have {min(each, context)} tokens"
+        how = shared if parts == 1 else f"{parts} slots of {each} tokens"
+        draft.reasons["--ctx-size"] = f"--ctx-size is {each * parts}: {how}."
 
 
 def _devices(draft: Draft) -> None:
@@ -156,16 +174,25 @@ def _devices(draft: Draft) -> None:
     draft.put("--split-mode", "row" if rows else "layer" if layers else "none")
 
 
-def _knobs(model: ModelInfo, placement: Placement) -> Iterator[Knob]:
-    if model.job != "generate":
-        yield Knob("max_batch_tokens", holding_context(doubling(512, 8192), model, _LARGEST_BATCH), default=2048)
-        yield Knob("max_batch_size", doubling(1, 64), default=_DEFAULT_SLOTS)
+def _knobs(situation: Situation) -> Iterator[Knob]:
+    if situation.model.job != "generate":
+        longest = min(context_length(situation.model) or 0, _LARGEST_BATCH)
+        yield situation.whole_input_step(doubling(512, _LARGEST_BATCH), max(longest, 2048))
+        yield situation.limit("batch", "max_batch_size", doubling(1, 64), _DEFAULT_SLOTS)
     else:
-        yield Knob("max_batch_size", doubling(1, _MAX_SLOTS), default=_DEFAULT_SLOTS)
-        yield Knob("engine_args.ubatch_size", doubling(128, 2048), default=512, acts_as="max_batch_tokens")
-        yield Knob("kv_cache_dtype", ("q8_0",))
-    if placement.vendor is None:  # It turns flash attention on by itself, which is not always faster on a CPU.
-        yield Knob("engine_args.flash_attn", ("off",))
+        yield choice("kv_cache", "precision", {"kv_cache_dtype": "q8_0"})
+        stages = (Candidate({"pipeline_parallel": count}, gpus=count) for count in gpu_counts(situation))
+        yield Knob("layout", "layout", tuple(stages))
+        yield speculation_knob(situation)
+        yield situation.limit("batch", "max_batch_size", doubling(1, _MAX_SLOTS), _DEFAULT_SLOTS)
+        yield situation.limit("step", "engine_args.ubatch_size", doubling(128, 2048), 512)
+    if situation.placement.vendor is None:  # It turns flash attention on by itself, which is not always faster there.
+        yield choice("kernels", "kernels", {"engine_args.flash_attn": "off"})
+
+
+def _defaults(model: ModelInfo, placement: Placement) -> dict[str, object]:
+    cache = dict.fromkeys(("--cache-type-k", "--cache-type-v"), "f16")
+    return {"--batch-size": 2048, "--ubatch-size": 512, "--flash-attn": "auto", **cache}
 
 
 ENGINE = Engine(
@@ -174,6 +201,7 @@ ENGINE = Engine(
     version=VERSION,
     describe=_describe,
     knobs=_knobs,
+    defaults=_defaults,
     image=_image,
     support=_support,
     image_names=("llama.cpp", "llamacpp", "llama-cpp", "llama-server"),
@@ -194,6 +222,8 @@ ENGINE = Engine(
         "-no-kvu": "--no-kv-unified",
         "-b": "--batch-size",
         "-ub": "--ubatch-size",
+        "-md": "--spec-draft-model",
+        "--model-draft": "--spec-draft-model",
         "-sm": "--split-mode",
         "-ngl": "--n-gpu-layers",
         "--gpu-layers": "--n-gpu-layers",

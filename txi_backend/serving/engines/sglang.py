@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 
-from txi_backend.config.server import ServerConfig
 from txi_backend.errors import InputError
 from txi_backend.serving.engines.base import OWN_SAMPLING_NOTE, Draft, Engine, Hardware
 from txi_backend.serving.engines.cpu_cache import size_cpu_cache
-from txi_backend.serving.engines.knobs import Knob, doubling, fp8_knobs
+from txi_backend.serving.engines.knobs import Knob, Situation, choice, doubling
+from txi_backend.serving.engines.parallelism import Ranks, layout_knob, take_ranks
+from txi_backend.serving.engines.precision import precision_knobs
+from txi_backend.serving.engines.sglang_memory import MEMORY, default_fraction, default_limits
+from txi_backend.serving.engines.speculation import USUAL_TOKENS, speculation_knob, take_speculation
 from txi_backend.serving.engines.support import (
     Support,
     by_quantization,
@@ -16,15 +19,16 @@ from txi_backend.serving.engines.support import (
 )
 from txi_backend.serving.engines.tool_parsers import wants_parser
 from txi_backend.serving.engines.wrappers import sglang_key
-from txi_backend.serving.facts import Gpu, ModelInfo, Placement, Vendor
-from txi_backend.serving.models.budget import EngineMemory
+from txi_backend.serving.facts import ModelInfo, Placement, Vendor
+from txi_backend.serving.models.layers import expert_count, language_config
 
 VERSION = "1.0.1"
 _IMAGE = f"lmsysorg/sglang:v{VERSION}"
 _ENCODERS = ("bert", "roberta", "xlm-roberta")
 """SGLang always takes the first token's vector for these, whatever pooling the model was trained with."""
 _KEY_VARIABLE = "API_KEY"
-_MIB = 2**20
+_SPECULATING_BATCH = 48
+"""How many requests it runs at once while it speculates, unless it is told otherwise."""
 
 
 def _image(hardware: Hardware) -> str | None:
@@ -64,7 +68,6 @@ def _describe(draft: Draft) -> None:
     draft.map(
         dtype="--dtype",
         quantize="--quantization",
-        num_shard="--tp-size",
         pipeline_parallel="--pp-size",
         seed="--random-seed",
         trust_remote_code="--trust-remote-code",
@@ -73,6 +76,11 @@ def _describe(draft: Draft) -> None:
         max_batch_tokens="--chunked-prefill-size",
         max_total_tokens="--context-length",
     )
+    _speculate(draft, _spread(draft))
+    is_ampere = any(capability < 8.9 for capability in draft.hardware.capabilities)
+    if draft.flags.get("--quantization") == "fp8" and is_ampere and expert_count(language_config(draft.model.configs)):
+        problem = "SGLang runs experts in fp8 only from compute capability 8.9. Drop quantize, or use --engine vllm."
+        draft.refuse_if_pinned("will_not_start", problem)
     draft.put("--max-prefill-tokens", draft.flags.get("--chunked-prefill-size"))
     if draft.model.model_type in _ENCODERS:
         _encoder(draft)
@@ -106,6 +114,51 @@ def _describe(draft: Draft) -> None:
         draft.env["SGLANG_USE_CPU_ENGINE"] = "1"
         draft.notes.append("SGLang's CPU kernels need a Xeon with AMX. Without one, it runs a much slower path.")
         _limit_cpu_cache(draft)
+
+
+def _spread(draft: Draft) -> Ranks:
+    """To SGLang, the ranks that share a model's experts are a part of its tensor-parallel size."""
+    ranks = take_ranks(draft)
+    size = ranks.gpus if ranks.has_experts else ranks.shards
+    draft.put("--tp-size", size > 1 and size, owner="num_shard")
+    data_flag = "--attn-dp-size" if ranks.has_experts else "--dp-size"
+    draft.put(data_flag, ranks.data > 1 and ranks.data, owner="data_parallel")
+    draft.put("--ep-size", ranks.experts > 1 and ranks.experts, owner="expert_parallel")
+    return ranks
+
+
+def _speculate(draft: Draft, ranks: Ranks) -> None:
+    if not (asked := take_speculation(draft)):
+        return
+    other = draft.model.draft_model
+    algorithm = _algorithm_of(other) if other else "NGRAM" if asked.method == "ngram" else "NEXTN"
+    if "--pp-size" in draft.flags or ("--attn-dp-size" in draft.flags and algorithm in ("NGRAM", "STANDALONE")):
+        layout = "pipeline_parallel" if "--pp-size" in draft.flags else "data_parallel"
+        raise InputError(f"SGLang cannot combine this {asked.setting} with {layout}. Drop one of the two.")
+    draft.put("--speculative-algorithm", algorithm, owner=asked.setting)
+    draft.put("--speculative-draft-model-path", draft.checkpoint.draft_model_path(), owner="speculation")
+    if algorithm != "NGRAM":
+        draft.pin_revision("--speculative-draft-model-revision", other)
+    tokens = asked.tokens
+    if algorithm == "NGRAM":  # Its default is a tree of guesses, and a number of tokens means one chain.
+        draft.put("--speculative-ngram-max-bfs-breadth", tokens and 1)
+    elif algorithm not in ("DFLASH", "DSPARK"):  # Those guess a whole block in one step.
+        draft.put("--speculative-num-steps", tokens := tokens or USUAL_TOKENS)
+        draft.put("--speculative-eagle-topk", 1)
+    draft.put("--speculative-num-draft-tokens", tokens and tokens + 1, owner="speculate" if asked.tokens else None)
+    if draft.demand:  # A limit beyond its largest CUDA graph would take memory from the cache.
+        most = default_limits(draft.gpus, ranks.gpus)[1]
+        draft.make_room("--max-running-requests", min(draft.concurrency or most, most), _SPECULATING_BATCH)
+
+
+def _algorithm_of(draft_model: ModelInfo) -> str:
+    """SGLang must be told what kind of model the draft is. Early EAGLE heads call themselves a model of one layer."""
+    config, name = language_config(draft_model.configs), "".join(draft_model.architectures).upper()
+    if named := next((kind for kind in ("DSPARK", "DFLASH", "EAGLE3") if kind in name), None):
+        return named
+    if "draft_vocab_size" in config:
+        return "EAGLE3"
+    return "EAGLE" if "EAGLE" in name or "ASSISTANT" in name or config.get("num_hidden_layers") == 1 else "STANDALONE"
 
 
 def _pass_key(draft: Draft) -> None:
@@ -156,51 +209,37 @@ def _kv_cache_dtype(name: str | None) -> str | None:
     return "fp8_e4m3" if name in ("fp8", "fp8_e4m3fn") else name
 
 
-def _defaults(gpu: Gpu, count: int) -> tuple[int, int]:
-    """The tokens of a prefill step and the largest batch with a CUDA graph, which SGLang takes from a GPU's memory."""
-    gib = (gpu.memory_bytes or 0) / 2**30
-    if gib < 20:
-        return 2048, 8
-    if gib < 60:
-        return 4096, 128 if count < 4 else 160
-    return (8192, 256 if count < 4 else 512) if gib < 160 else (16384, 512)
-
-
-def _default_fraction(gpu: Gpu, count: int, config: ServerConfig | None = None) -> float:
-    """What SGLang leaves for the weights and the cache, after its reserve for activations and CUDA graphs."""
-    step, batch = _defaults(gpu, count)
-    if config:
-        step, batch = config.max_batch_tokens or step, config.max_batch_size or batch
-    reserve_mib = 512 + 1.5 * max(step, 2048) + 128 * count
-    if not (config and config.cuda_graphs == "0"):
-        prefill_graphs = 42 + step // 512 if step > 4096 else 34 + step // 256
-        reserve_mib += 2 * batch + 8 * prefill_graphs
-    total_mib = (gpu.memory_bytes or _MIB) / _MIB
-    return max(0, round(1 - max(reserve_mib, 10240 if total_mib > 61440 else 0) / total_mib, 3))
-
-
-def _share(config: ServerConfig, gpu: Gpu, count: int) -> float:
-    fraction = config.gpu_memory_fraction or _default_fraction(gpu, count, config)
-    # Its attention on ROCm keeps a part for itself, even of a given fraction, unless the context is short.
-    is_long = not config.max_total_tokens or config.max_total_tokens > 8192
-    return fraction * 0.85 if gpu.vendor == "amd" and is_long else fraction
-
-
-def _knobs(model: ModelInfo, placement: Placement) -> Iterator[Knob]:
-    yield Knob("max_batch_tokens", doubling(1024, 16384), default=8192)
+def _knobs(situation: Situation) -> Iterator[Knob]:
+    model, placement = situation.model, situation.placement
+    step, graph = default_limits(placement.gpus, placement.count)
+    yield situation.limit("step", "max_batch_tokens", doubling(1024, max(16384, 2 * step)), step)
     if model.job != "generate":
         return
-    yield from fp8_knobs(model, placement)
-    gpu = next((gpu for gpu in placement.gpus if gpu.memory_bytes), None)
+    # On Ampere only its dense layers have kernels for FP8 weights.
+    fp8 = not expert_count(language_config(model.configs)) or situation.has_capability(8.9) or placement.vendor == "amd"
+    yield from precision_knobs(situation, quantizes=fp8, loads=lambda stored: fp8 or "fp8" not in str(stored.scheme))
+    yield layout_knob(situation)
+    if placement.vendor == "amd":  # Its ROCm images turn AITER on, and its attention is AITER's either way.
+        toggled = {"environment.SGLANG_USE_AITER": "0" if situation.in_image else "1"}
+        yield choice("kernels", "kernels", {"engine_args.attention_backend": "triton"}, toggled)
+    yield speculation_knob(situation)
+    if gib := situation.offload_gib:
+        bundle = {"engine_args.enable_hierarchical_cache": True, "engine_args.hicache_size": gib}
+        yield choice("offload", "offload", bundle, needs="overflowing_cache")
     # It admits 2,048 requests or more by itself. A given limit also sets the largest CUDA graph, so one beyond the
     # usual graph takes memory from the cache.
-    graph = _defaults(gpu, placement.count)[1] if gpu else 256
-    yield Knob("max_batch_size", doubling(8, graph), default=2048, blind=False)
-    yield Knob("engine_args.schedule_conservativeness", (0.3, 1.3), default=1.0)
+    batch = _SPECULATING_BATCH if situation.config.speculates else 2048
+    yield situation.limit("batch", "max_batch_size", doubling(8, graph), batch)
+    yield situation.limit("schedule_conservativeness", "engine_args.schedule_conservativeness", (0.3, 1.3), 1.0)
     if placement.vendor:
-        usual = _default_fraction(gpu, placement.count) if gpu else 0.83
-        steps = (round(usual + step, 2) for step in (-0.12, -0.05, 0.05))
-        yield Knob("gpu_memory_fraction", tuple(step for step in steps if 0 < step < 1), default=usual, blind=False)
+        gpu = next((gpu for gpu in placement.gpus if gpu.memory_bytes), None)
+        usual = default_fraction(gpu, placement.count) if gpu else 0.83
+        steps = (round(usual + change, 2) for change in (-0.12, -0.05, 0.05))
+        yield situation.limit("memory", "gpu_memory_fraction", (each for each in steps if 0 < each < 1), usual)
+
+
+def _defaults(model: ModelInfo, placement: Placement) -> dict[str, object]:
+    return {"--kv-cache-dtype": "auto", "--dp-size": 1, "--ep-size": 1, "--schedule-conservativeness": 1}
 
 
 ENGINE = Engine(
@@ -209,6 +248,7 @@ ENGINE = Engine(
     version=VERSION,
     describe=_describe,
     knobs=_knobs,
+    defaults=_defaults,
     image=_image,
     support=_support,
     image_names=("sglang",),
@@ -216,11 +256,19 @@ ENGINE = Engine(
     jobs={"generate": "openai", "embed": "openai"},
     weights=("safetensors", "bin"),
     port=30000,
-    memory=EngineMemory(own_share=_share, largest_share=0.95, overhead_gib=0),  # Its overhead is outside its share.
+    memory=MEMORY,
     raises_open_files=True,
     cuda_major=13,
     entrypoint=("sglang", "serve"),
     key_variable=_KEY_VARIABLE,
     shm_size="32g",
-    aliases={"--model": "--model-path", "--tensor-parallel-size": "--tp-size", "--pipeline-parallel-size": "--pp-size"},
+    aliases={
+        "--model": "--model-path",
+        "--tensor-parallel-size": "--tp-size",
+        "--pipeline-parallel-size": "--pp-size",
+        "--data-parallel-size": "--dp-size",
+        "--attention-data-parallel-size": "--attn-dp-size",
+        "--expert-parallel-size": "--ep-size",
+        "--ep": "--ep-size",
+    },
 )

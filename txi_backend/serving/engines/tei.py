@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from txi_backend.core.types import Notice
 from txi_backend.errors import InputError
-from txi_backend.serving.engines.base import Draft, Engine, Hardware, holding_context
-from txi_backend.serving.engines.knobs import Knob, doubling
+from txi_backend.serving.engines.base import Draft, Engine, Hardware
+from txi_backend.serving.engines.knobs import Knob, Situation, doubling
 from txi_backend.serving.engines.support import (
     Support,
     architecture_name,
@@ -13,7 +13,7 @@ from txi_backend.serving.engines.support import (
     catalog,
     unsupported,
 )
-from txi_backend.serving.facts import ModelInfo, Placement, Vendor
+from txi_backend.serving.facts import ModelInfo, Vendor
 
 VERSION = "1.9.3"
 _PREFIXES = {7.5: "turing-", 8.0: "", 8.6: "86-", 8.9: "89-", 9.0: "hopper-", 10.0: "100-", 12.0: "120-"}
@@ -114,8 +114,8 @@ def _require_tokenizer(draft: Draft) -> None:
     draft.warnings.append(Notice("will_not_start", problem))
 
 
-def _knobs(model: ModelInfo, placement: Placement) -> Iterator[Knob]:
-    yield Knob("max_batch_tokens", holding_context(doubling(4096, 131072), model, 16384), default=16384)
+def _knobs(situation: Situation) -> Iterator[Knob]:
+    yield situation.whole_input_step(doubling(4096, 131072), 16384)
 
 
 ENGINE = Engine(
@@ -124,6 +124,7 @@ ENGINE = Engine(
     version=VERSION,
     describe=_describe,
     knobs=_knobs,
+    defaults=lambda model, placement: {"--max-batch-tokens": 16384},
     image=_image,
     support=_support,
     image_names=("text-embeddings-inference", "tei"),

@@ -6,8 +6,11 @@ from collections.abc import Collection, Iterator
 
 from txi_backend.core.types import Notice
 from txi_backend.errors import InputError
-from txi_backend.serving.engines.base import Draft, Engine, Hardware, holding_context
-from txi_backend.serving.engines.knobs import Knob, doubling, fp8_knobs
+from txi_backend.serving.engines.base import Draft, Engine, Hardware
+from txi_backend.serving.engines.knobs import Knob, Situation, doubling
+from txi_backend.serving.engines.parallelism import layout_knob
+from txi_backend.serving.engines.precision import precision_knobs
+from txi_backend.serving.engines.speculation import USUAL_TOKENS, speculation_knob, take_speculation
 from txi_backend.serving.engines.support import (
     Support,
     architecture_name,
@@ -19,6 +22,10 @@ from txi_backend.serving.engines.support import (
 )
 from txi_backend.serving.facts import ModelInfo, Placement, Vendor
 from txi_backend.serving.models.budget import EngineMemory
+from txi_backend.serving.models.cards import find_card
+from txi_backend.serving.models.fit import context_length
+from txi_backend.serving.models.layers import language_config
+from txi_backend.serving.models.shapes import shape_of
 
 VERSION = "3.3.7"
 _IMAGE = f"ghcr.io/huggingface/text-generation-inference:{VERSION}"
@@ -26,6 +33,7 @@ _WITH_DTYPE = ("bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4")
 QUANTIZE = ("awq", "compressed-tensors", "eetq", "exl2", "gptq", "marlin", "fp8", *_WITH_DTYPE)
 _NOT_FLASH = ("bloom", "mamba", "mpt", "opt", "t5")
 _VISION_PREFILL_TOKENS = {"qwen2_vl": 10_000, "qwen2_5_vl": 10_000, "gemma3": 8000}
+_RATED_CARDS = ("t4", "l4", "l40s", "a10g", "a40", "a100", "a100-40gb", "a100-pcie", "h100", "h100-nvl", "h200")
 _ROUTER_CONFIG = "router_tokenizer_config.json"
 _ROUTER_KEYS = ("chat_template", "bos_token", "eos_token", "tokenizer_class", "add_bos_token", "add_eos_token")
 _SOCKET_PATH_BYTES = 100
@@ -72,8 +80,8 @@ def _describe(draft: Draft) -> None:
     draft.listen("--hostname")
     draft.put("--num-shard", draft.take("num_shard") or 1, owner="num_shard")
     _precision(draft)
+    _speculate(draft)
     draft.map(
-        speculate="--speculate",
         cuda_graphs="--cuda-graphs",
         trust_remote_code="--trust-remote-code",
         disable_custom_kernels="--disable-custom-kernels",
@@ -96,6 +104,7 @@ def _describe(draft: Draft) -> None:
     if not _prefills_in_chunks(draft):
         default = _VISION_PREFILL_TOKENS.get(draft.model.model_type or "", 4096)
         draft.make_room("--max-batch-prefill-tokens", draft.request_tokens, default)
+        draft.limit_to_step("--max-batch-prefill-tokens")
     draft.make_room("--payload-limit", draft.payload_bytes, 2_000_000)
     draft.put("--usage-stats", "off")
     # After this time its launcher kills the router. An older image ignores the variable, but would refuse the flag.
@@ -112,6 +121,18 @@ def _describe(draft: Draft) -> None:
         draft.put("--shard-uds-path", socket if short else f"/tmp/txi-shard-{draft.port}")
         draft.put("--master-port", draft.spare_port or None)
         draft.put("--prometheus-port", 0)
+
+
+def _speculate(draft: Draft) -> None:
+    if draft.settings.get("speculation") not in (None, "ngram") and draft.settings.get("speculate") != 0:
+        raise InputError(
+            "TGI's speculation is ngram, or a Medusa or MLP speculator that is named as the model itself. "
+            "Set speculation to ngram, or use --engine vllm or sglang."
+        )
+    if draft.settings.get("speculate") == 0:  # This also turns off a speculator's own heads.
+        draft.put("--speculate", 0, owner="speculate")
+    if asked := take_speculation(draft):
+        draft.put("--speculate", asked.tokens or USUAL_TOKENS, owner=asked.setting)
 
 
 def _prefills_in_chunks(draft: Draft) -> bool:
@@ -199,16 +220,37 @@ def _model_folder(draft: Draft) -> str:
     return folder
 
 
-def _knobs(model: ModelInfo, placement: Placement) -> Iterator[Knob]:
-    yield from fp8_knobs(model, placement)
-    # Without chunked prefill a step is also the longest request, so a smaller one would shorten the context.
-    chunks = _chunks_by_default(model, placement.vendor, {gpu.arch for gpu in placement.gpus if gpu.arch})
-    steps = doubling(1024, 16384)
-    yield Knob("max_batch_tokens", steps if chunks else holding_context(steps, model, 4096), default=4096)
-    yield Knob("engine_args.waiting_served_ratio", (1.2,), default=0.3)
-    yield Knob("engine_args.max_waiting_tokens", (5, 40), default=20)
+def _default_step(model: ModelInfo, placement: Placement) -> int:
+    """On a card that it knows, TGI's step is about as many tokens as the GPUs compute in a second."""
+    card = find_card(placement.gpus[0].name) if placement.gpus else None
+    shape = shape_of(language_config(model.configs))
+    if card and shape and card.key in _RATED_CARDS and "vision_config" not in model.configs.get("config.json", {}):
+        flops = 2 * (shape.attention + shape.dense + shape.experts * shape.expert_share)
+        step = int(card.tflops_16 * 1e12 * placement.count / flops)
+    else:
+        step = _VISION_PREFILL_TOKENS.get(model.model_type or "", 4096)
+    return min(step, context_length(model) or step)
+
+
+def _knobs(situation: Situation) -> Iterator[Knob]:
+    model, placement = situation.model, situation.placement
+    yield from precision_knobs(situation, takes_name=False)
+    yield layout_knob(situation, splits_experts=False)
+    yield speculation_knob(situation, runs_mtp=False)
+    step = _default_step(model, placement)
+    steps = doubling(1024, max(16384, min(2 * step, 65536)))
+    if _chunks_by_default(model, placement.vendor, situation.archs) and not situation.config.speculates:
+        yield situation.limit("step", "max_batch_tokens", steps, step)
+    else:
+        yield situation.whole_input_step(steps, step)
+    yield situation.limit("waiting_served_ratio", "engine_args.waiting_served_ratio", (1.2,), 0.3)
+    yield situation.limit("max_waiting_tokens", "engine_args.max_waiting_tokens", (5, 40), 20)
     if placement.vendor:
-        yield Knob("gpu_memory_fraction", (0.8, 0.9), default=1.0, blind=False)
+        yield situation.limit("memory", "gpu_memory_fraction", (0.8, 0.9), 1.0)
+
+
+def _defaults(model: ModelInfo, placement: Placement) -> dict[str, object]:
+    return {"--waiting-served-ratio": 0.3, "--max-waiting-tokens": 20, "--cuda-memory-fraction": 1, "--speculate": 0}
 
 
 ENGINE = Engine(
@@ -217,6 +259,7 @@ ENGINE = Engine(
     version=VERSION,
     describe=_describe,
     knobs=_knobs,
+    defaults=_defaults,
     image=_image,
     support=_support,
     image_names=("text-generation-inference", "tgi"),

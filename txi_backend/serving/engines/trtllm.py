@@ -2,16 +2,19 @@
 
 import json
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from txi_backend.core.types import Notice
 from txi_backend.errors import InputError
 from txi_backend.serving.engines.base import Draft, Engine, Hardware
-from txi_backend.serving.engines.knobs import Knob, doubling, fp8_knobs
+from txi_backend.serving.engines.knobs import Knob, Situation, doubling
+from txi_backend.serving.engines.parallelism import layout_knob, take_ranks
+from txi_backend.serving.engines.precision import precision_knobs
 from txi_backend.serving.engines.tool_parsers import ask_for_parser, wants_parser
 from txi_backend.serving.facts import ModelInfo, Placement
 from txi_backend.serving.models.budget import EngineMemory
-from txi_backend.serving.models.fit import context_length
+from txi_backend.serving.models.quantization import Quantization
 
 VERSION = "1.2.1"
 _OPTIONS = "txi-options.yaml"
@@ -32,7 +35,8 @@ def _describe(draft: Draft) -> None:
         raise InputError(
             f"{draft.model.name} is a built engine without a tokenizer. Set tokenizer to its source model."
         )
-    if (options := _options(draft, built)) and draft.checkpoint.portable:
+    options = _options(draft, built) | ({} if built else _spread(draft))
+    if options and draft.checkpoint.portable:
         folder = draft.checkpoint.path()
         draft.put(_OPTIONS_FLAG, draft.write_at_start(_OPTIONS, json.dumps(options), ENGINE.entrypoint))
     elif options:
@@ -68,12 +72,27 @@ def _describe(draft: Draft) -> None:
     if not built:
         draft.make_room("--max_batch_size", draft.concurrency, 2048)
         draft.make_room("--max_num_tokens", draft.request_tokens, _STEP_TOKENS)
-        step = draft.flag_value("--max_num_tokens") or ""
         if _OPTIONS_FLAG not in draft.user_flags and not draft.is_replaced("--enable_chunked_prefill"):
-            draft.limit_context(int(step) if step.isdecimal() else _STEP_TOKENS)  # A prompt must fit in one step.
+            draft.limit_to_step("--max_num_tokens", _STEP_TOKENS)
     if wants_parser(draft, "--tool_parser"):
         ask_for_parser(draft, "--tool_parser", "returns tool calls as plain text")
     draft.env["TRTLLM_NO_USAGE_STATS"] = "1"
+
+
+def _spread(draft: Draft) -> dict[str, Any]:
+    """Set the flags of the layout, and return its options. The data-parallel ranks count as tensor-parallel ones."""
+    ranks = take_ranks(draft)
+    if ranks.data > 1 and (ranks.shards > 1 or not ranks.has_experts):
+        raise InputError(
+            "TensorRT-LLM has data_parallel only for a model with experts, with one GPU for each rank. "
+            "Set num_shard to 1 for such a model, or use replicas."
+        )
+    draft.put("--tp_size", ranks.gpus > 1 and ranks.gpus, owner="num_shard")
+    draft.put("--ep_size", ranks.experts > 1 and ranks.experts, owner="expert_parallel")
+    if ranks.data == 1:
+        return {}
+    draft.owners[_OPTIONS_FLAG] = "data_parallel"
+    return {"enable_attention_dp": True}
 
 
 def _options(draft: Draft, built: bool) -> dict[str, Any]:
@@ -100,14 +119,26 @@ def _options(draft: Draft, built: bool) -> dict[str, Any]:
     return options | ({"kv_cache_config": cache} if cache else {})
 
 
-def _knobs(model: ModelInfo, placement: Placement) -> Iterator[Knob]:
-    if model.weights != "tensorrt":  # A built engine has its limits and number formats compiled in.
-        eight_bits = fp8_knobs(model, placement)
-        yield from (knob for knob in eight_bits if knob.setting != "quantize")  # It takes only quantized checkpoints.
-        shortest = min(context_length(model) or _STEP_TOKENS, _STEP_TOKENS)  # A step is also the longest prompt.
-        steps = tuple(step for step in doubling(2048, 32768) if step >= shortest)
-        yield Knob("max_batch_tokens", steps, default=_STEP_TOKENS)
-    yield Knob("gpu_memory_fraction", (0.7, 0.8, 0.95), default=0.9, blind=False)
+def _loads(situation: Situation, stored: Quantization) -> bool:
+    """It reads what NVIDIA's Model Optimizer writes, and few other formats. It needs the GPU's own FP8 arithmetic."""
+    if stored.scheme == "fp8_block":
+        return stored.method in ("fp8", "compressed-tensors") and situation.has_capability(9.0)
+    is_read = stored.method.startswith("modelopt") or stored.method == "mxfp4"
+    is_read |= (stored.method, stored.scheme) == ("compressed-tensors", "fp8_dynamic")
+    return is_read and situation.has_capability(8.9)
+
+
+def _knobs(situation: Situation) -> Iterator[Knob]:
+    if situation.model.weights != "tensorrt":  # A built engine has its layout, limits and number formats compiled in.
+        yield from precision_knobs(situation, quantizes=False, takes_name=False, loads=partial(_loads, situation))
+        yield layout_knob(situation)
+        yield situation.whole_input_step(doubling(2048, 32768), _STEP_TOKENS)
+    yield situation.limit("memory", "gpu_memory_fraction", (0.7, 0.8, 0.95), 0.9)
+
+
+def _defaults(model: ModelInfo, placement: Placement) -> dict[str, object]:
+    limits = {"--max_num_tokens": _STEP_TOKENS, "--max_batch_size": 2048} if model.weights != "tensorrt" else {}
+    return {"--kv_cache_free_gpu_memory_fraction": 0.9, **limits}
 
 
 ENGINE = Engine(
@@ -116,6 +147,7 @@ ENGINE = Engine(
     version=VERSION,
     describe=_describe,
     knobs=_knobs,
+    defaults=_defaults,
     image=_image,
     image_names=("tensorrt-llm", "tensorrt_llm", "trtllm"),
     program=("trtllm-serve",),
@@ -132,6 +164,7 @@ ENGINE = Engine(
         "--config": _OPTIONS_FLAG,
         "--tensor_parallel_size": "--tp_size",
         "--pipeline_parallel_size": "--pp_size",
+        "--moe_expert_parallel_size": "--ep_size",
         "--free_gpu_memory_fraction": "--kv_cache_free_gpu_memory_fraction",
     },
 )

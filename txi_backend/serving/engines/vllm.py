@@ -2,12 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from txi_backend.errors import InputError
 from txi_backend.serving.engines.base import OWN_SAMPLING_NOTE, Draft, Engine, Hardware
 from txi_backend.serving.engines.cpu_cache import size_cpu_cache
-from txi_backend.serving.engines.knobs import Knob, doubling, fp8_knobs
+from txi_backend.serving.engines.knobs import Knob, Situation, choice, doubling
+from txi_backend.serving.engines.parallelism import layout_knob, take_ranks
+from txi_backend.serving.engines.precision import precision_knobs
+from txi_backend.serving.engines.speculation import USUAL_TOKENS, speculation_knob, take_speculation
 from txi_backend.serving.engines.support import (
     Support,
     architecture_name,
@@ -19,12 +22,16 @@ from txi_backend.serving.engines.support import (
 )
 from txi_backend.serving.engines.tool_parsers import set_vllm_parser
 from txi_backend.serving.engines.wrappers import VLLM_MIDDLEWARE, vllm_gate
-from txi_backend.serving.facts import ModelInfo, Placement, Vendor
+from txi_backend.serving.facts import Gpu, ModelInfo, Placement, Vendor
 from txi_backend.serving.models.budget import EngineMemory
+from txi_backend.serving.models.fit import context_length
+from txi_backend.serving.models.layers import language_config, mtp_layers
 
 VERSION = "0.35.0"
 _HEAD = re.compile(r"(For(CausalLM|ConditionalGeneration|\w+Classification)|(LMHead|Embedding|Reward)?Model)$")
 _ROCM = {"gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1101", "gfx1150", "gfx1151", "gfx1200", "gfx1201"}
+_AITER = "VLLM_ROCM_USE_AITER"
+_SHM_GIB = 16
 
 
 def _image(hardware: Hardware) -> str | None:
@@ -78,7 +85,6 @@ def _describe(draft: Draft) -> None:
     draft.map(
         dtype="--dtype",
         quantize="--quantization",
-        num_shard="--tensor-parallel-size",
         pipeline_parallel="--pipeline-parallel-size",
         seed="--seed",
         trust_remote_code="--trust-remote-code",
@@ -87,6 +93,8 @@ def _describe(draft: Draft) -> None:
         max_batch_tokens="--max-num-batched-tokens",
         max_total_tokens="--max-model-len",
     )
+    _spread(draft)
+    _speculate(draft)
     if (method := draft.flags.get("--quantization")) and method not in catalog("vllm")["quantization"]:
         advice = "Use a method that it has, such as fp8, or a checkpoint that is already quantized."
         draft.refuse_if_pinned("unknown_quantization", f"vLLM {VERSION} has no quantize {method}. {advice}")
@@ -102,13 +110,16 @@ def _describe(draft: Draft) -> None:
     if draft.model.job == "generate":
         # More sequences than a step has tokens is an error, and the smallest default step has 2048.
         step = int(draft.flags.get("--max-num-batched-tokens") or 2048)
-        default = _default_sequences(draft)
+        _, default = _default_limits(draft.hardware.vendor, draft.gpus)
         draft.make_room("--max-num-seqs", draft.concurrency and min(draft.concurrency, step), default)
         draft.put("--enable-prompt-tokens-details")
         set_vllm_parser(draft)
         if draft.measures:
             draft.put("--generation-config", "vllm")
             draft.reasons["--generation-config"] = OWN_SAMPLING_NOTE
+    sequences, tokens = (draft.flags.get(flag) for flag in ("--max-num-seqs", "--max-num-batched-tokens"))
+    if sequences and tokens and int(sequences) > int(tokens):
+        raise InputError("vLLM's step must hold a token of every request. Keep max_batch_size within max_batch_tokens.")
     if draft.hardware.vendor is None:
         _limit_cpu_cache(draft)
     if draft.settings.get("api_key"):
@@ -119,11 +130,35 @@ def _describe(draft: Draft) -> None:
     draft.env["VLLM_NO_USAGE_STATS"] = "1"
 
 
-def _default_sequences(draft: Draft) -> int:
-    if draft.hardware.vendor is None:
-        return 128
-    large = [(gpu.memory_bytes or 0) >= 70 * 2**30 and "a100" not in gpu.name.lower() for gpu in draft.gpus]
-    return 1024 if large and all(large) else 256
+def _spread(draft: Draft) -> None:
+    ranks = take_ranks(draft)
+    if ranks.experts not in (1, ranks.gpus):
+        raise InputError(f"vLLM divides the experts among all {ranks.gpus} GPUs. Set expert_parallel to true.")
+    draft.put("--tensor-parallel-size", ranks.shards > 1 and ranks.shards, owner="num_shard")
+    draft.put("--data-parallel-size", ranks.data > 1 and ranks.data, owner="data_parallel")
+    draft.put("--enable-expert-parallel", ranks.experts > 1, owner="expert_parallel")
+
+
+def _speculate(draft: Draft) -> None:
+    if not (asked := take_speculation(draft, padding=0)):
+        return
+    options: dict[str, object] = {"method": asked.method}
+    if other := draft.model.draft_model:  # Without a method, vLLM tells an EAGLE head from a small model by itself.
+        options = {"model": draft.checkpoint.draft_model_path()}
+        options |= {"revision": other.revision} if draft.checkpoint.is_downloaded(other) else {}
+    layers = mtp_layers(language_config(draft.model.configs)) if asked.method == "mtp" else 0
+    options["num_speculative_tokens"] = asked.tokens or (layers if layers > 1 else USUAL_TOKENS)
+    draft.put("--speculative-config", json.dumps(options, separators=(",", ":")), owner=asked.setting)
+
+
+def _default_limits(vendor: Vendor | None, gpus: Sequence[Gpu]) -> tuple[int, int]:
+    """The tokens and the requests of a step, which vLLM takes from the GPU."""
+    if vendor is None:
+        return 2048, 128
+    gib = min((gpu.memory_bytes or 0 for gpu in gpus), default=0) / 2**30
+    if gib >= 160:
+        return 16384, 1024
+    return (8192, 1024) if gib >= 70 and "a100" not in gpus[0].name.lower() else (2048, 256)
 
 
 def _guard_routes(draft: Draft) -> None:
@@ -155,18 +190,52 @@ def _limit_cpu_cache(draft: Draft) -> None:
         )
 
 
-def _knobs(model: ModelInfo, placement: Placement) -> Iterator[Knob]:
-    if model.job != "generate":
-        yield Knob("max_batch_tokens", doubling(8192, 65536), default=8192)
-        yield Knob("max_batch_size", doubling(256, 2048), default=256, blind=False)
+def _knobs(situation: Situation) -> Iterator[Knob]:
+    model, placement = situation.model, situation.placement
+    step, batch = _default_limits(placement.vendor, placement.gpus)
+    if model.job != "generate":  # A step of an encoder must hold its whole context.
+        least = max(step, context_length(model) or 0)
+        yield situation.limit("step", "max_batch_tokens", [n for n in doubling(2048, 65536) if n >= least], least)
+        yield situation.limit("batch", "max_batch_size", doubling(256, 2048), batch)
         return
-    yield from fp8_knobs(model, placement)
-    # The default step has 2,048 or 8,192 tokens, depending on the GPU, and must hold a token of every sequence.
-    yield Knob("max_batch_tokens", doubling(512, 16384), default=4096, at_least="max_batch_size")
-    yield Knob("max_batch_size", doubling(16, 2048), default=256, blind=False)
-    if placement.vendor:
-        # Left alone it takes all that is free, so any fraction makes its cache smaller.
-        yield Knob("gpu_memory_fraction", (0.8, 0.85, 0.95), default=1.0, blind=False)
+    yield from precision_knobs(situation)
+    yield layout_knob(situation)
+    yield choice("kernels", "kernels", *_rocm_kernels(situation))
+    yield speculation_knob(situation)
+    if gib := situation.offload_gib:  # It keeps these blocks in shared memory.
+        shared = {"shm_size": f"{gib + _SHM_GIB}g"} if situation.in_image else {}
+        yield choice("offload", "offload", {"engine_args.kv_offloading_size": gib, **shared}, needs="overflowing_cache")
+    # Some models must read a whole image in one step. vLLM raises its default for them, but exits on a given step.
+    least = 4096 if "vision_config" in model.configs.get("config.json", {}) else 512
+    yield situation.limit("step", "max_batch_tokens", doubling(least, max(16384, 2 * step)), step)
+    yield situation.limit("batch", "max_batch_size", doubling(16, 2048), batch)
+    if placement.vendor:  # Left alone it takes all that is free, so any fraction makes its cache smaller.
+        yield situation.limit("memory", "gpu_memory_fraction", (0.8, 0.85, 0.95), 1.0)
+
+
+def _rocm_kernels(situation: Situation) -> list[dict[str, str]]:
+    """vLLM leaves AMD's AITER kernels off. With them on, it still prefers its own attention, unless that is latent."""
+    if situation.placement.vendor != "amd":
+        return []
+    aiter, backend = {f"environment.{_AITER}": "1"}, "engine_args.attention_backend"
+    has_aiter, config = situation.is_amd("gfx942", "gfx950"), language_config(situation.model.configs)
+    if "index_head_dim" in config:  # Sparse attention has only one backend.
+        return [aiter] * has_aiter
+    if "kv_lora_rank" in config:
+        return [aiter, aiter | {backend: "TRITON_MLA"}] * has_aiter
+    flash = aiter | {backend: "ROCM_AITER_FA"}
+    shuffled = flash | {"environment.VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT": "1"}
+    with_aiter = [flash, aiter, aiter | {backend: "ROCM_AITER_UNIFIED_ATTN"}, shuffled]
+    return [*with_aiter * has_aiter, {backend: "TRITON_ATTN"}]
+
+
+def _defaults(model: ModelInfo, placement: Placement) -> dict[str, object]:
+    known: dict[str, object] = {"--kv-cache-dtype": "auto", "--data-parallel-size": 1, "--seed": 0, _AITER: 0}
+    if any(gpu.memory_bytes for gpu in placement.gpus):
+        step, batch = _default_limits(placement.vendor, placement.gpus)
+        is_plain = model.job == "generate" and "vision_config" not in model.configs.get("config.json", {})
+        known |= {"--max-num-seqs": batch} | ({"--max-num-batched-tokens": step} if is_plain else {})
+    return known
 
 
 ENGINE = Engine(
@@ -175,6 +244,7 @@ ENGINE = Engine(
     version=VERSION,
     describe=_describe,
     knobs=_knobs,
+    defaults=_defaults,
     image=_image,
     support=_support,
     image_names=("vllm",),
@@ -190,6 +260,13 @@ ENGINE = Engine(
     key_variable="VLLM_API_KEY",
     reads_env="VLLM_API_KEY",
     cache_target="/root/.cache",
-    shm_size="16g",
-    aliases={"-tp": "--tensor-parallel-size", "-pp": "--pipeline-parallel-size", "-q": "--quantization"},
+    shm_size=f"{_SHM_GIB}g",
+    aliases={
+        "-tp": "--tensor-parallel-size",
+        "-pp": "--pipeline-parallel-size",
+        "-q": "--quantization",
+        "-dp": "--data-parallel-size",
+        "-ep": "--enable-expert-parallel",
+        "-sc": "--speculative-config",
+    },
 )

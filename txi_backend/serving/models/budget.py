@@ -51,7 +51,8 @@ _SETTING_BY_FLAG = {
     "chunked-prefill-size": "max_batch_tokens",
     "max-running-requests": "max_batch_size",
 }
-_UNMODELLED = re.compile(r"offload|kv-cache-memory|data-parallel|context-parallel|dp-size|hf-overrides")
+_UNMODELLED = re.compile(r"(?<!kv-)offload|kv-cache-memory|context-parallel|hf-overrides")
+_DATA_PARALLEL = re.compile(r"data-parallel|dp-size")
 
 
 @dataclass(frozen=True)
@@ -96,15 +97,20 @@ def memory_budget(config: ServerConfig, engine: EngineMemory, gpus: Sequence[Gpu
     return Budget(within(1) * count, usable, best_case, cache_share, arithmetic)
 
 
+def flag_name(flag: str) -> str:
+    """A flag without its leading dashes, in one spelling: engines take `--max_num_seqs` for `--max-num-seqs`."""
+    return flag.lstrip("-").replace("_", "-")
+
+
 def with_flags(config: ServerConfig, flags: Flags) -> tuple[ServerConfig, list[str]]:
     """Apply the engine's flags to the settings. Also return the flags whose effect on memory is not known here."""
     update: dict[str, Any] = {}
     unknown = []
     for flag, value in flags.items():
-        name = flag.lstrip("-").replace("_", "-")
+        name = flag_name(flag)
         if name in ("enforce-eager", "disable-decode-cuda-graph"):
             update["cuda_graphs"] = "0"
-        elif _UNMODELLED.search(name):
+        elif _UNMODELLED.search(name) or (_DATA_PARALLEL.search(name) and not config.data_parallel):
             unknown.append(flag)
         elif setting := _SETTING_BY_FLAG.get(name):
             try:

@@ -28,6 +28,7 @@ _HOST_SHARE = 0.5
 """On a CPU, the cache may take this share of the memory that the weights leave."""
 _BUFFER_BYTES = 2**29
 """On a GPU, a long context also needs larger buffers for attention."""
+_FEWER_RANKS = "Each data-parallel rank holds its own weights. Lower data_parallel, and raise num_shard."
 _OVERRIDE = "To try anyway, pass --no-check-fit (check_fit: false)."
 
 
@@ -46,6 +47,21 @@ class Fit:
     """If the model's whole context does not fit but the load does, the longest that fits, to launch with instead."""
     tokens_per_s_bound: float | None = None
     """The most tokens per second that memory bandwidth allows one stream. None if a GPU is not a known card."""
+    draft_bytes: int = 0
+    """The weights of a draft model. Its layers are among those of `cache`."""
+    ranks: int = 1
+    """The data-parallel ranks. `room_bytes` is their sum, and a request stays on one of them."""
+
+    @property
+    def loaded_bytes(self) -> int:
+        """The weights on all GPUs together. Each rank has its own copy of all but the experts."""
+        size, shared = (self.weights.size_bytes, self.weights.expert_bytes) if self.weights else (0, 0)
+        return shared + (size - shared + self.draft_bytes) * self.ranks
+
+    @property
+    def rank_room(self) -> int:
+        """The most that one request's cache can take."""
+        return (self.room_bytes or 0) // self.ranks
 
     @property
     def kv_tokens(self) -> int | None:
@@ -58,7 +74,7 @@ class Fit:
         """Return how many requests of this length, with their replies, the cache holds at once."""
         if self.room_bytes is None or not self.cache:
             return None
-        return max(0, self.room_bytes) // self.cache.request_bytes(tokens)
+        return max(0, self.rank_room) // self.cache.request_bytes(tokens) * self.ranks
 
 
 def estimate(
@@ -71,12 +87,16 @@ def estimate(
 ) -> Fit:
     """Estimate the fit on an engine. `flags` are the engine's own, which may override the config's settings."""
     config, unknown_flags = with_flags(config, flags or {})
-    stages = config.pipeline_parallel or 1
-    shards = config.num_shard or (1 if config.sharded is False else max(1, placement.count // stages))
+    groups = (config.pipeline_parallel or 1) * (config.data_parallel or 1)
+    shards = config.num_shard or (1 if config.sharded is False else max(1, placement.count // groups))
     fit = _sizes(config, engine, model, shards, on_gpu=placement.vendor is not None)
+    if model.draft_model:
+        own = config.model_copy(update={"quantize": None})
+        fit = _with_draft(fit, _sizes(own, engine, model.draft_model, shards, on_gpu=placement.vendor is not None))
     if not placement.vendor:
         return fit
-    budget = memory_budget(config, engine, placement.gpus[: shards * stages], shards * stages)
+    fit = replace(fit, ranks=config.data_parallel or 1)
+    budget = memory_budget(config, engine, placement.gpus[: shards * groups], shards * groups)
     if fit.weights and budget:
         fit = _check_weights(fit, fit.weights, budget, config, model, shards)
         if fit.cache and not fit.refusal and not fit.warnings:
@@ -87,7 +107,7 @@ def estimate(
         caveat = f"The estimate does not allow for {', '.join(unknown_flags)} in engine_args."
         doubted = _warned(fit, "may_not_fit", f"{fit.refusal} {caveat}") if fit.refusal else _noted(fit, caveat)
         fit = replace(doubted, refusal=None, shorter_context=None)
-    if bound := _stream_bound(fit, placement.gpus, shards):
+    if not config.speculates and (bound := _stream_bound(fit, placement.gpus, shards * fit.ranks)):
         speed = f"Speed: memory bandwidth bounds one stream at {bound:,.0f} tokens/s. This is not a prediction."
         fit = _noted(replace(fit, tokens_per_s_bound=bound), speed)
     problems = [problem for problem in (_uneven_heads(model, shards), fit.refusal) if problem]
@@ -97,9 +117,9 @@ def estimate(
 def room_for_context(fit: Fit, host_memory: int | None) -> int | None:
     """The longest request for which the cache has room on the GPUs, or in `host_memory` on a CPU. None if unknown."""
     if host_memory and fit.weights:
-        room = int((host_memory - fit.weights.size_bytes) * _HOST_SHARE)
+        room = int((host_memory - fit.loaded_bytes) * _HOST_SHARE)
     else:
-        room = (fit.room_bytes or 0) - _BUFFER_BYTES
+        room = fit.rank_room - _BUFFER_BYTES
     return max(_safe_length(fit.cache, room), _SHORT_REQUEST) if fit.cache and room > 0 else None
 
 
@@ -134,6 +154,16 @@ def _sizes(config: ServerConfig, engine: EngineMemory, model: ModelInfo, shards:
     return Fit(tuple(lines), weights=weights, cache=cache)
 
 
+def _with_draft(fit: Fit, draft: Fit) -> Fit:
+    """A draft model is loaded beside the model, and keeps a cache of its own for every request."""
+    cache = fit.cache
+    if cache and draft.cache:
+        state = cache.state_bytes + draft.cache.state_bytes
+        cache = replace(cache, groups=cache.groups + draft.cache.groups, state_bytes=state)
+    lines = (*fit.lines, *(f"Draft model: {line}" for line in draft.lines))
+    return replace(fit, lines=lines, cache=cache, draft_bytes=draft.weights.size_bytes if draft.weights else 0)
+
+
 def _cache_width(config: ServerConfig, model: ModelInfo, width: int) -> float:
     stored = stored_quantization(model.configs)
     bits = cache_bits(config.kv_cache_dtype or "") or (stored.kv_bits if stored else None)
@@ -143,7 +173,9 @@ def _cache_width(config: ServerConfig, model: ModelInfo, width: int) -> float:
 def _check_weights(
     fit: Fit, weights: Weights, budget: Budget, config: ServerConfig, model: ModelInfo, shards: int
 ) -> Fit:
-    size, gpus = weights.size_bytes, shards * (config.pipeline_parallel or 1)
+    size, gpus = fit.loaded_bytes, shards * (config.pipeline_parallel or 1) * fit.ranks
+    if fit.ranks > 1:
+        fit = _noted(fit, f"Weights of {fit.ranks} data-parallel ranks, which share any experts: {show_bytes(size)}")
     fit = _noted(replace(fit, room_bytes=budget.cache_room(size)), f"GPU memory: {budget.arithmetic}")
     if size <= budget.usable:
         share = f" x {budget.cache_share:g} for the cache" if budget.cache_share < 1 else ""
@@ -156,7 +188,8 @@ def _check_weights(
     )
     if model.weights == "gguf":
         return _warned(fit, "may_not_fit", f"{problem} Layers that stay on the CPU will be slow.")
-    problem = " ".join(filter(None, (problem, weights.doubt, _advice(config, model, size, budget.usable, shards))))
+    advice = _advice(config, model, size, budget.usable, shards) if fit.ranks == 1 else _FEWER_RANKS
+    problem = " ".join(filter(None, (problem, weights.doubt, advice)))
     if size * (_DOUBT if weights.doubt else 1) > budget.best_case:
         return replace(fit, refusal=problem)
     return _warned(fit, "may_not_fit", problem)
@@ -172,7 +205,7 @@ def _check_cache(
     demand: Demand | None,
 ) -> Fit:
     """Check that the cache holds one request of the length that the engine will allow, and then the whole load."""
-    room, must_hold = fit.room_bytes or 0, engine.must_hold
+    room, must_hold = fit.rank_room, engine.must_hold
     load_tokens = demand.total_tokens if demand else None
     required = config.max_total_tokens if must_hold != "nothing" else None
     required = required or (context_length(model) if must_hold == "context" else None)
@@ -192,7 +225,7 @@ def _check_cache(
         fit = replace(fit, shorter_context=max(least, _safe_length(cache, room)))
     problem += f" The engine does not start without room for one such request. Lower max_total_tokens, {remedy}."
     is_sure = fit.weights and not fit.weights.doubt and not cache.doubt
-    if is_sure and needed > room + budget.best_case - budget.usable:
+    if is_sure and needed > room + (budget.best_case - budget.usable) // fit.ranks:
         return replace(fit, refusal=problem)
     return _warned(fit, "tight_fit", problem)
 

@@ -32,7 +32,7 @@ from txi_backend.serving.models.cache import is_disk_full, require_space, write_
 from txi_backend.serving.models.local import Listing, file_sizes, is_weights, read_part
 
 T = TypeVar("T")
-_THREAD = "txi-hub"
+THREAD = "txi-hub"
 
 ANSWER_S = 30.0
 ANSWER_IF_CACHED_S = 10.0
@@ -40,6 +40,7 @@ STALL_S = 360.0
 """A rate-limited download waits for the end of the Hub's five-minute window, so this must be longer."""
 _UNWIND_S = 1.0
 _PARALLEL_FILES = 4
+_MOST_FOUND = 200
 _SLOWEST_BYTES_PER_S = 20_000
 
 
@@ -79,6 +80,21 @@ def open_repository(repo: str, revision: str | None, pick: str | None = None) ->
             )
 
     return Listing(repo, snapshot, sizes, locate, read, commit, task, pick, tuple(warnings))
+
+
+def search(owner: str, words: str, seconds: float) -> dict[str, list[str]]:
+    """Return the tags of each of the owner's models that has `words` in its name. Offline there are none."""
+
+    def ask() -> dict[str, list[str]]:
+        return {each.id: each.tags or [] for each in HfApi().list_models(author=owner, search=words, limit=_MOST_FOUND)}
+
+    if constants.HF_HUB_OFFLINE:
+        return {}
+    try:
+        return _within(seconds, ask)
+    except Exception as error:  # The HTTP library raises its own exception types.
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        raise LaunchError(f"the Hub's search {f'answered HTTP {status}' if status else 'gave no answer'}.") from None
 
 
 def mount_root(repo: str, commit: str, files: Iterable[str]) -> Path:
@@ -127,7 +143,7 @@ def download(repo: str, commit: str, sizes: Mapping[str, int], reporter: Reporte
         with _explained(repo, None):
             # Weights come last, so that offline use can trust a snapshot with weights to be complete.
             for weights in (False, True):
-                started += in_threads(fetch, [f for f in missing if is_weights(f) == weights], _PARALLEL_FILES, _THREAD)
+                started += in_threads(fetch, [f for f in missing if is_weights(f) == weights], _PARALLEL_FILES, THREAD)
                 _watch(started, activity)
     except BaseException:
         abandoned.set()
@@ -229,7 +245,7 @@ def _within(seconds: float, call: Callable[[], T]) -> T:
                 raise
         return call()
 
-    return in_thread(attempt, _THREAD).result(seconds)
+    return in_thread(attempt, THREAD).result(seconds)
 
 
 def _watch(downloads: list[Future[None]], activity: Callable[[], object]) -> None:

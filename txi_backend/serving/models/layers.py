@@ -41,6 +41,7 @@ _OTHER_NAMES = {
     "conv_kernel": ("mamba_d_conv", "linear_conv_kernel_dim"),
     "expand": ("mamba_expand",),
     "dtype": ("torch_dtype",),
+    "num_nextn_predict_layers": ("mtp_num_hidden_layers", "num_mtp_modules"),
 }
 _GGUF_NAMES = {
     "hidden_size": "embedding_length",
@@ -67,6 +68,7 @@ _GGUF_NAMES = {
     "mamba_d_ssm": "ssm.inner_size",
     "n_groups": "ssm.group_count",
     "conv_kernel": "ssm.conv_kernel",
+    "num_nextn_predict_layers": "nextn_predict_layers",
 }
 _LAYER_SIZES = (
     *("num_attention_heads", "num_key_value_heads", "head_dim", "v_head_dim", "sliding_window"),
@@ -122,6 +124,18 @@ def language_config(configs: Mapping[str, Config]) -> Config:
             "linear_attn_config", {"num_heads": config["linear_num_heads"], "head_dim": config["linear_head_dim"]}
         )
     return _with_layer_sizes(config)
+
+
+def expert_count(config: Config) -> int:
+    """Return the routed experts of one layer, or 0 for a dense model."""
+    count = config.get("num_experts")
+    return count if type(count) is int and count > 1 else 0
+
+
+def mtp_layers(config: Config) -> int:
+    """Return the layers of the model's head for multi-token prediction. Qwen3-Next has one, and does not say so."""
+    count = config.get("num_nextn_predict_layers", int(config.get("model_type") == "qwen3_next"))
+    return count if type(count) is int and count > 0 else 0
 
 
 def layer_config(config: Config, layer: int) -> Config:

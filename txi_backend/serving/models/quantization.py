@@ -3,15 +3,26 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from txi_backend.serving.models.layers import Config, language_config
 
 SIDECARS = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 """The files in which NVIDIA's Model Optimizer, AutoGPTQ and AutoAWQ state their settings."""
 
+Scheme = Literal["nvfp4", "mxfp4", "fp8_static", "fp8_dynamic", "fp8_block", "int4"]
+"""FP8 has scales for its activations that were calibrated, or are found for each token, or it has one per block."""
+
 _BLOCK_FORMATS = {"nvfp4": 4.5, "modelopt_fp4": 4.5, "mxfp4": 4.25, "mxfp6": 6.25, "mxfp8": 8.25}
 """Bits per weight, with the scale that each block of weights shares."""
+_NAMED_SCHEMES: dict[str, Scheme] = {
+    "nvfp4": "nvfp4",
+    "mxfp4": "mxfp4",
+    "fp8": "fp8_static",
+    "fp8_per_channel_per_token": "fp8_dynamic",
+    "fp8_pb_wo": "fp8_block",
+}
+"""By the method, or by the algorithm that Model Optimizer names."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +38,8 @@ class Quantization:
     """These two say that the attention blocks, or the feed-forward blocks beside the experts, are not quantized."""
     kv_bits: int | None = None
     """The width of the KV cache that the checkpoint asks for."""
+    scheme: Scheme | None = None
+    """Which kernels it needs, whatever tool wrote it. None for any other than the common ones."""
 
 
 def stored_quantization(configs: Mapping[str, Config]) -> Quantization | None:
@@ -50,6 +63,7 @@ def stored_quantization(configs: Mapping[str, Config]) -> Quantization | None:
         keeps_attention=any(re.search(r"self_attn[.*]*$", name) for name in kept),
         keeps_dense=any(re.search(r"shared_experts?[.*]*$", name) for name in kept),
         kv_bits=8 if "8" in kv_scheme else None,
+        scheme=_scheme(settings, method),
     )
 
 
@@ -76,17 +90,47 @@ def _method(settings: Config, config: Config) -> str | None:
     return None if "bits" not in settings else "mlx" if "quantization" in config else "gptq"
 
 
+def _scheme(settings: Config, method: str) -> Scheme | None:
+    if method == "fp8":
+        is_static = settings.get("activation_scheme") == "static"
+        return "fp8_block" if settings.get("weight_block_size") else "fp8_static" if is_static else "fp8_dynamic"
+    if method in ("awq", "gptq"):
+        return "int4" if int(_bits(settings, method) or 0) == 4 else None
+    if known := _NAMED_SCHEMES.get(str(settings.get("quant_algo") or method).lower()):
+        return known
+    groups = _groups(settings)
+    if len(groups) != 1 or method.startswith("modelopt"):
+        return None
+    weights, inputs = _weights_of(groups[0]), groups[0].get("input_activations") or groups[0].get("input_tensors")
+    bits = int(_scheme_bits(weights) or 0)
+    if not str(weights.get("dtype") or weights.get("type")).startswith("f"):
+        return "int4" if bits == 4 else None
+    if bits == 4:
+        return "nvfp4" if weights.get("group_size") == 16 else "mxfp4"
+    if bits != 8 or weights.get("group_size"):
+        return None
+    is_static = isinstance(inputs, dict) and not (inputs.get("dynamic") or inputs.get("is_dynamic"))
+    return "fp8_block" if weights.get("strategy") == "block" else "fp8_static" if is_static else "fp8_dynamic"
+
+
+def _groups(settings: Config) -> list[Config]:
+    """Return the groups of layers whose weights compressed-tensors or Quark quantized alike."""
+    groups = settings.get("config_groups") or {"quark": settings.get("global_quant_config")}
+    listed = groups.values() if isinstance(groups, dict) else ()
+    return [group for group in listed if isinstance(group, dict) and _weights_of(group)]
+
+
+def _weights_of(group: Config) -> Config:
+    weights = group.get("weights") or group.get("weight")
+    return weights if isinstance(weights, dict) else {}
+
+
 def _bits(settings: Config, method: str) -> float | None:
     if settings.get("load_in_4bit"):
         return 4.13 if settings.get("bnb_4bit_use_double_quant") else 4.5
     if "quant_algo" in settings:
         return named_bits(str(settings["quant_algo"]))
-    groups = settings.get("config_groups") or {"quark": settings.get("global_quant_config")}
-    schemes: list[Config] = [
-        scheme
-        for group in (groups.values() if isinstance(groups, dict) else ())
-        if isinstance(group, dict) and isinstance(scheme := group.get("weights") or group.get("weight"), dict)
-    ]
+    schemes = [_weights_of(group) for group in _groups(settings)]
     widths = {_scheme_bits(scheme) for scheme in schemes or [settings]}
     return None if len(widths) > 1 else widths.pop() or named_bits(f"{method}{settings.get('quant_type') or ''}")
 

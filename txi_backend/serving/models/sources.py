@@ -36,7 +36,24 @@ def inspect_model(config: ServerConfig, cache: Path) -> ModelInfo:
     if config.tokenizer:
         tokenizer = resolve.describe_tokenizer(config.tokenizer, model.task)
         model = replace(model, tokenizer=tokenizer, warnings=model.warnings + tokenizer.warnings)
+    if config.draft_model and model.job == "generate":
+        other = _describe_draft(config.draft_model, model)
+        model = replace(model, draft_model=other, warnings=model.warnings + other.warnings)
     return model
+
+
+def _describe_draft(name: str, model: ModelInfo) -> ModelInfo:
+    is_gguf = model.weights == "gguf"
+    try:  # A head such as EAGLE's names no task that txi knows, so it is given the model's.
+        other = resolve.describe(name, resolve.open_listing(name), model.task, prefer_gguf=is_gguf)
+    except InputError as error:
+        raise InputError(f"speculation is ngram, mtp or a draft model, and {error}") from None
+    if (other.weights == "gguf") != is_gguf:
+        raise InputError(
+            f"{model.name} has {model.weights} weights, and the draft model {name} has {other.weights} weights. "
+            "Set speculation to a model in the same format, or to ngram."
+        )
+    return other
 
 
 def fetch_model(config: ServerConfig, model: ModelInfo, reporter: Reporter, *, off_host: bool = False) -> ModelInfo:
@@ -49,6 +66,10 @@ def fetch_model(config: ServerConfig, model: ModelInfo, reporter: Reporter, *, o
     resolve.require_weights(model)
     if model.tokenizer:
         resolve.fetch(model.tokenizer, None, reporter)
+    if other := model.draft_model:
+        resolve.require_weights(other)
+        if not (off_host and other.source == "hub"):
+            resolve.fetch(other, None, reporter)
     if isinstance(config.model, Merge):
         if not model.path.is_dir():
             merge.run_merge(config, config.model.merge, model, reporter)

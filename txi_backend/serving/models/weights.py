@@ -27,6 +27,8 @@ class Weights:
     """What the GPUs read to generate one token: only the experts that it is routed to, and no vision encoder."""
     doubt: str | None = None
     """Why the size may be far off, as a sentence."""
+    expert_bytes: int = 0
+    """The routed experts, of which data-parallel ranks share one copy."""
 
 
 def size_weights(model: ModelInfo, width: int, quantize: str | None = None) -> Weights | None:
@@ -55,7 +57,9 @@ def size_weights(model: ModelInfo, width: int, quantize: str | None = None) -> W
         shape, embeddings=shape.embeddings - shape.lookup, experts=int(shape.experts * shape.expert_share), vision=0
     )
     share = _bytes(active, width, quantization) / counted
-    return replace(weights, active_bytes=int(weights.size_bytes * share))
+    in_experts = _bytes(Shape(0, 0, 0, shape.experts), width, quantization) / counted
+    size = weights.size_bytes
+    return replace(weights, active_bytes=int(size * share), expert_bytes=int(size * in_experts))
 
 
 def is_quantized(model: ModelInfo) -> bool:

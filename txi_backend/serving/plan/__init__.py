@@ -85,7 +85,7 @@ def plan(
     draft = described(resolved, demand, room)
     deployed = described(resolved, demand and replace(demand, measures=False), room)
     sized = settings_for(deployed, lambda chosen: described(with_chosen(resolved, chosen), None, None))
-    if here.is_downloaded(model) or here.is_downloaded(model.tokenizer or model):
+    if any(map(here.is_downloaded, model.parts)):
         del draft.env["HF_HUB_OFFLINE"]
         draft.env |= dict.fromkeys(("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"), f"{draft.cache}/hub")
     args = command.command_line(draft, engine, config.engine_args)

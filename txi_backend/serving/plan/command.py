@@ -13,6 +13,7 @@ from txi_backend.errors import InputError
 from txi_backend.serving.devices.discovery import VISIBILITY_VARIABLES
 from txi_backend.serving.engines.base import Draft, Engine
 from txi_backend.serving.facts import ModelInfo
+from txi_backend.serving.models.budget import flag_name
 from txi_backend.serving.runtimes import RUNTIMES
 
 HANDLED_ELSEWHERE = frozenset(
@@ -23,10 +24,19 @@ HANDLED_ELSEWHERE = frozenset(
 )
 """Every other field of ServerConfig, a new one included, has to be taken from the draft."""
 
-_ESSENTIAL = ("dtype", "pooling", "quantize", "kv_cache_dtype", "num_shard", "pipeline_parallel", "served_name")
-"""Without these the user would get another model, or one that clients cannot name."""
+_ESSENTIAL = (
+    *("dtype", "pooling", "quantize", "kv_cache_dtype", "served_name", "speculation"),
+    *("num_shard", "pipeline_parallel", "data_parallel", "expert_parallel"),
+)
+"""Without these the user would get another model or server, or one that clients cannot name."""
 
-_ASKS_NOTHING = {"dtype": "auto", "kv_cache_dtype": "auto", "num_shard": 1, "pipeline_parallel": 1, "api_key": False}
+_ASKS_NOTHING: dict[str, object] = {
+    "dtype": "auto",
+    "kv_cache_dtype": "auto",
+    "api_key": False,
+    "expert_parallel": False,
+}
+_ASKS_NOTHING |= dict.fromkeys(("num_shard", "pipeline_parallel", "data_parallel"), 1)
 _CONTAINER_ONLY = ("shm_size", "memory_limit", "volumes")
 _HONOURED_KWARGS = ("trust_remote_code", "torch_dtype", "dtype", "revision")
 _REPEATABLE = ("--middleware",)
@@ -126,11 +136,11 @@ def command_line(draft: Draft, engine: Engine, engine_args: Mapping[str, Any] | 
             raise InputError(f"engine_args has {flag}, but txi sets that from {setting}. Drop one of the two.")
     words = list(draft.positional)
     pairs = engine_args.items() if isinstance(engine_args, Mapping) else ()
-    unwanted = {key.lstrip("-").replace("_", "-") for key, value in pairs if value is False}
+    unwanted = {flag_name(key) for key, value in pairs if value is False}
     for flag, value in draft.flags.items():
         if flag in _REPEATABLE:
             words += [flag, str(value)]
-        elif flag[2:].replace("_", "-") in unwanted and value is not None and flag not in draft.owners:
+        elif flag_name(flag) in unwanted and value is not None and flag not in draft.owners:
             draft.reasons[flag] = f"engine_args leaves out txi's own {flag} {value}."
         elif draft.is_replaced(flag):
             draft.reasons[flag] = f"engine_args replaces txi's own {' '.join(filter(None, (flag, value)))}."

@@ -122,7 +122,8 @@ def plan_lasting(
 def _environment(config: ServerConfig, model: ModelInfo) -> list[str]:
     """The config's variables, none of them unset, and the Hub in which the model was found if it is another one."""
     names = {entry.partition("=")[0] for entry in config.environment}
-    hub = os.environ.get("HF_ENDPOINT") if model.source == "hub" and "HF_ENDPOINT" not in names else None
+    is_on_hub = any(each.source == "hub" for each in model.parts)
+    hub = os.environ.get("HF_ENDPOINT") if is_on_hub and "HF_ENDPOINT" not in names else None
     entries = [entry if "=" in entry or entry in os.environ else f"{entry}=" for entry in config.environment]
     return [*entries, f"HF_ENDPOINT={hub}"] if hub else entries
 
@@ -136,7 +137,7 @@ def _from_environment(launch: Launch, names: list[str]) -> Launch:
 
 def _portable(launch: Launch, config: ServerConfig) -> Launch:
     """The launch with what its own download needs, and without the ids of GPUs that the config does not name."""
-    downloads = [model for model in (launch.model, launch.model.tokenizer) if model and model.source == "hub"]
+    downloads = [model for model in launch.model.parts if model.source == "hub"]
     download_s = sum(size for model in downloads for size in model.sizes.values()) / _DOWNLOAD_BYTES_PER_S
     token = ("HF_TOKEN",) if downloads and "HF_TOKEN" not in launch.secret_env else ()
     request = read_request(config)
@@ -156,7 +157,11 @@ def _doubts(config: ServerConfig, launch: Launch, runtime: Traits) -> list[Notic
         real = "no_weights is left out: the export serves the model's real weights."
         doubts.append(Notice("ignored_setting", real))
     paths = [mount.source for mount in launch.mounts if mount.source.startswith("/")]
-    if runtime.portable and launch.model.source != "hub" and paths:
+    if (
+        runtime.portable
+        and any(each.source != "hub" for each in (launch.model, launch.model.draft_model) if each)
+        and paths
+    ):
         where = "every node" if runtime.scheduled else "the machine that runs it"
         advice = "Put it on the Hub for an export that runs anywhere."
         doubts.append(Notice("not_portable", f"The model is local, so {where} needs {', '.join(paths)}. {advice}"))

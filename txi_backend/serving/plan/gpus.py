@@ -6,7 +6,7 @@ from txi_backend.config.server import ServerConfig
 from txi_backend.core.types import Notice
 from txi_backend.errors import InputError
 from txi_backend.serving.devices import selection
-from txi_backend.serving.devices.layout import layout_of, with_parallel_sizes
+from txi_backend.serving.devices.layout import is_spread, layout_of, with_parallel_sizes
 from txi_backend.serving.engines.base import Draft, Engine, Hardware
 from txi_backend.serving.facts import Host, Placement
 from txi_backend.serving.runtimes import Traits
@@ -36,10 +36,10 @@ def with_layout(config: ServerConfig, placement: Placement) -> ServerConfig:
 
 
 def refuse_shards(config: ServerConfig, engine: Engine) -> None:
-    if not engine.multi_gpu and (config.sharded or (config.num_shard or 1) * (config.pipeline_parallel or 1) > 1):
+    if not engine.multi_gpu and is_spread(config):
         raise InputError(
             f"Cannot shard: {engine.title} uses one GPU. "
-            "Drop num_shard, sharded and pipeline_parallel, or use --engine vllm."
+            "Drop num_shard, sharded, pipeline_parallel, data_parallel and expert_parallel, or use --engine vllm."
         )
 
 

@@ -47,8 +47,10 @@ def relocated(model: ModelInfo) -> tuple[ModelInfo, tuple[ModelTransfer, ...]]:
         target = Path(UPLOADS.target, f"{name}-{hashlib.sha256(identity.encode()).hexdigest()[:12]}")
         transfer = ModelTransfer(folder, target, dict.fromkeys(model.files, 0))
     tokenizer, more = relocated(model.tokenizer) if model.tokenizer else (None, ())
+    draft_model, others = relocated(model.draft_model) if model.draft_model else (None, ())
     path = target / model.path.relative_to(folder)
-    return replace(model, root=target, path=path, linked=(), tokenizer=tokenizer), (transfer, *more)
+    moved = replace(model, root=target, path=path, linked=(), tokenizer=tokenizer, draft_model=draft_model)
+    return moved, (transfer, *more, *others)
 
 
 def fetch_spec(launch: Launch) -> str:
