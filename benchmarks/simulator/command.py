@@ -21,13 +21,26 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("model", nargs="?", default=Settings.model)
     for flag in ("--port", "--max-num-seqs", "--max-num-batched-tokens", "--max-model-len"):
         parser.add_argument(flag, type=int)
+    for flag in ("--tensor-parallel-size", "--data-parallel-size"):
+        parser.add_argument(flag, type=int)
     for flag in ("--served-model-name", "--quantization", "--kv-cache-dtype", "--input-tokens", "--output-tokens"):
         parser.add_argument(flag)
-    parser.add_argument("--gpu-memory-utilization", type=float)
+    for flag in ("--gpu-memory-utilization", "--kv-offloading-size"):
+        parser.add_argument(flag, type=float)
+    parser.add_argument("--attention-backend")
+    parser.add_argument("--speculative-config", type=json.loads)
+    parser.add_argument("--enable-expert-parallel", action="store_true")
     parser.add_argument("--enable-prefix-caching", action=argparse.BooleanOptionalAction)
     parser.add_argument("--enable-prompt-tokens-details", action="store_true")
     parser.add_argument("--concurrency", type=int, default=1)
     return parser
+
+
+def _check_gpus(settings: Settings) -> None:
+    needed = settings.tensor_parallel_size * settings.data_parallel_size
+    masks = (os.environ.get(f"{name}_VISIBLE_DEVICES") for name in ("HIP", "ROCR", "CUDA"))
+    if (mask := next(filter(None, masks), None)) and needed > len(mask.split(",")):
+        raise ValueError(f"World size ({needed}) is larger than the number of available GPUs")
 
 
 def main() -> None:
@@ -41,7 +54,8 @@ def main() -> None:
         if command == "truth":
             print(json.dumps(truth(**load, settings=Settings(**flags))))
         else:
-            asyncio.run(Server(Settings(**flags)).run())
+            _check_gpus(settings := Settings(**flags))
+            asyncio.run(Server(settings).run())
     except OutOfMemoryError:
         sys.exit("torch.OutOfMemoryError: CUDA out of memory.")
     except ValueError as error:

@@ -1,11 +1,13 @@
 """Continuous batching with chunked prefill, a paged KV cache, preemption and prefix caching. It reads no clock."""
 
+import math
+import random
 import zlib
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from benchmarks.simulator.settings import Settings
+from benchmarks.simulator.settings import Profile, Settings
 
 WORDS = (
     *("the", "of", "and", "to", "in", "is", "that", "for", "it", "as", "with", "was", "on"),
@@ -20,6 +22,7 @@ COUNTERS = (
     "generation_tokens",
     "request_success",
 )
+SPECULATION_COUNTERS = ("spec_decode_num_drafts", "spec_decode_num_accepted_tokens")
 
 
 class OutOfMemoryError(Exception):
@@ -56,14 +59,28 @@ def _block_hashes(words: list[str]) -> Iterator[int]:
         yield key
 
 
+def _as_launched(settings: Settings) -> tuple[Profile, float]:
+    """The shards as one GPU with the chosen kernels, and the share of greedy tokens that those kernels change."""
+    profile, shards = settings.profile, settings.tensor_parallel_size
+    if settings.enable_expert_parallel:
+        raise ValueError("Number of experts in the model must be greater than 0 when expert parallelism is enabled.")
+    gain, damage = profile.attention_backends.get(settings.attention_backend or "", (1, 0))
+    if settings.aiter:
+        gain, damage = gain * profile.aiter_gain, damage + profile.aiter_damage
+    speed = profile.speed * gain * profile.shard_gain ** math.log2(shards)
+    return replace(profile, memory_gb=profile.memory_gb * shards, speed=speed), damage
+
+
 class Engine:
-    """Add requests to `waiting`. Then call `step`, let its seconds pass, and call `finish`."""
+    """One data-parallel rank. Add requests to `waiting`. Then call `step`, let its seconds pass, and call `finish`."""
 
     def __init__(self, settings: Settings) -> None:
-        profile = self.profile = settings.profile
+        profile, kernel_damage = _as_launched(settings)
+        self.profile = profile
         if settings.quantization not in (None, *profile.quantization):
             raise ValueError(f"Unknown quantization method: {settings.quantization}")
         bytes_per_weight, speed, self.damage = profile.quantization.get(settings.quantization or "", (2, 1, 0))
+        self.damage += kernel_damage
         self.kv_fp8 = settings.kv_cache_dtype.startswith("fp8")
         self.weight_bytes = profile.billion_parameters * 1e9 * bytes_per_weight
         self.kv_bytes_per_token = profile.kv_bytes_per_token / (2 if self.kv_fp8 else 1)
@@ -78,10 +95,13 @@ class Engine:
         if self.kv_tokens < self.max_model_len:
             raise ValueError("No available memory for the cache blocks. Try increasing `gpu_memory_utilization`")
         self.caching = settings.enable_prefix_caching
+        self.offloaded_tokens = int(settings.kv_offloading_size * 2**30 / self.kv_bytes_per_token)
+        self.guesses = int(settings.speculative_config.get("num_speculative_tokens", 0))
+        self.random = random.Random(0)
         self.cached_blocks: OrderedDict[int, None] = OrderedDict()
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
-        self.counters = dict.fromkeys(COUNTERS, 0)
+        self.counters = dict.fromkeys(COUNTERS + SPECULATION_COUNTERS * bool(self.guesses), 0)
 
     @property
     def idle(self) -> bool:
@@ -102,28 +122,44 @@ class Engine:
             sequences += 1
             chunk = min(self.max_step_tokens - tokens, len(request.words) - request.computed)
             request.computed += chunk
-            tokens += chunk
+            tokens += chunk + (self.guesses if request.generated else 0)
             if request.computed == len(request.words):
                 ready.append(request)
-        while len(self.cached_blocks) * BLOCK_TOKENS > self.kv_tokens:
+        while len(self.cached_blocks) * BLOCK_TOKENS > max(self.kv_tokens, self.offloaded_tokens):
             self.cached_blocks.popitem(last=False)
         if tokens * self.profile.activation_mb_per_token * 1e6 > self.spare_bytes:
             raise OutOfMemoryError
         return self._seconds(tokens, sequences, held), ready
 
     def finish(self, ready: list[Request]) -> None:
-        """Gives each of these requests its next token."""
+        """Gives each of these requests its next token, and any guessed ones that were right."""
         for request in ready:
-            likeliest = self._likeliest(request.words)
-            request.words.append(likeliest[0])
-            request.generated += 1
-            self.counters["generation_tokens"] += 1
-            if self.caching and request.generated in (1, request.max_tokens):
-                self._cache(request)
-            if request.complete:
-                request.ended = True
-                self.counters["request_success"] += 1
-            request.on_token(request, likeliest)
+            for _ in range(self._accepted(request)):
+                self._emit(request)
+                request.computed += 1
+            self._emit(request)
+
+    def _accepted(self, request: Request) -> int:
+        if not self.guesses or not request.generated:
+            return 0
+        most, count = min(self.guesses, request.max_tokens - request.generated - 1), 0
+        while count < most and self.random.random() < self.profile.acceptance:
+            count += 1
+        self.counters["spec_decode_num_drafts"] += 1
+        self.counters["spec_decode_num_accepted_tokens"] += count
+        return count
+
+    def _emit(self, request: Request) -> None:
+        likeliest = self._likeliest(request.words)
+        request.words.append(likeliest[0])
+        request.generated += 1
+        self.counters["generation_tokens"] += 1
+        if self.caching and request.generated in (1, request.max_tokens):
+            self._cache(request)
+        if request.complete:
+            request.ended = True
+            self.counters["request_success"] += 1
+        request.on_token(request, likeliest)
 
     def _preempt(self) -> int:
         """Sends the newest requests back to the queue until the rest can grow. Returns the KV tokens still held."""
@@ -172,7 +208,7 @@ class Engine:
         return (weights_s + attention_s + profile.step_ms / 1e3 + sequences * profile.sequence_us / 1e6) / profile.speed
 
     def _likeliest(self, words: list[str]) -> list[str]:
-        """The five likeliest next words, which follow from the last three. Quantization swaps the first two."""
+        """The five likeliest next words, which follow from the last three. Damage swaps the first two."""
         key = zlib.crc32(" ".join(words[-3:]).encode())
         ranked = [WORDS[(key + 7 * rank) % len(WORDS)] for rank in range(5)]
         damage = self.damage

@@ -1,7 +1,7 @@
 """A closed loop on the simulator's engine, with counts in place of words, for when thousands of loads must be run.
 
-It schedules as `Engine` does without a prefix cache, but takes a run of steps that only decode as one. A test holds
-its figures to those of `truth`.
+It schedules as `Engine` does without a prefix cache or speculation, but takes a run of steps that only decode as one.
+A test holds its figures to those of `truth`.
 """
 
 import random

@@ -1,4 +1,4 @@
-"""Writes FOLDER/host, a host with one AMD GPU, and FOLDER/model, an 8B Llama whose weights are a sparse file."""
+"""Writes FOLDER/host, a host with AMD GPUs, and FOLDER/model, an 8B Llama whose weights are a sparse file."""
 
 import argparse
 import json
@@ -28,9 +28,9 @@ simd_count 1216
 gfx_target_version 90402
 vendor_id 4098
 domain 0
-location_id 256
-drm_render_minor 128
-unique_id 7
+location_id {location}
+drm_render_minor {minor}
+unique_id {unique_id}
 """
 
 
@@ -39,17 +39,17 @@ def path_with_simulator() -> str:
     return f"{BIN}{os.pathsep}{os.environ['PATH']}"
 
 
-def make_rig(folder: Path, tokenizer: Path, gpu_gib: int = 80) -> list[str]:
+def make_rig(folder: Path, tokenizer: Path, gpu_gib: int = 80, gpus: int = 1) -> list[str]:
     """Returns the arguments with which `txi bench` launches `vllm` on this rig."""
-    node = "host/sys/class/kfd/kfd/topology/nodes/0"
-    files = {
-        "host/dev/kfd": "",
-        "host/dev/dri/renderD128": "",
-        f"{node}/gpu_id": "100",
-        f"{node}/properties": GPU_PROPERTIES,
-        f"{node}/mem_banks/0/properties": f"size_in_bytes {gpu_gib << 30}\n",
-        "model/config.json": json.dumps(MODEL_CONFIG),
-    }
+    files = {"host/dev/kfd": "", "model/config.json": json.dumps(MODEL_CONFIG)}
+    for index in range(gpus):
+        node, minor = f"host/sys/class/kfd/kfd/topology/nodes/{index}", 128 + index
+        files |= {
+            f"host/dev/dri/renderD{minor}": "",
+            f"{node}/gpu_id": str(100 + index),
+            f"{node}/properties": GPU_PROPERTIES.format(location=(index + 1) << 8, minor=minor, unique_id=7 + index),
+            f"{node}/mem_banks/0/properties": f"size_in_bytes {gpu_gib << 30}\n",
+        }
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
@@ -67,5 +67,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("tokenizer", type=Path, help="a folder with tokenizer.json")
-    parser.add_argument("gpu_gib", type=int, nargs="?", default=80, help="the GPU's memory (default: 80)")
+    parser.add_argument("gpu_gib", type=int, nargs="?", default=80, help="each GPU's memory (default: 80)")
+    parser.add_argument("gpus", type=int, nargs="?", default=1, help="the number of GPUs (default: 1)")
     make_rig(**vars(parser.parse_args()))

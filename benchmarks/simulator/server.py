@@ -105,25 +105,29 @@ class Reply:
 class Server:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.engine = Engine(settings)
+        self.ranks = {Engine(settings): asyncio.Event() for _ in range(settings.data_parallel_size)}
+        """Each rank's engine, and the event that wakes it."""
+        self.engine = next(iter(self.ranks))
         self.model = settings.served_model_name or settings.model
-        self.has_work = asyncio.Event()
 
     async def run(self) -> None:
         print(f"INFO GPU KV cache size: {self.engine.kv_tokens:,} tokens", flush=True)
         await asyncio.sleep(self.settings.profile.startup_s)
         listener = await asyncio.start_server(self._connection, "127.0.0.1", self.settings.port, backlog=4096)
         print(f"listening on http://127.0.0.1:{listener.sockets[0].getsockname()[1]}", flush=True)
+        await asyncio.gather(*(self._work(engine, has_work) for engine, has_work in self.ranks.items()))
+
+    async def _work(self, engine: Engine, has_work: asyncio.Event) -> None:
         due = 0.0
         while True:
-            if self.engine.idle:
-                self.has_work.clear()
-                await self.has_work.wait()
+            if engine.idle:
+                has_work.clear()
+                await has_work.wait()
                 due = time.monotonic()
-            seconds, ready = self.engine.step()
+            seconds, ready = engine.step()
             due = max(due, time.monotonic() - MAX_CATCH_UP_S) + seconds
             await asyncio.sleep(max(due - time.monotonic(), 0))
-            self.engine.finish(ready)
+            engine.finish(ready)
 
     async def _connection(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
@@ -162,16 +166,19 @@ class Server:
         if stream:
             writer.write(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n")
         reply = Reply(writer, self.model, chat, stream, _top_logprobs(body, chat), details)
-        self.engine.waiting.append(Request(words, max_tokens, reply.on_token))
-        self.has_work.set()
+        engine = min(self.ranks, key=lambda rank: len(rank.waiting) + sum(not each.ended for each in rank.running))
+        engine.waiting.append(Request(words, max_tokens, reply.on_token))
+        self.ranks[engine].set()
 
     def _metrics(self) -> str:
-        running = [request for request in self.engine.running if not request.ended]
-        values = {
-            "num_requests_running": len(running),
-            "num_requests_waiting": len(self.engine.waiting),
-            "kv_cache_usage_perc": sum(len(request.words) for request in running) / self.engine.kv_tokens,
-            **{f"{name}_total": count for name, count in self.engine.counters.items()},
-        }
-        lines = [f'vllm:{name}{{engine="0"}} {float(value)}\n' for name, value in values.items()]
-        return "# simulated\n" + "".join(lines)
+        lines = ["# simulated\n"]
+        for rank, engine in enumerate(self.ranks):
+            running = [request for request in engine.running if not request.ended]
+            values = {
+                "num_requests_running": len(running),
+                "num_requests_waiting": len(engine.waiting),
+                "kv_cache_usage_perc": sum(len(request.words) for request in running) / engine.kv_tokens,
+                **{f"{name}_total": count for name, count in engine.counters.items()},
+            }
+            lines += [f'vllm:{name}{{engine="{rank}"}} {float(value)}\n' for name, value in values.items()]
+        return "".join(lines)

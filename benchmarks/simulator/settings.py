@@ -3,6 +3,7 @@
 import json
 import os
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,15 @@ class Profile:
     kv_fp8_damage: float = 0.01
     kv_fp8_long_damage: float = 0.01
     long_from_tokens: int = 2000
+    shard_gain: float = 1.6
+    """What each doubling of the shards multiplies the speed by."""
+    aiter_gain: float = 1.0
+    aiter_damage: float = 0.0
+    """What VLLM_ROCM_USE_AITER=1 multiplies the speed by, and the share of greedy tokens that it changes."""
+    attention_backends: dict[str, list[float]] = field(default_factory=dict)
+    """The same two numbers for a backend. One that is not listed changes nothing."""
+    acceptance: float = 0.5
+    """The chance that a speculated token is right, if those before it were."""
 
 
 def profile_from_environment() -> Profile:
@@ -36,7 +46,7 @@ def profile_from_environment() -> Profile:
 
 @dataclass(frozen=True)
 class Settings:
-    """Every field but `profile` is the flag of that name."""
+    """Every field but `aiter` and `profile` is the flag of that name."""
 
     model: str = "simulated"
     port: int = 0
@@ -49,4 +59,11 @@ class Settings:
     gpu_memory_utilization: float = 0.9
     enable_prefix_caching: bool = True
     enable_prompt_tokens_details: bool = False
+    tensor_parallel_size: int = 1
+    data_parallel_size: int = 1
+    enable_expert_parallel: bool = False
+    attention_backend: str | None = None
+    speculative_config: dict[str, Any] = field(default_factory=dict)
+    kv_offloading_size: float = 0
+    aiter: bool = field(default_factory=lambda: os.environ.get("VLLM_ROCM_USE_AITER") == "1")
     profile: Profile = field(default_factory=profile_from_environment)

@@ -25,7 +25,10 @@ def truth(
 
     A length is a number or a range such as "800-1200". The slots start out of phase, and the prefix cache is off.
     """
-    engine = Engine(replace(settings or Settings(), enable_prefix_caching=False))
+    settings = settings or Settings()
+    if settings.data_parallel_size > 1:
+        raise ValueError("the truth is for one data-parallel rank; ask for it with that rank's concurrency")
+    engine = Engine(replace(settings, enable_prefix_caching=False))
     rng = random.Random(0)
     now = 0.0
     arriving: list[Request] = []
