@@ -67,6 +67,13 @@ ATTACH = (
     Flag("--name", "server.name", "NAME", "Use this endpoint from `txi up`, and launch none."),
     Flag("--header", "workload.headers", "'NAME: VALUE'", "Send an extra HTTP header. Repeatable.", repeatable=True),
 )
+COLUMN = Flag(
+    "--column",
+    "workload.column",
+    "NAME=FIELD",
+    "Where a table keeps time, input_tokens, output_tokens, session or messages, such as time=created_at. Repeatable.",
+    repeatable=True,
+)
 WORKLOAD = (
     Flag(
         "--preset",
@@ -74,7 +81,13 @@ WORKLOAD = (
         "NAME",
         f"A typical workload with its loads and SLO: {', '.join(PRESETS)}. Any other flag overrides it.",
     ),
-    Flag("--dataset", "workload.dataset", "FILE", "A file of prompts, or a trace. By default prompts are synthetic."),
+    Flag(
+        "--dataset",
+        "workload.dataset",
+        "FILE",
+        "A file of prompts, a trace or a log. By default prompts are synthetic.",
+    ),
+    COLUMN,
     Flag(
         "--input-tokens",
         "workload.input_tokens",

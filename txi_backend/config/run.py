@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
 
 from txi_backend.config.base import Count, Seconds, Section, Share, as_list
+from txi_backend.config.columns import parse_columns
 from txi_backend.config.presets import with_preset
 from txi_backend.config.server import AttachConfig, File, Place, ServerConfig
 from txi_backend.config.slo import Objective, parse_objective
@@ -61,6 +62,7 @@ class WorkloadConfig(Section):
     }
 
     dataset: File | None = None
+    column: Annotated[dict[str, str], BeforeValidator(parse_columns)] = {}
     input_tokens: TokenLengths | None = None
     output_tokens: TokenLengths | None = None
     shared_prefix_tokens: Annotated[int, Field(ge=0)] = 0
@@ -203,6 +205,8 @@ class RunConfig(Section):
     def _refuse_contradictions(self) -> Self:
         if self.load.search and not self.slo:
             raise ValueError("search needs a limit to search for; add one such as --slo 'latency.p99<2s'")
+        if self.workload.column and not self.workload.dataset:
+            raise ValueError("column says where a dataset keeps its fields; give one with --dataset")
         if self.load.replay and not self.workload.dataset:
             raise ValueError("replay needs a trace; give one with --dataset")
         if self.workload.turns == "all" and not self.workload.dataset:

@@ -1,6 +1,5 @@
 """Turns a user's config, dataset or benchmark result into text, however it was saved."""
 
-import codecs
 import io
 import re
 from collections.abc import Iterator
@@ -9,53 +8,60 @@ from typing import BinaryIO
 
 from txi_backend.errors import InputError
 
-SAMPLE_BYTES = 2**20
-"""How much of a file is looked at. Pass more than this where there is more, so that a cut character does no harm."""
-_BLOCK_BYTES = 2**16
+_SAMPLE_BYTES = 2**20
+_PIECE_CHARACTERS = 2**15
+_SAMPLE = re.compile(rb"[\x01-\x7f]*[^\0\r\n]*(?:[\r\n]|.*)", re.DOTALL)
+"""The first line that is not ASCII settles the encoding. Otherwise one stray byte would make UTF-8 a code page."""
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+    *("cp1252", "cp1251", "cp932", "cp949", "gb18030", "big5hkscs"),  # Latin code pages cannot be told apart.
+)
 
-# With more than one code page to choose from, a short text with one accent is often guessed wrongly.
-_ENCODINGS = "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1252".split()  # noqa: SIM905
-_NOT_WESTERN = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80|\xf0\x9f|(?:([\x80-\x9f\xa1-\xff])(?!\1)){5}")
-"""Nearly any bytes decode as Windows-1252. These are UTF-8, or a word in another script, and would be garbled."""
+
+def encoding_of(file: BinaryIO, name: object) -> str:
+    """The name of the codec that reads a file. The file is left at its start."""
+    sample = _SAMPLE.match(file.read(_SAMPLE_BYTES))
+    file.seek(0)
+    encoding, kind = _detected(sample[0] if sample else b"")
+    if not encoding:
+        raise InputError(f"{name} is not text, but {kind}; unpack it, or save it as UTF-8 without control characters")
+    return encoding.replace("ascii", "utf-8")  # The rest of the file may hold more than ASCII.
 
 
-@lru_cache(maxsize=1)  # A dataset is opened again on every lap.
-def encoding_of(data: bytes, name: object) -> str:
-    """The name of the codec that reads `data`: a form of Unicode, with or without a BOM, or Windows-1252."""
+@lru_cache(maxsize=2)  # A dataset is opened again on every lap.
+def _detected(sample: bytes) -> tuple[str | None, str | None]:
     import chardet
 
-    # Colour codes and the end mark of DOS would make chardet take a text for binary data.
-    data = data.translate(bytes.maketrans(b"\x1a\x1b", b"  "))
     found = chardet.detect(
-        data, max_bytes=SAMPLE_BYTES, include_encodings=_ENCODINGS, no_match_encoding="utf-8", compat_names=False
+        sample, max_bytes=_SAMPLE_BYTES - 4, include_encodings=_ENCODINGS, no_match_encoding="utf-8", compat_names=False
     )
-    if not found["encoding"]:
-        raise InputError(f"{name} is not text, but {found['mime_type']}; unpack it, or save it as text in UTF-8")
-    return found["encoding"].replace("ascii", "utf-8")  # The rest of the file may hold more than ASCII.
+    return found["encoding"], found["mime_type"]
+
+
+def media_type(start: bytes) -> str | None:
+    """What a file that starts with these bytes is, such as application/gzip."""
+    return _detected(start)[1]
 
 
 def text_of(data: bytes, name: object = "the file") -> str:
     """The text of a whole file."""
-    return "".join(text_blocks(io.BytesIO(data), encoding_of(data, name), name))
+    return "".join(piece for _, piece in text_pieces(io.BytesIO(data), name))
 
 
-def text_blocks(file: BinaryIO, encoding: str, name: object) -> Iterator[str]:
-    """A file's text in blocks, with line feeds as line ends. Raises `InputError` at a byte that does not decode."""
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
-    line, data = 1, b"start"
-    while data:
-        data = file.read(_BLOCK_BYTES)
+def text_pieces(file: BinaryIO, name: object) -> Iterator[tuple[int, str]]:
+    """A file's lines with their numbers, a long line in several pieces. Every line end becomes a line feed.
+
+    Raises `InputError` at a byte that does not decode.
+    """
+    line = 1
+    with io.TextIOWrapper(file, encoding_of(file, name)) as text:
         try:
-            if encoding == "cp1252" and (garbled := _NOT_WESTERN.search(data)):
-                data.decode()  # In a file that is UTF-8 but for a stray byte, this names that byte.
-                raise UnicodeDecodeError(encoding, data, *garbled.span(), "not Western text")
-            text = decoder.decode(data, final=not data)
+            while piece := text.readline(_PIECE_CHARACTERS):
+                yield line, piece
+                line += piece[-1] == "\n"
         except UnicodeDecodeError as error:
-            line += len(re.findall(r"\r\n?|\n", error.object[: error.start].decode(error.encoding, "ignore")))
+            line += max(error.object.count(end, 0, error.start) for end in (b"\n", b"\r"))
             raise InputError(
-                f"{name}, line {line}: the byte 0x{error.object[error.start]:02X} does not fit the file's encoding, so "
+                f"{name}, line {line}: the byte 0x{error.object[error.start]:02X} is not valid {text.encoding}, so "
                 "the file is damaged, mixed or in an encoding that txi does not read; save it as UTF-8"
             ) from None
-        line += text.count("\n")
-        if text:
-            yield text

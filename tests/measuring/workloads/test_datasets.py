@@ -94,10 +94,9 @@ def test_what_comes_before_the_first_user_turn_is_sent_or_named(opened, saved):
     assert "narrator" in messages(workload)["rows_repaired"]
 
 
-def test_w8_a_row_of_totals_and_an_empty_length_are_counted(opened, saved):
-    workload = opened(dataset=saved("prompt,output_tokens\na,8\nb,n/a\nTotal,8\n"))
+def test_w8_an_empty_length_is_counted(opened, saved):
+    workload = opened(dataset=saved("prompt,output_tokens\na,8\nb,n/a\n"))
     assert [prompt.output_tokens for prompt in workload.take(workload.size)] == [8, 64]
-    assert "1 with a spreadsheet's totals" in messages(workload)["rows_skipped"]
     assert "1 had an empty output length" in messages(workload)["rows_repaired"]
 
 

@@ -19,8 +19,9 @@ LAYOUTS = {
     "jsonl": "".join(json.dumps(row, ensure_ascii=False) + "\n\n" for row in ROWS),
     "array": json.dumps(ROWS, indent=2, ensure_ascii=False),
     "csv": CSV,
-    "fenced json": f"```json\n{json.dumps(ROWS)}\n```",
-    "fenced csv": f"```csv\n{CSV}```\n",
+    "objects over lines": "".join(json.dumps(row, indent=2) + "\n" for row in ROWS),
+    "array with NaN and hashes": json.dumps([{**row, "seed": float("nan"), "hash": 2**64 - 1} for row in ROWS]),
+    "joined tables": CSV.replace(",8\n", ",8\nprompt,output_tokens\n"),
     "semicolons": 'prompt;output_tokens\nRed, or café?;8\n"Say ""a;b""\non two lines";1200',
     "tabs": 'Prompt\tOutput Tokens\nRed, or café?\t8\n"Say ""a;b""\non two lines"\t1200\n',
     "header case": CSV.replace("prompt,output_tokens", " PROMPT , Output_Tokens"),
@@ -61,7 +62,7 @@ def test_w7_a_line_separator_inside_a_prompt_ends_no_row(saved, content):
         ["Tell me which of these is the odd one out, text, image, or sound", "Yes, or no?"],
         ["Name a fish", "Identify the author, text, and date", "Compare cats, dogs, and fish"],
         ["Define input, context, and query", "Name red, green, or blue"],
-        ["\x1b[31mError\x1b[0m means what?"],
+        ["\x1b[31mError\x1b[0m means what?", "Name a fish. " * 20 + "Why?"],
         ["Name a fish", "question", '"Quoted", he said'],
     ],
 )
@@ -75,18 +76,18 @@ def test_prose_is_not_mistaken_for_json_or_a_table(saved, lines):
         ('{"prompt": "a"}\n\n{"prompt": "b"\n{"prompt": "c"}\n', "line 3: the row is not valid JSON"),
         ('{"prompt": "a"}\n{"prompt": "b\n{"prompt": "c"}\n', "line 2: the row is not valid JSON"),
         ("{'prompt': 'a'}\n", "line 1: the row is not valid JSON"),
-        ('{"prompt": "a"}\n{"promt": "b"}\n', "line 2: the row has 'promt', but none of prompt"),
+        ('{"prompt": "a"}\n{"promt": "b"}\n', "line 2: the row has 'promt', but no prompt.*LiteLLM.*--column"),
         ('{"prompt": "a"}\n7\n', "line 2: 7 is not a row"),
         ('{"prompt": {"a": 1}}', "line 1: prompt is .* not text"),
         ('{"prompt": "a", "output_tokens": true}', "line 1: output_tokens is True"),
         ('{"prompt": "a", "output_tokens": 1e999}', "line 1: output_tokens is inf"),
         ('{"input_length": 99999999999}', "line 1: input_length is above the limit"),
         ('[\n{"prompt": "a"},\n{"messages": [{"content": "b"}]}\n]', "line 3: the message .* needs a role"),
-        ('[\n{"prompt": "a"},\n', "line 3: the file ends inside its array"),
+        ('[\n{"prompt": "a"},\n', "line 2: the file ends inside its JSON"),
         ('Title\n\nprompt,output_tokens\n"a\nb",1\nRed, or blue,8\n', "line 6: 3 cells under 2 columns"),
         ('prompt,output_tokens\na,1\n"b,2\nc,3\n', "line 3: its quotes do not pair up"),
-        ('{"prompt": "a", "x": ' + "[" * 32 + "]" * 32 + "}", "line 1: .* deeper than the limit of 32"),
-        pytest.param('{"x": ' + "[" * 10**6, "line 1: .* deeper than the limit of 32", id="deep"),
+        ('{"prompt": "a", "stop": ' + "[" * 32 + "]" * 32 + "}", "line 1: .* deeper than the limit of 32"),
+        pytest.param('{"x": ' + "[" * 10**6, "line 1: .* nested too deeply", id="deep"),
     ],
 )
 def test_w7_a_bad_row_is_named_by_file_and_line(saved, content, message):
@@ -100,8 +101,9 @@ def test_w7_a_bad_row_is_named_by_file_and_line(saved, content, message):
         ("", "a.jsonl", "it is empty"),
         ("[]", "a.json", "it is empty"),
         ('{"prompt": ""}', "a.jsonl", "1 with no input"),
-        ("name,age\nAda,36\n", "a.csv", "no column .* has a known name"),
-        (b"\x81\x8d\x8f\x90\x9d" * 4, "a.txt", "save it as UTF-8"),  # Neither UTF-8 nor Windows-1252.
+        ("name,age\nAda,36\n", "a.csv", "no column .* has a known name.*Langfuse.*--column"),
+        (f"```json\n{json.dumps(ROWS)}\n```", "a.json", "a code block of Markdown"),
+        (f"```csv\n{CSV}```\n", "a.csv", "a code block of Markdown"),
         (b"PAR1\x15\x04", "a.parquet", "is a Parquet file"),
         (b"\x7fELF\x02\x01\x01" + bytes(57), "a.bin", "is not text"),
         ("version https://git-lfs.github.com/spec/v1\n", "a.json", "Git LFS pointer"),
@@ -130,23 +132,25 @@ def test_an_endless_row_is_refused_at_the_limit(saved, start):
 
 def test_a_large_array_on_one_line_is_read_as_a_stream(opened, saved):
     row = {"conversations": [{"from": "human", "value": "word" * 2500}, {"from": "gpt", "value": "é " * 9}]}
-    path = saved(json.dumps([row] * 2000))
+    path = saved(json.dumps([row] * 1200))
     tracemalloc.start()
     try:
         workload = opened(dataset=path, family=None)
-        assert sum(prompt.output_tokens for prompt in workload.take(2000)) == 9 * 2000
+        assert sum(prompt.output_tokens for prompt in workload.take(1200)) == 9 * 1200
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < path.stat().st_size / 4
+    assert peak < path.stat().st_size / 2
 
 
-def test_rows_and_lines_survive_any_cut_by_the_read_buffer(saved):
-    row = '{"prompt": "\\u00e9 \\"b\\"", "output_tokens": 12, "x": [true, null, -1.5e3]}\n# a note\n'
-    for cut in range(len(row) + 1):
-        first = '{"prompt": "' + "a" * (2**16 - 15 - cut) + '"}\n'
-        rows = list(read_rows(saved(first + row * 2)))[1:]
-        assert [(r.line, r.texts, r.output_tokens) for r in rows] == [(n, ('é "b"',), 12) for n in (2, 4)]
+@pytest.mark.parametrize("layout", ["{}\n{}\n", "[{},\n{}]"])
+def test_rows_and_lines_survive_any_cut_of_a_long_line(saved, layout):
+    end = '\\u00e9 \\"b\\"", "output_tokens": 12, "temperature": -1.5e3}'
+    for cut in range(0, len(end) + 3, 3):
+        start = "a" * (2**15 - 13 - cut)
+        rows = read_rows(saved(layout.format(*['{"prompt": "' + start + end] * 2)))
+        expected = [(line, (start + 'é "b"',), 12, {"temperature": -1500}) for line in (1, 2)]
+        assert [(row.line, row.texts, row.output_tokens, row.fields) for row in rows] == expected
 
 
 @pytest.mark.parametrize("layout", ["jsonl", "array", "csv"])

@@ -111,9 +111,8 @@ def test_a_byte_of_another_encoding_is_refused_with_its_line(opened, saved, star
     ("text", "encoding"),
     [("名前を教えて", "shift_jis"), ("请介绍一下你自己", "gbk"), ("안녕하세요", "euc_kr"), ("Привет, мир", "cp1251")],
 )
-def test_a_file_in_another_script_and_code_page_is_refused(saved, text, encoding, rows):
-    with pytest.raises(InputError, match=r"line 1: .*save it as UTF-8"):
-        list(read_rows(saved(f"{text}\n".encode(encoding) * rows, "a.txt")))
+def test_a_file_in_another_script_and_code_page_is_read(saved, text, encoding, rows):
+    assert [row.texts for row in read_rows(saved(f"{text}\n".encode(encoding) * rows, "a.txt"))] == [(text,)] * rows
 
 
 def test_labels_are_named_in_the_description_and_other_columns_in_a_warning(opened, saved, said):

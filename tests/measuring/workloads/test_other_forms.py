@@ -9,7 +9,6 @@ from txi_backend.measuring.workloads.rows import read_rows
 from txi_backend.measuring.workloads.transcripts import read_transcripts
 
 HI = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Hi"}]
-LENGTHS = {"prompt_tokens": 20, "completion_tokens": 9}
 METRICS = 'vllm:num_requests_running{model_name="m"} 2.0\nprocess_cpu_seconds_total 1.5e+03\n'
 
 
@@ -18,28 +17,12 @@ def said(*parts):
 
 
 REFUSED = [
-    ([{"input": str(HI)}], "messages as text"),
-    ([{"prompt": json.dumps({"messages": HI})}], "messages as text"),
-    ([{"text": "Why?", "role": "prompter"}, {"text": "So.", "role": "assistant"}], "line 2: the row is one message"),
-    ("conversation_id,Speaker,content\n1,Human,Why?\n1,GPT,So.\n", "line 3: the row is one message"),
-    (json.dumps(HI), "the row is one message"),
-    ([{"system": [{"type": "text", "text": "Be brief"}], "messages": HI[1:]}], "Anthropic"),
-    ([{"messages": HI, "tools": [{"name": "tide", "input_schema": {}}]}], "Anthropic"),
-    ([{"messages": HI, "tool_choice": {"type": "any"}}], "tool_choice"),
-    ([said({"type": "tool_result", "content": "5 m"})], "'tool_result'"),
-    ([said({"type": "image", "source": {}})], "'image'"),
-    ([{"input": [{"role": "user", "content": [{"type": "input_image"}]}]}], "'input_image'"),
-    ([{"input": [{"type": "function_call_output", "output": "5 m"}]}], "chat API"),
-    ([{"body": {"input": "More", "previous_response_id": "r1"}}], "Responses"),
-    ([{"input": "Hi", "text": {"format": {"type": "json_object"}}}], "Responses"),
-    ([{"input": "Hi", "tools": [{"type": "web_search"}]}], "no function"),
+    ([{"input": json.dumps(HI)[:-20] + "}]"}], "no JSON list of messages"),
+    ([said({"type": "image", "source": {"type": "file", "file_id": "f1"}})], "'image'"),
+    ([{"input": [{"role": "user", "content": [{"type": "input_image", "file_id": "f1"}]}]}], "'input_image'"),
+    ([{"input": [{"type": "message", **HI[1]}, {"type": "computer_call"}]}], "'computer_call'"),
     ([{"contents": [{"role": "user", "parts": [{"text": "Hi"}]}]}], "Gemini"),
-    ([{"inputs": "Hi", "parameters": {"max_new_tokens": 9}}], "inside parameters"),
-    ([{"call_type": "acompletion", "startTime": 1.5, "timestamp": 1, **LENGTHS}], "LiteLLM"),
-    ("request_id;spend;startTime;prompt_tokens\nr;0;2026-01-01 10:00;20\n", "LiteLLM"),
-    ([{"traceId": "t", "startTime": "2026-01-01T10:00:00Z", "input": "Hi"}], "Langfuse"),
-    ([{"resourceSpans": [{"scopeSpans": []}]}], "OpenTelemetry"),
-    ([{"gen_ai.usage.input_tokens": 20, "content": "Hi"}], "OpenTelemetry"),
+    ([{"inputs": "Hi", "parameters": {"max_new_tokens": 9}}], "--column output_tokens=parameters.max_new_tokens"),
     (f"# HELP up Whether it runs, text, or not\n# TYPE up gauge\nup 1\n{METRICS}", "Prometheus"),
     (METRICS.encode("utf-16"), "Prometheus"),
     ("<!DOCTYPE html>\n<p>Sign in</p>\n", "web page"),

@@ -1,4 +1,5 @@
 import pytest
+from msgspec.structs import replace
 
 from txi_backend.config.run import WorkloadConfig
 from txi_backend.errors import InputError
@@ -80,10 +81,10 @@ def test_a_value_that_is_ambiguous_or_wrong_is_named_not_guessed(opened, saved, 
         opened(dataset=saved(f"{AZURE}0,8,8\n{row}\n"))
 
 
-def test_a_trace_row_is_the_same_on_the_short_way_and_the_long_one(saved):
+def test_a_trace_row_is_the_same_inside_an_envelope(saved):
     rows = [mooncake(0, 300), mooncake(1.5, "1,024", [1, 2]), mooncake(2, 0), {**mooncake(3, 9), "output_length": None}]
     short = list(read_rows(saved(rows)))
-    assert short == list(read_rows(saved([{"body": row} for row in rows])))
+    assert short == [replace(row, format=short[0].format) for row in read_rows(saved([{"body": row} for row in rows]))]
     assert [row.input_tokens for row in short] == [300, 1024, 0, 9]
 
 

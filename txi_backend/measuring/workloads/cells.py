@@ -1,8 +1,10 @@
 """Reads the values in a row: counts, times and request fields. A value that could mean two things is refused."""
 
+import ast
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache
 from math import isfinite
@@ -11,19 +13,62 @@ from typing import Any
 from txi_backend.core.types import Target
 from txi_backend.protocols.fields import unsent_of_row
 
-_GROUPED = re.compile(r"[1-9]\d{0,2}([,.'’_ \xa0\u202f])\d{3}(?:\1\d{3})*(?:(?!\1)[.,](\d+))?")  # noqa: RUF001
+_UNIX_TIMES = 1e9, 4e9
+NESTING = 32
 _TIME_ADVICE = "write a number, or a time like 2024-05-31 23:59:59.123"
 _MISSING = {"", "null", "none", "nan", "n/a", "na", "#n/a", "-"}
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=4096)
 def plain_name(name: str) -> str:
     """A column's name without its case, spaces and underscores."""
     return re.sub(r"[\s_\-\ufeff]", "", name).lower()
 
 
 def is_missing(value: object) -> bool:
-    return value is None or value != value or (isinstance(value, str) and value.strip().lower() in _MISSING)
+    if type(value) is str:
+        return len(value) < 9 and value.strip().lower() in _MISSING
+    return value is None or value != value
+
+
+def read_label(value: object) -> str | None:
+    """The name of a session, a user or a model. pandas writes the id 7 as 7.0 where others are missing."""
+    return None if is_missing(value) else str(int(value) if type(value) is float and value.is_integer() else value)
+
+
+def is_true(value: object) -> bool:
+    return value is True or (value is not None and str(value).strip().lower() in ("true", "t", "1", "1.0", "yes"))
+
+
+def read_json(value: Any) -> Any:
+    """The list or object that a text holds, as JSON or as pandas writes it into a cell; or else the value itself."""
+    if type(value) is str and value.lstrip()[:1] in ("[", "{"):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parsed if isinstance(parsed := parse(value.strip()), list | dict) else value
+    return value
+
+
+def read_object(value: Any) -> dict[str, Any]:
+    """The object that a value is or holds as text, or an empty one."""
+    if not value or value == "{}":
+        return {}
+    return found if isinstance(found := read_json(value), dict) else {}
+
+
+def read_integers(name: str, value: Any) -> list[int]:
+    if not isinstance(items := read_json(value), list):
+        raise ValueError(f"{name} is {shown(value)}, not a list of whole numbers")
+    return [item if type(item) is int and item >= 0 else read_count(f"an item of {name}", item) for item in items]
+
+
+def check_depth(value: object, room: int = NESTING) -> None:
+    if isinstance(value, dict | list):
+        if not room:
+            raise ValueError(f"the row is nested deeper than the limit of {NESTING} levels")
+        for item in value.values() if isinstance(value, dict) else value:
+            if type(item) is not str:
+                check_depth(item, room - 1)
 
 
 def read_count(name: str, value: object) -> int:
@@ -37,20 +82,34 @@ def read_count(name: str, value: object) -> int:
 
 
 def read_seconds(name: str, value: object, unit_s: float) -> float:
-    """Seconds, from a number of `unit_s` or from a date and time, which is UTC unless it names a zone."""
-    if type(value) is int and abs(value) < 2**53:
+    """Seconds, from a number of `unit_s`."""
+    if type(value) is int and abs(value) < 2**63:
         return value * unit_s
-    if isinstance(value, datetime):
-        value = value.isoformat()
-    if isinstance(value, str) and ":" in value:
-        try:
-            moment = datetime.fromisoformat(value)  # Traces have millions of times, and this is far faster.
+    if (number := _number(name, value, whole=False)) is None:
+        raise ValueError(f"{name} is {shown(value)}; {_TIME_ADVICE}")
+    return number * unit_s
+
+
+def is_date(value: object) -> bool:
+    return ":" in value if type(value) is str else isinstance(value, datetime)
+
+
+def read_time(name: str, value: Any, unit_s: float = 1) -> float:
+    """Seconds, from a date and time, which is UTC unless it names a zone, or from a number of `unit_s`.
+
+    A number that is a recent date in Unix time has the unit that makes it one.
+    """
+    if is_date(value):
+        try:  # Traces have millions of times, and this is far faster than dateutil.
+            moment = datetime.fromisoformat(value) if type(value) is str else value
         except ValueError:
             moment = _written_time(name, value)
-        return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
-    if (number := _number(name, value, whole=False)) is not None:
-        return number * unit_s
-    raise ValueError(f"{name} is {shown(value)}; {_TIME_ADVICE}")
+        return float((moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp())
+    number = read_seconds(name, value, 1)
+    for unit in (1, 1e-3, 1e-6, 1e-9) if number >= _UNIX_TIMES[0] else ():
+        if _UNIX_TIMES[0] <= number * unit < _UNIX_TIMES[1]:
+            return number * unit
+    return number * unit_s
 
 
 def _written_time(name: str, text: str) -> datetime:
@@ -74,28 +133,28 @@ def _offset(zone: str | None, offset: int | None) -> int | None:
     return offset
 
 
-def shown(value: object) -> str:
+def shown(value: object, most: int = 60) -> str:
     text = repr(value)
-    return text if len(text) <= 60 else text[:57] + "..."
+    return text if len(text) <= most else text[: most - 3] + "..."
 
 
 def _number(name: str, value: object, whole: bool) -> float | None:
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         return None
-    text = str(value).strip()
-    if isinstance(value, str) and (grouped := _GROUPED.fullmatch(text)):
-        mark, fraction = grouped[1], grouped[2]
-        if mark in ".," and text.count(mark) == 1 and not fraction:  # three decimals, or thousands?
-            if text.endswith(".000") if whole else mark == ",":
-                raise ValueError(f"{name} is {shown(value)}, which can be read two ways; write it without separators")
-            if not whole:
-                return float(text)
-        text = text.replace(mark, "")
-    try:
-        number = float(text.replace(",", "."))
-    except ValueError:
-        return None
-    return number if isfinite(number) else None
+    with suppress(ValueError, OverflowError):
+        number = float(value)
+        if not (whole and isinstance(value, str) and value[-4:-3] == "."):  # As a count, 1.024 may be 1024.
+            return number if isfinite(number) else None
+    from babel.numbers import parse_decimal
+
+    readings = set[float]()
+    for locale in ("en", "de"):  # One writes 1,024.5, and the other 1.024,5.
+        with suppress(ValueError, ArithmeticError):
+            readings.add(float(parse_decimal(re.sub(r"[\s'\u2019]", "", str(value)), locale, strict=True)))
+    readings = {number for number in readings if isfinite(number) and (number.is_integer() or not whole)}
+    if len(readings) > 1:
+        raise ValueError(f"{name} is {shown(value)}, which can be read two ways; write it without separators")
+    return next(iter(readings), None)
 
 
 _KINDS: dict[str, tuple[type, ...]] = {
@@ -110,14 +169,14 @@ _KINDS: dict[str, tuple[type, ...]] = {
     "logprobs": (bool, int),
     "parallel_tool_calls": (bool,),
 }
-FIELD_NAMES = frozenset(_KINDS)
+_FIELD_NAMES = {plain_name(name): name for name in _KINDS}
 
 
 def read_fields(entry: Mapping[str, Any]) -> dict[str, Any]:
     """A row's request fields. A value of the wrong type is taken for an unrelated column, and is left out."""
     fields = {}
-    for key, value in entry.items():
-        if (name := key.strip().lower()) not in _KINDS or value in ("", []):
+    for key, name in _field_keys(tuple(entry)):
+        if (value := entry[key]) in ("", []):
             continue
         if isinstance(value, str) and _fits(parsed := _parsed(value, _KINDS[name]), _KINDS[name]):
             value = parsed
@@ -133,6 +192,11 @@ def read_fields(entry: Mapping[str, Any]) -> dict[str, Any]:
     if tools and all(isinstance(tool, dict) for tool in tools):  # Training files often hold the bare functions.
         fields["tools"] = [tool if "name" not in tool else {"type": "function", "function": tool} for tool in tools]
     return fields
+
+
+@lru_cache(maxsize=256)
+def _field_keys(keys: tuple[str, ...]) -> list[tuple[str, str]]:
+    return [(key, name) for key in keys if (name := _FIELD_NAMES.get(plain_name(key)))]
 
 
 def sendable(fields: Mapping[str, Any], target: Target, api: str) -> dict[str, Any]:
@@ -154,4 +218,4 @@ def _parsed(text: str, kinds: tuple[type, ...]) -> Any:
     try:
         return json.loads(text.replace(",", ".") if float in kinds else text)
     except (ValueError, RecursionError):
-        return text
+        return read_json(text)

@@ -20,6 +20,11 @@ _NAMES = {
     "time": "timestamp timestamp_ms timestamp_s arrived_at",
     "delay": "delay",
     "blocks": "hash_ids",
+    "block_tokens": "block_size",
+    "end_time": "end_timestamp",
+    "cached_tokens": "cached_tokens",
+    "session": "session_id conversation_id",
+    "user": "user_id",
 }
 
 
@@ -31,5 +36,10 @@ def keys_by_part(names: tuple[str, ...]) -> dict[str, list[str]]:
     return {part: keys for part, keys in found.items() if keys}
 
 
+def usual_name(part: str) -> str:
+    return _NAMES[part].split()[0]
+
+
 def is_column(name: str) -> bool:
+    """Whether a line with this name can be a table's header."""
     return bool(keys_by_part((name,)).keys() & {"text", "messages", "ids", "input_tokens", "output_tokens", "time"})

@@ -45,7 +45,7 @@ def open_corpus(
     surveyed: Survey | None,
 ) -> tuple[list[Script], Survey]:
     """The conversations that can be held. With an earlier call's survey, no text is tokenized again."""
-    found = read_transcripts(path)
+    found = read_transcripts(path, config.column, target.model)
 
     def count(texts: list[str]) -> list[int]:
         counts = []
@@ -78,12 +78,18 @@ def open_corpus(
 
 def longest_history(path: Path, config: WorkloadConfig) -> int:
     """A generous guess at the tokens of the longest conversation, made without a tokenizer."""
-    return _longest_history(path, file_stamp(path), config.turns, config.output_tokens)
+    return _longest_history(path, file_stamp(path), tuple(config.column.items()), config.turns, config.output_tokens)
 
 
 @lru_cache(maxsize=64)  # Every plan of a matrix or a tune asks.
-def _longest_history(path: Path, stamp: object, turns: int | str | None, output_tokens: int | str | None) -> int:
-    scripts = read_transcripts(path).scripts
+def _longest_history(
+    path: Path,
+    stamp: object,
+    columns: tuple[tuple[str, str], ...],
+    turns: int | str | None,
+    output_tokens: int | str | None,
+) -> int:
+    scripts = read_transcripts(path, dict(columns)).scripts
     _measure(scripts, lambda texts: [round(len(text.encode()) / _BYTES_PER_TOKEN) for text in texts])
     most_turns = None if turns == "all" else parse_lengths(turns or 1).high
     named = parse_lengths(output_tokens).high if output_tokens else 0

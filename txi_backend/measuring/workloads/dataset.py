@@ -90,7 +90,7 @@ class Dataset:
     def _rows(self) -> Iterator[_Sent]:
         lengths, outputs = iter(memoryview(self.survey.lengths).cast("i")), memoryview(self.survey.outputs).cast("i")
         seen = 0
-        for row, output in zip(read_rows(self._path), outputs, strict=False):
+        for row, output in zip(read_rows(self._path, self.survey.columns, self.survey.model), outputs, strict=False):
             seen += 1
             if output >= 0:
                 yield row, list(islice(lengths, len(row.texts) or 1)), output

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
-from txi_backend.measuring.workloads.rows import CHECKED_ROWS, first_rows
+from txi_backend.measuring.workloads.rows import CHECKED_ROWS, Columns, first_rows
 from txi_backend.protocols.expectations import expectation_of
 from txi_backend.protocols.fields import constrains, needs_chat
 
@@ -30,9 +30,9 @@ class DatasetFacts:
     """Whether two rows of a trace begin with the same block of tokens."""
 
 
-def dataset_facts(path: Path | None) -> DatasetFacts:
+def dataset_facts(path: Path | None, columns: Columns = None) -> DatasetFacts:
     """The facts of a file, which is scanned again only if it has changed. Raises `InputError` at a bad row."""
-    return _scan(path, file_stamp(path)) if path else DatasetFacts()
+    return _scan(path, file_stamp(path), tuple((columns or {}).items())) if path else DatasetFacts()
 
 
 def file_stamp(path: Path) -> object:
@@ -45,9 +45,9 @@ def file_stamp(path: Path) -> object:
 
 
 @lru_cache(maxsize=64)
-def _scan(path: Path, stamp: object) -> DatasetFacts:
+def _scan(path: Path, stamp: object, columns: tuple[tuple[str, str], ...]) -> DatasetFacts:
     facts, first_blocks = DatasetFacts(), set[int]()
-    for row in first_rows(path, CHECKED_ROWS):
+    for row in first_rows(path, CHECKED_ROWS, dict(columns)):
         if row.skipped:
             facts.skipped[row.skipped] += 1
             continue

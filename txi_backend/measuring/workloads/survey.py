@@ -25,7 +25,7 @@ from txi_backend.measuring.workloads.cells import sendable, shown
 from txi_backend.measuring.workloads.entries import bad_row, encoding_warnings
 from txi_backend.measuring.workloads.facts import dataset_facts
 from txi_backend.measuring.workloads.messages import has_media, message_text
-from txi_backend.measuring.workloads.rows import Row, read_rows
+from txi_backend.measuring.workloads.rows import Row, main_model, read_rows
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -50,6 +50,9 @@ class Survey:
     warnings: list[Notice] = field(default_factory=list)
     labels: str = ""
     """The names of the columns that only label a row, such as its id or category."""
+    columns: dict[str, str] = field(default_factory=dict)
+    model: str | None = None
+    """The model whose calls are taken from a log."""
     api: str = "chat"
     block_tokens: int = BLOCK_TOKENS
     unclear_time_line: int | None = None
@@ -93,10 +96,11 @@ def survey(
     reporter: Reporter,
 ) -> Survey:
     # The route decides how special tokens count, so it is chosen first, from the first rows.
-    facts = dataset_facts(path)
+    facts = dataset_facts(path, config.column)
     if target.job == "generate" and not config.api and (facts.prefers_chat or facts.offers_tools):
         api = "chat"
     found, chat = Survey(api=api), api == "chat"
+    found.columns, found.model = config.column, main_model(path, config.column, target.model, target.job == "generate")
     omissions = Omissions(target, api)
     added = specials(tokenizer, target, chat)
     rng = random.Random(f"lengths {seed}")
@@ -109,7 +113,9 @@ def survey(
     all_outputs, all_lengths = array("i"), array("i")
     count = over_count = inputs = outputs = max_input = max_output = max_sequence = max_characters = total = 0
 
-    for row, lengths, answer_tokens in _counted(path, tokenizer, added, reporter):
+    for row, lengths, answer_tokens in _counted(
+        path, read_rows(path, found.columns, found.model), tokenizer, added, reporter
+    ):
         read = sequences(lengths, target, added)
         longest, output = max(read, default=0), 0
         if target.job == "generate" and row.output_tokens == 0 and not named:
@@ -139,7 +145,13 @@ def survey(
         found.written = found.written or bool(row.input_tokens)
         _note_time(found, row)
         omissions.note(row)
-        while row.blocks and found.block_tokens > 1 and (len(row.blocks) - 1) * found.block_tokens > longest:
+        found.block_tokens = row.block_tokens or found.block_tokens
+        while (
+            row.blocks
+            and not row.block_tokens
+            and found.block_tokens > 1
+            and (len(row.blocks) - 1) * found.block_tokens > longest
+        ):
             found.block_tokens //= 2
         count, total, inputs, outputs = count + 1, total + len(read), inputs + sum(read), outputs + output
         if longest > max_input or output > max_output or longest + output > max_sequence:
@@ -174,7 +186,7 @@ def check_times(path: Path, found: Survey) -> None:
     """Refuse a replay of a file whose times are missing, or could be read two ways."""
     if found.untimed_line:
         problem = "replay needs a timestamp on every row, and this one has none that txi can read"
-        advice = "name the column timestamp and write times like 2024-05-31 23:59:59.123, or use --rate"
+        advice = "name its column with --column time=FIELD and write times like 2024-05-31 23:59:59.123, or use --rate"
         raise bad_row(path, found.untimed_line, f"{problem}; {advice}")
     if found.unclear_time_line:
         problem = "its timestamp has a fraction, so it could be in seconds or in milliseconds"
@@ -213,11 +225,11 @@ def _unsendable(row: Row, target: Target, chat: bool) -> str | None:
 
 
 def _counted(
-    path: Path, tokenizer: Tokenizer | None, added: int, reporter: Reporter
+    path: Path, all_rows: Iterator[Row], tokenizer: Tokenizer | None, added: int, reporter: Reporter
 ) -> Iterator[tuple[Row, list[int], int]]:
     """Each row with the lengths of its texts and of its recorded answer."""
     size, done = tokenizer.get_vocab_size() if tokenizer else 0, 0
-    for rows in _batches(read_rows(path)):
+    for rows in _batches(all_rows):
         worded = [row for row in rows if not row.input_tokens]
         for row in worded:
             if row.ids and not tokenizer:

@@ -4,29 +4,20 @@ Conversations start in the middle and are held many times over, so unlike other 
 """
 
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import dropwhile, pairwise
 from pathlib import Path
-from typing import Any
 
-from txi_backend.measuring.workloads.cells import is_missing, plain_name, read_seconds, shown
-from txi_backend.measuring.workloads.columns import is_column
-from txi_backend.measuring.workloads.entries import bad_row, entries
+from txi_backend.measuring.workloads.entries import bad_row
 from txi_backend.measuring.workloads.history import extended
 from txi_backend.measuring.workloads.messages import message_text
-from txi_backend.measuring.workloads.nested_rows import timed_turns, unwrapped
-from txi_backend.measuring.workloads.rows import MENDED, Row, read_row
+from txi_backend.measuring.workloads.rows import MENDED, Columns, Row, main_model, written_rows
 from txi_backend.measuring.workloads.scripts import Message, Script, Turn
 from txi_backend.measuring.workloads.survey import BLOCK_TOKENS
 
 MOST_CHARACTERS = 64_000_000
 """No conversation is begun once this much has been read."""
 _ROW_CHARACTERS = 200
-_SESSION_KEYS = ("sessionid", "conversationid")
-
-_Timed = tuple[Row, float]
-"""A row and its delay."""
 
 
 @dataclass
@@ -43,11 +34,15 @@ class Transcripts:
     """Where reading stopped, because of `MOST_CHARACTERS`."""
 
 
-def read_transcripts(path: Path) -> Transcripts:
-    """Raises `InputError`, with the file and the line, at a row that cannot be understood."""
+def read_transcripts(path: Path, columns: Columns = None, served: str | None = None) -> Transcripts:
+    """Raises `InputError`, with the file and the line, at a row that cannot be understood.
+
+    Of a log's models, only one is kept: the `served` one, or else the most requested.
+    """
     found, size = Transcripts(), 0
-    sessions: dict[object, list[_Timed]] = {}
-    for session, row, delay_s in _rows(path):
+    sessions: dict[object, list[Row]] = {}
+    for row in written_rows(path, columns, main_model(path, columns, served)):
+        session = row.session or object()
         if size > MOST_CHARACTERS and session not in sessions:
             found.unread_line = row.line
             break
@@ -56,44 +51,30 @@ def read_transcripts(path: Path) -> Transcripts:
         if row.skipped or row.output_tokens == 0:
             found.skipped[row.skipped or "with 0 output tokens"] += 1
             continue
-        sessions.setdefault(session, []).append((row, delay_s))
+        sessions.setdefault(session, []).append(row)
         found.rows.append(row)
         size += _ROW_CHARACTERS + sum(len(str(message["content"])) for message in _messages(row))
-        while row.blocks and found.block_tokens > 1 and (len(row.blocks) - 1) * found.block_tokens > _length(row):
+        found.block_tokens = row.block_tokens or found.block_tokens
+        while (
+            row.blocks
+            and not row.block_tokens
+            and found.block_tokens > 1
+            and (len(row.blocks) - 1) * found.block_tokens > _length(row)
+        ):
             found.block_tokens //= 2
-    pairs = [(a, b) for rows in sessions.values() for (a, _), (b, _) in pairwise(rows) if _length(a) and _length(b)]
+    for rows in sessions.values():  # A log may be newest first, or in the order in which its calls ended.
+        if all(row.time_s is not None for row in rows):
+            rows.sort(key=lambda row: row.time_s or 0)
+    pairs = [(a, b) for rows in sessions.values() for a, b in pairwise(rows) if _length(a) and _length(b)]
     if pairs:  # Growing lengths alone can be chance, so without block ids every row must show it.
         share = sum(_extends(a, b) for a, b in pairs) / len(pairs)
-        found.whole_lengths = share > 0.5 if pairs[0][0].blocks else share == 1
+        found.whole_lengths = pairs[0][0].is_logged or (share > 0.5 if pairs[0][0].blocks else share == 1)
     found.scripts = [_script(rows, bool(found.whole_lengths)) for rows in sessions.values()]
     return found
 
 
-def _rows(path: Path) -> Iterator[tuple[object, Row, float]]:
-    """Each row, with what names its conversation, and its delay."""
-    for line, entry in entries(path, is_column):
-        try:
-            for item in unwrapped(entry):
-                session = _taken(item, _SESSION_KEYS)
-                session = object() if session is None else str(session)
-                for part in timed_turns(item) or [item]:
-                    delay = _taken(part, ("delay",))
-                    if (delay_s := 0.0 if delay is None else read_seconds("delay", delay, 0.001)) < 0:
-                        raise ValueError(f"delay is {shown(delay)}, not a number of milliseconds of 0 or more")
-                    yield session, read_row(line, part, path.parent, None), delay_s
-        except (ValueError, RecursionError) as error:
-            raise bad_row(path, line, error) from None
-
-
-def _taken(entry: Any, names: tuple[str, ...]) -> Any:
-    """Remove the first of these keys from the entry, and return its value, if it has one."""
-    key = next((key for key in entry if plain_name(key) in names), None) if isinstance(entry, dict) else None
-    value = None if key is None else entry.pop(key)
-    return None if is_missing(value) else value
-
-
 def _length(row: Row) -> int:
-    return row.input_tokens or 0
+    return (row.logged_tokens if row.is_logged else row.input_tokens) or 0
 
 
 def _extends(before: Row, after: Row) -> bool:
@@ -109,13 +90,13 @@ def _messages(row: Row) -> list[Message]:
     return [*row.messages, *filter(None, [row.reply]), *(row.later_turns or ())]
 
 
-def _script(rows: list[_Timed], whole_lengths: bool) -> Script:
-    first = rows[0][0]
+def _script(rows: list[Row], whole_lengths: bool) -> Script:
+    first = rows[0]
     script = Script([], blocks=first.blocks or [], start_s=first.time_s, line=first.line)
     turns, before = script.turns, first
     said, history = list[Message](), list[Message]()  # The last row's messages, as written and as they are sent.
-    for row, delay_s in rows:
-        messages = _messages(row)
+    for row in rows:
+        messages, delay_s = _messages(row), row.delay_s or 0.0
         if not messages:
             new = [Turn(tokens=_length(row))]
             if whole_lengths and turns and _extends(before, row):
@@ -128,10 +109,12 @@ def _script(rows: list[_Timed], whole_lengths: bool) -> Script:
             extends = bool(row.messages and said) and len(messages) > len(said) and messages[: len(said)] == said
             repeats = extends and len(whole) > len(history) and whole[: len(history)] == history
             restarts = not repeats and (extends or any(m["role"] in ("system", "assistant") for m in messages[:-1]))
-            questions = [] if len(rows) > 1 else _questions(messages)
-            if turns and restarts:
-                answered = whole[-1]["role"] == "assistant"
-                new = [Turn(whole[:-1] if answered else whole, answer=whole[-1] if answered else None, restarts=True)]
+            questions = [] if len(rows) > 1 or row.is_logged else _questions(messages)
+            if turns and (restarts or (row.is_logged and not repeats)):
+                new = [_one_turn(whole, restarts=True)]
+            elif row.is_logged and not turns:  # The turns in its history took place before the log began.
+                script.system = message_text(whole[0]) if whole[0]["role"] == "system" else ""
+                new = [_one_turn(whole[bool(script.system) :], restarts=False)]
             else:
                 system = [] if turns or whole[0]["role"] != "system" else whole[:1]
                 script.system = script.system or "".join(map(message_text, system))
@@ -151,6 +134,11 @@ def _script(rows: list[_Timed], whole_lengths: bool) -> Script:
         turns += new
         before = row
     return script
+
+
+def _one_turn(messages: list[Message], restarts: bool) -> Turn:
+    answer = messages[-1] if messages[-1]["role"] == "assistant" else None
+    return Turn(messages[:-1] if answer else messages, answer=answer, restarts=restarts)
 
 
 def _questions(messages: list[Message]) -> list[Turn]:

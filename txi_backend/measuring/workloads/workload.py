@@ -70,24 +70,24 @@ def build_workload(
 def check_workload(config: WorkloadConfig) -> None:
     """Refuse a workload that no server could run. This reads a dataset's first rows, but counts no tokens."""
     _check_settings(config)
-    facts = dataset_facts(config.dataset)
+    facts = dataset_facts(config.dataset, config.column)
     if config.dataset and not (facts.usable_rows or facts.has_more_rows):
         raise no_rows(config.dataset, facts.skipped)
 
 
 def constrains_output(config: WorkloadConfig) -> bool:
     """Whether a dataset's first rows carry tools, a response format or a grammar."""
-    return dataset_facts(config.dataset).constrains_output
+    return dataset_facts(config.dataset, config.column).constrains_output
 
 
 def offers_tools(config: WorkloadConfig) -> bool:
     """Whether `extra_body` or a dataset's first rows hold tools."""
-    return needs_chat(config.extra_body) or dataset_facts(config.dataset).offers_tools
+    return needs_chat(config.extra_body) or dataset_facts(config.dataset, config.column).offers_tools
 
 
 def expects_structure(config: WorkloadConfig) -> bool:
     """Whether `extra_body` or a dataset's rows may hold tools or a JSON schema, against which replies are checked."""
-    facts = dataset_facts(config.dataset)
+    facts = dataset_facts(config.dataset, config.column)
     return bool(expectation_of(config.extra_body, False)) or facts.expects_structure or facts.has_more_rows
 
 

@@ -1,32 +1,36 @@
-"""Entries that hold several rows: a list under one key, and a session of turns."""
+"""AIPerf's sessions: one row holds a list of turns, each with its text or its lengths, and its delay."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from txi_backend.measuring.workloads.columns import keys_by_part
+from txi_backend.measuring.workloads.formats.entry import Entry, Format
 from txi_backend.measuring.workloads.messages import read_role, read_text
-from txi_backend.measuring.workloads.other_forms import refuse_other_rows
+from txi_backend.measuring.workloads.row import Row
 
 
-def unwrapped(entry: Any) -> list[Any]:
-    """The rows of `{"data": [...]}` and its like, or else the entry itself."""
-    if type(entry) is dict and not keys_by_part(tuple(entry)):
-        refuse_other_rows(entry)
-        lists = [value for value in entry.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
-        if len(lists) == 1:
-            return lists[0]
-    return [entry]
+def _fits(entry: Entry) -> bool:
+    turns = entry.values.get("turns")
+    if not (turns and isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns)):
+        return False
+    return not any(key.lower() in ("content", "value", "tool_calls") for turn in turns for key in turn)
 
 
-def timed_turns(entry: Any) -> list[dict[str, Any]]:
-    """If the entry is one of AIPerf's sessions, its requests. Each is a row, and gets what stands beside `turns`.
+def _read(entries: Iterator[Entry]) -> Iterator[Row]:
+    for entry in entries:
+        session, rows = entry.file.new_session(), [entry.read(request) for request in _requests(entry.values)]
+        rows[0].turns_after = len(rows) - 1
+        for row in rows:
+            row.session = row.session or session
+            yield row
+
+
+def _requests(entry: dict[str, Any]) -> list[dict[str, Any]]:
+    """Each request of a session, with what stands beside `turns`.
 
     Only the user's turns are requests. The model's is the reply to the one before, and any other goes with the next.
     """
-    turns = entry.get("turns") if type(entry) is dict else None
-    if not (isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns)):
-        return []
-    if any(key.lower() in ("content", "value", "tool_calls") for turn in turns for key in turn):
-        return []
+    turns = entry["turns"]
     beside = {key: value for key, value in entry.items() if key != "turns"}
     rows: list[dict[str, Any]] = []
     waiting: list[dict[str, Any]] = []
@@ -60,3 +64,6 @@ def _messages_of(turn: dict[str, Any], role: str = "user") -> list[dict[str, Any
     if not isinstance(messages := turn.get("messages"), list) or not all(type(each) is dict for each in messages):
         raise ValueError("a session with turns of several roles needs the text of each turn, and one has none")
     return messages
+
+
+FORMAT = Format("AIPerf's sessions", _read, signs=("turns",), fits=_fits)

@@ -1,0 +1,183 @@
+"""What the readers of logs share: each gives `Call`s, and this turns them into rows and leaves out the repeats."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+
+from txi_backend.measuring.workloads.cells import (
+    is_missing,
+    plain_name,
+    read_count,
+    read_json,
+    read_label,
+    read_object,
+    read_time,
+)
+from txi_backend.measuring.workloads.formats import mapped
+from txi_backend.measuring.workloads.formats.entry import Entry, Format
+from txi_backend.measuring.workloads.formats.repeats import Repeats
+from txi_backend.measuring.workloads.formats.replies import add_reply
+from txi_backend.measuring.workloads.formats.responses import NO_HISTORY
+from txi_backend.measuring.workloads.formats.traces import read_length
+from txi_backend.measuring.workloads.messages import message_text
+from txi_backend.measuring.workloads.row import Row
+
+FAILED = "that failed"
+FROM_CACHE = "answered from the gateway's cache"
+NO_CALL = "that are no call to a model"
+_NO_TEXT = "had text that the log hid or cut, or that cannot be sent again, and got synthetic text of its length"
+_HIDDEN_MARKS = ("redacted-by-litellm", "(litellm_truncated skipped", "truncated by litellm", "@@@langfuseMedia:")
+_HIDDEN_TEXTS = ("redacted", "masked", "hidden", "")
+_REQUEST_KEYS = frozenset(
+    map(
+        plain_name,
+        "messages prompt input query documents system instructions previous_response_id text reasoning output_config "  # noqa: SIM905
+        "tools functions tool_choice parallel_tool_calls response_format reasoning_effort chat_template_kwargs "
+        "temperature top_p top_k min_p frequency_penalty presence_penalty repetition_penalty stop stop_sequences seed "
+        "dimensions max_tokens max_completion_tokens max_output_tokens".split(),
+    )
+)
+_INPUT_KEYS = ("messages", "prompt", "input", "query")
+
+
+class Call(msgspec.Struct, gc=False):
+    """One call as a log has it. Times, counts and names are the log's own values, which may be text or missing."""
+
+    time: Any = None
+    end_time: Any = None
+    input_tokens: Any = None
+    """The whole input, with its cached tokens."""
+    output_tokens: Any = None
+    cached_tokens: Any = None
+    session: Any = None
+    user: Any = None
+    model: Any = None
+    model_alias: Any = None
+    request: dict[str, Any] | None = None
+    """What is known of the request's body, in the form of any API that txi reads."""
+    reply: Any = None
+    offers_tools: bool = False
+    id: Any = None
+    """Calls with the same id and the same lengths are one."""
+    trace: Any = None
+    logger: str = ""
+    """Who logged it. Calls of one trace that overlap and have the same lengths are one, if their loggers differ."""
+    left_out: str | None = None
+    source: dict[str, Any] | None = None
+    """Where `--column` looks for its fields, if that is not the entry."""
+
+
+def log_format(name: str, signs: tuple[str, ...], calls: Callable[[dict[str, Any]], Iterable[Call]]) -> Format:
+    """The format of a log. `calls` gives the calls of one entry."""
+
+    def read(entries: Iterator[Entry]) -> Iterator[Row]:
+        repeats = Repeats()
+        for entry in entries:
+            for call in calls(entry.values):
+                if entry.file.columns:
+                    _apply_columns(call, entry)
+                yield from repeats.add(_row(call, entry), read_label(call.id), read_label(call.trace), call.logger)
+        yield from repeats.waiting()
+
+    return Format(name, read, signs, whole_file=True, takes_columns=True)
+
+
+def by_plain_name(values: dict[str, Any]) -> dict[str, Any]:
+    """An entry by its plain names. Columns such as `usage.input`, of a flattened table, are an object again."""
+    names, dotted = _plain_names(tuple(values))
+    plain = dict(zip(names, values.values(), strict=True))
+    for key, (*outer, last) in dotted:
+        inner = plain
+        for name in outer:
+            inner[name] = inner = dict(read_object(inner.get(name)))
+        if not is_missing(values[key]):
+            inner[last] = values[key]
+    return plain
+
+
+@lru_cache(maxsize=256)
+def _plain_names(keys: tuple[str, ...]) -> tuple[list[str], list[tuple[str, list[str]]]]:
+    dotted = [(key, key.strip().lower().replace(" ", "_").split(".")) for key in keys if "." in key]
+    return list(map(plain_name, keys)), [(key, [plain_name(path[0]), *path[1:]]) for key, path in dotted]
+
+
+def first(values: dict[str, Any], *names: str) -> Any:
+    """The first of these values that is not missing."""
+    for name in names:
+        if (value := values.get(name)) is not None and not is_missing(value):
+            return value
+    return None
+
+
+def request_of(logged: Any) -> dict[str, Any]:
+    """A request's body, from the input that was logged: the body itself, its messages, or a prompt."""
+    if not logged or logged == "{}" or is_missing(logged):
+        return {}
+    value = read_json(logged)
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return {"messages": value}
+    if isinstance(value, dict) and not value.keys().isdisjoint(_INPUT_KEYS):
+        return dict(value)
+    return {"prompt": value} if value else {}
+
+
+def _apply_columns(call: Call, entry: Entry) -> None:
+    for name, field in entry.file.columns.items():
+        value = mapped.value_of(call.source or entry.values, name, field)
+        if name in ("prompt", "messages"):
+            rest = {key: item for key, item in (call.request or {}).items() if key not in _INPUT_KEYS}
+            call.request = rest | request_of(value)
+        else:
+            setattr(call, name, value)
+
+
+def _row(call: Call, entry: Entry) -> Row:
+    if call.left_out:
+        return Row(entry.line, skipped=call.left_out, is_logged=True)
+    tokens = None if is_missing(call.input_tokens) else read_length("the input's length", call.input_tokens) or None
+    row = _with_text(call, entry, tokens) if call.request else Row(entry.line, input_tokens=tokens)
+    if not (tokens or row.texts or row.messages or row.ids):
+        row.skipped = "with no text and no count of tokens"
+    row.logged_tokens, row.is_logged = tokens, True
+    if not is_missing(call.output_tokens):
+        output = read_count("the output's length", call.output_tokens)
+        row.output_tokens = output if tokens or output else None if row.answer else row.output_tokens
+    elif row.answer:  # The reply's own length says more than the request's limit.
+        row.output_tokens = None
+    if not is_missing(call.cached_tokens):
+        row.cached_tokens = read_count("the count of cached tokens", call.cached_tokens)
+    if not is_missing(call.time):
+        row.time_s = read_time("the start time", call.time)
+    if not is_missing(call.end_time):
+        row.end_s = read_time("the end time", call.end_time)
+    row.session, row.user = read_label(call.session), read_label(call.user)
+    row.model, row.model_alias = read_label(call.model), read_label(call.model_alias)
+    row.offers_tools = row.offers_tools or call.offers_tools
+    return row
+
+
+def _with_text(call: Call, entry: Entry, tokens: int | None) -> Row:
+    """The row of a call's request. Where that cannot be sent as it was, only its length is kept."""
+    request = {k: v for k, v in (call.request or {}).items() if v is not None and plain_name(k) in _REQUEST_KEYS}
+    bare = Row(entry.line, input_tokens=tokens, offers_tools=bool(read_json(request.get("tools"))))
+    if not any(request.get(key) for key in _INPUT_KEYS):
+        return bare
+    bare.repaired = _NO_TEXT
+    try:
+        row = entry.read(request)
+    except ValueError:
+        if not tokens:
+            raise
+        return bare
+    texts = [*row.texts, *map(message_text, row.messages or ())]
+    hidden = not row.ids and all(len(text) < 20 and text.strip("<>[]*_ ").lower() in _HIDDEN_TEXTS for text in texts)
+    marked = any(mark in text for text in texts for mark in _HIDDEN_MARKS)
+    if row.skipped or hidden or marked or (tokens and (row.ids or row.repaired == NO_HISTORY)):
+        return bare
+    row.unused = ()
+    add_reply(row, call.reply)
+    if row.answer and any(mark in row.answer for mark in _HIDDEN_MARKS):
+        row.answer = row.reply = None
+    return row
