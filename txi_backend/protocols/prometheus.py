@@ -5,6 +5,7 @@ Every engine's names are looked for on every page, since a gateway can hide whic
 
 import math
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 
 from txi_backend.protocols.servers import FIGURES, SERVERS
@@ -17,11 +18,11 @@ PAGE_BYTES = 8 * 2**20
 _GAUGES = {key: [name for facts in SERVERS.values() for name in facts.gauges.get(key, ())] for key in FIGURES}
 _COUNTERS = {name for facts in SERVERS.values() for name in facts.activity_counters}
 _LOOKUPS = [name for facts in SERVERS.values() for name in facts.prefix_cache_lookups]
-_PROCESS_START = "process_start_time_seconds"
+PROCESS_START = "process_start_time_seconds"
 _TEI_BATCHES = ("te_batch_next_size_sum", "te_batch_next_size_count")
 # TEI also records a batch each time it finds its queue empty. Only those batches fall in the lowest bucket of tokens.
 _TEI_EMPTY_BATCHES = re.compile(rb'\nte_batch_next_tokens_bucket\{[^\n]*\ble="1(?:\.0)?"[^\n]*\}[ \t]+(\d+)')
-_NAMES = (*(name for names in _GAUGES.values() for name in names), *_COUNTERS, *_LOOKUPS, _PROCESS_START, *_TEI_BATCHES)
+_NAMES = (*(name for names in _GAUGES.values() for name in names), *_COUNTERS, *_LOOKUPS, PROCESS_START, *_TEI_BATCHES)
 # A page is mostly histogram buckets, and a full parser would hold the interpreter for milliseconds over them.
 # A literal newline, unlike ^, lets the search skip from line to line.
 _WANTED_LINE = re.compile(rf"\n({'|'.join(_NAMES)})(\{{[^\n]*\}})?[ \t]+(\S+)".encode())
@@ -50,6 +51,14 @@ def _without_parts(values: dict[_Labels, float]) -> list[float]:
     return [value for labels, value in values.items() if not any(total < labels for total in totals)]
 
 
+def samples(page: str, names: str) -> Iterator[tuple[str, dict[str, str], float]]:
+    """The name, the labels and the value of each line whose name matches the pattern `names`."""
+    for name, text, number in re.findall(rf"^[ \t]*({names})(\{{.*\}})?[ \t]+(\S+)", page, re.MULTILINE):
+        with suppress(ValueError):
+            if math.isfinite(value := float(number)):
+                yield name, {label.decode(): given.decode() for label, given in _LABEL.findall(text.encode())}, value
+
+
 def figures(series: Series) -> dict[str, float | None]:
     """Each of `FIGURES`, or None where the page lacks it. Several values of one name are data-parallel engines."""
     found: dict[str, float | None] = {}
@@ -66,8 +75,8 @@ def context(series: Series) -> dict[str, float]:
         found["prefix_cache_lookups"] = sum(series[name])
     if counters := activity_counters(series):
         found["work"] = sum(counters.values())
-    if _PROCESS_START in series:
-        found["process_start_s"] = max(series[_PROCESS_START])
+    if PROCESS_START in series:
+        found["process_start_s"] = max(series[PROCESS_START])
     return found
 
 
