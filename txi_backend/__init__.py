@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 from txi_backend.errors import InputError, LaunchError, RequestError, TxiError
 
 if TYPE_CHECKING:
-    from txi_backend.api.run import benchmark, benchmark_matrix
+    from txi_backend.api.benchmark import benchmark, benchmark_matrix
     from txi_backend.api.serve import Server, serve
+    from txi_backend.api.tune import tune
     from txi_backend.api.verify import verify
     from txi_backend.compat.config import PyTXIConfig
     from txi_backend.config.server import ServerConfig
     from txi_backend.measuring.store.folder import load_report, load_reports
     from txi_backend.measuring.store.results import Report
-    from txi_backend.tuning.run import tune
 
 __version__ = "0.2.0"
 __all__ = [
@@ -42,12 +42,12 @@ _HOMES = {
     "Report": "measuring.store.results",
     "Server": "api.serve",
     "ServerConfig": "config.server",
-    "benchmark": "api.run",
-    "benchmark_matrix": "api.run",
+    "benchmark": "api.benchmark",
+    "benchmark_matrix": "api.benchmark",
     "load_report": "measuring.store.folder",
     "load_reports": "measuring.store.folder",
     "serve": "api.serve",
-    "tune": "tuning.run",
+    "tune": "api.tune",
     "verify": "api.verify",
 }
 

@@ -10,10 +10,9 @@ from tests.support.models import model_folder
 from tests.support.scripted import Scripted
 from txi_backend import benchmark, benchmark_matrix
 from txi_backend.measuring.load.driver import Driver
-from txi_backend.running import trial
+from txi_backend.running import server_groups, trial
 from txi_backend.running.server_groups import plan_servers
 from txi_backend.running.variants import expand
-from txi_backend.serving.models import sources
 
 QUICK = ["--requests", 4, "--concurrency", 2, "--output-tokens", 4]
 
@@ -124,8 +123,8 @@ def test_variants_have_their_own_start_and_leave_little_behind(tmp_path, monkeyp
 
 
 def test_each_engine_of_a_matrix_looks_at_the_model_itself(in_process, tmp_path, monkeypatch):
-    seen, inspect = [], sources.inspect_model
-    monkeypatch.setattr(sources, "inspect_model", lambda *args: seen.append(args[0].engine) or inspect(*args))
+    seen, inspect = [], server_groups.inspect_model
+    monkeypatch.setattr(server_groups, "inspect_model", lambda *args: seen.append(args[0].engine) or inspect(*args))
     matrix = {"server.engine": ["vllm", "llamacpp"], "server.max_batch_size": [1, 2]}
     plan_servers(expand({"server": {"model": model_folder(tmp_path / "both"), "runtime": "process"}, "matrix": matrix}))
     assert seen == ["vllm", "llamacpp"]

@@ -10,13 +10,13 @@ from tests.support import txi
 from tests.support.runs import write_run
 from tests.support.scripted import Scripted
 from txi_backend import InputError, LaunchError, TxiError, benchmark, benchmark_matrix
-from txi_backend.api import run as runner
 from txi_backend.cli import saved_runs
 from txi_backend.cli.app import app
 from txi_backend.measuring.compare.changes import compare_all
 from txi_backend.measuring.compare.history import read_history
 from txi_backend.measuring.store import folder as files
 from txi_backend.measuring.store.tune_result import TuneResult, save_tune
+from txi_backend.running import runner
 from txi_backend.serving.runtimes.process import free_port
 
 MINE = '{"prompt": "Name a fish"}\n'
@@ -101,14 +101,14 @@ def test_a_run_that_never_began_removes_only_a_folder_that_it_made(tmp_path):
 
 
 def test_records_are_kept_when_the_first_stage_fails_before_it_is_summarized(url, tmp_path, monkeypatch):
-    measure = runner.measure
+    measure = runner._measure
 
     def dying(trial, *rest):
         measure(trial, *rest)
         trial.report.stages, trial.report.complete = [], False
         raise TxiError("a load worker died")
 
-    monkeypatch.setattr(runner, "measure", dying)
+    monkeypatch.setattr(runner, "_measure", dying)
     with pytest.raises(TxiError, match="worker died"):
         benchmark(url, out=tmp_path / "run", requests=2, concurrency=1, warmup=0)
     assert len((tmp_path / "run" / files.RECORDS).read_text().splitlines()) == 2

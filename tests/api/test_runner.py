@@ -1,4 +1,4 @@
-"""The one runner: it takes variants from a generator, resumes, and refuses unused options before it launches."""
+"""The one runner: it resumes, and refuses unused options before it launches."""
 
 import json
 
@@ -6,54 +6,19 @@ import pytest
 
 from tests.support import txi
 from tests.support.models import model_folder
-from tests.support.scripted import Scripted
 from txi_backend import InputError, ServerConfig, benchmark, benchmark_matrix
-from txi_backend.api.run import run_variants
 from txi_backend.config.loading import load_config
-from txi_backend.core.types import Reporter
-from txi_backend.running import server_groups
+from txi_backend.running import live, server_groups
 from txi_backend.running.folder import open_results
-from txi_backend.running.variants import Variant, check_variants, expand
-
-QUICK = {"requests": 2, "concurrency": 1, "warmup": 0}
-
-
-def double_until_20_tokens(url, out, **options):
-    """Each variant's reply length comes from the tokens that the last one measured."""
-    finished = []
-
-    def variants():
-        tokens = 3
-        while tokens < 20:
-            [plain] = expand({"server": {"url": url}, "load": QUICK, "workload": {"output_tokens": tokens}})
-            yield Variant({"workload.output_tokens": tokens}, plain.run)
-            tokens = finished[-1].report.stages[0].tokens.output
-
-    with open_results(out, [], {}, **options) as results:
-        run_variants(variants(), results, Reporter(), finished.append)
-    return [trial.folder.name for trial in finished]
-
-
-def test_a_generator_chooses_each_variant_from_the_results_so_far_and_resumes(tmp_path, monkeypatch):
-    connections, connect = [], server_groups.connected
-    monkeypatch.setattr(server_groups, "connected", lambda *a, **k: connections.append(a) or connect(*a, **k))
-    names = ["01-output_tokens-3", "02-output_tokens-6", "03-output_tokens-12"]
-    with Scripted() as server:
-        assert double_until_20_tokens(server.url, tmp_path) == names
-        assert len(connections) == 1
-        assert sorted(path.name for path in tmp_path.iterdir() if path.is_dir()) == names
-        assert (tmp_path / "report.html").exists()
-        calls = len(server.calls)
-        assert double_until_20_tokens(server.url, tmp_path, resume=True) == names
-        assert len(server.calls) == calls
+from txi_backend.running.variants import check_variants, expand
 
 
 def test_a_matrix_of_100_numbers_its_folders_with_three_digits(tmp_path):
     variants = expand({"server": {"url": "http://127.0.0.1:1"}, "matrix": {"workload.seed": list(range(100))}})
     with pytest.raises(KeyboardInterrupt), open_results(tmp_path, variants, {}, kept=False):
         raise KeyboardInterrupt
-    with open_results(tmp_path, variants, {}, resume=True, kept=False) as results:
-        assert [results.trials[index].folder.name for index in (0, 99)] == ["001-seed-0", "100-seed-99"]
+    with open_results(tmp_path, variants, {}, resume=True, kept=False) as (_, trials):
+        assert [trials[index].folder.name for index in (0, 99)] == ["001-seed-0", "100-seed-99"]
 
 
 @pytest.mark.parametrize(
@@ -97,7 +62,7 @@ def test_an_option_that_some_variant_uses_is_fine():
     ],
 )
 def test_an_option_that_the_model_cannot_use_is_refused_before_the_launch(task, settings, said, model, monkeypatch):
-    monkeypatch.setattr(server_groups, "connected", lambda *args, **options: pytest.fail("a server was launched"))
+    monkeypatch.setattr(live, "connected", lambda *args, **options: pytest.fail("a server was launched"))
     with pytest.raises(InputError, match=said):
         benchmark(ServerConfig(model=model, task=task), **settings)
 

@@ -1,8 +1,9 @@
+from functools import partial
 from pathlib import Path
 
 from txi_backend.measuring.store.folder import save_report
-from txi_backend.measuring.store.results import Report
-from txi_backend.running.folder import latest_folder
+from txi_backend.running.folder import holds_only, latest_folder
+from txi_backend.running.trial import Trial
 from txi_backend.running.variants import expand
 
 
@@ -17,7 +18,8 @@ def test_a_case_is_named_by_the_value_that_it_runs_with():
 
 def test_resume_passes_over_a_newer_matrix_that_only_shares_a_variant(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("1/a", "1/b", "2/a", "2/c"):
+    a, b, c = expand({"server": {"model": "m"}, "matrix": {"workload.seed": [1, 2, 3]}})
+    for name, variant in {"1/a": a, "1/b": b, "2/a": a, "2/c": c}.items():
         Path("txi-runs", name).mkdir(parents=True)
-        save_report(Path("txi-runs", name), Report(fingerprint=name[-1]))
-    assert latest_folder({"a", "b"}, matrix=True) == Path("txi-runs/1")
+        save_report(Path("txi-runs", name), Trial(variant, None).report)
+    assert latest_folder(partial(holds_only, [a, b])) == Path("txi-runs/1")

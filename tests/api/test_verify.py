@@ -12,10 +12,10 @@ from tests.support import txi
 from tests.support.answering import answering, chance
 from tests.support.scripted import Scripted, response
 from txi_backend import InputError, benchmark_matrix, serve, verify
+from txi_backend.answers.checker import judge_candidate, record_reference
 from txi_backend.answers.recording import Recording
 from txi_backend.config.run import RunConfig
 from txi_backend.core.types import Reporter
-from txi_backend.running.reference_answers import judge_candidate, record_reference
 
 SHORT = {"input_tokens": 64, "output_tokens": 4}
 
@@ -153,14 +153,13 @@ def test_a_candidate_that_loses_the_known_answers_differs():
 def test_a_stored_recording_judges_later_and_too_few_probes_do_not_pass():
     with answering() as reference, serve(reference.url) as server:
         run = RunConfig(server=server._ready.config, workload={"input_tokens": 600, "output_tokens": 4})
-        stored = msgspec.json.encode(record_reference(server._ready, run, Reporter()))
+        stored = msgspec.json.encode(record_reference(server._ready.subject, run, Reporter()))
     recording = msgspec.json.decode(stored, type=Recording)
     with answering() as candidate, serve(candidate.url) as server:
-        few, fewer = (judge_candidate(recording, server._ready, Reporter(), probes=count) for count in (40, 10))
-        candidate.script = lambda call: [600]
-        late = judge_candidate(recording, server._ready, Reporter(), deadline=time.monotonic() + 0.3)
-    assert few.verdict == "same" and few.by_length["long"].probes >= 8
-    assert (fewer.verdict, late.verdict, late.probes, late.failed) == (None, None, 0, 0)
+        whole = judge_candidate(recording, server._ready.subject, run, Reporter())
+        short = record_reference(server._ready.subject, run, Reporter(), probes=10)
+        few = judge_candidate(short, server._ready.subject, run, Reporter())
+    assert whole.verdict == "same" and whole.by_length["long"].probes >= 8 and few.verdict is None
 
 
 @pytest.mark.parametrize(("rows", "sent"), [(3, 3), (500, 84)])

@@ -9,11 +9,11 @@ import pytest
 from tests.support.answering import answering, chance, streamed
 from tests.support.scripted import CLOSE, SSE_HEAD, Scripted, event, response
 from txi_backend import serve, verify
+from txi_backend.answers.checker import record_reference
 from txi_backend.config.run import RunConfig
 from txi_backend.core.types import Reporter
 from txi_backend.measuring.load.request_queue import preparer
 from txi_backend.protocols.requests import Prompt
-from txi_backend.running.reference_answers import record_reference
 
 TOOLS = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object", "required": ["at"]}}}]
 FEW = {"probes": 24, "input_tokens": 40, "output_tokens": 8}
@@ -38,7 +38,7 @@ def test_whole_replies_are_asked_for_with_the_loads_own_bytes(form, workload):
         load = {"users": 2} if "turns" in workload else {}
         workload = {"input_tokens": 100, "output_tokens": 30, **workload}
         run = RunConfig(server=server._ready.config, workload=workload, load=load)
-        recording = record_reference(server._ready, run, Reporter(), probes=24)
+        recording = record_reference(server._ready.subject, run, Reporter(), probes=24)
     prepare = preparer(server._ready.target, "chat" if recording.chat else None, run.workload)
     pairs = zip(recording.probes, recording.answers, strict=True)
     whole = [pair for pair in pairs if pair[0].output_tokens and pair[0].sampled == ("temperature" in workload)]

@@ -9,7 +9,7 @@ from tests.support.scripted import Scripted
 from txi_backend import benchmark
 from txi_backend.config.run import RunConfig
 from txi_backend.measuring.compare.ranking import rank
-from txi_backend.measuring.search import BOUNDS, MOST_LOADS, answer, lowest_miss, next_step
+from txi_backend.measuring.search import BOUNDS, MOST_LOADS, Search
 from txi_backend.measuring.store.records import Record, StageLoad
 from txi_backend.measuring.store.results import ClientFacts, Report
 from txi_backend.measuring.summary import judge, pool, summarize
@@ -19,16 +19,15 @@ from txi_backend.measuring.wording import verdict
 def search(config, make_stage):
     """`make_stage` takes a step and its number, and gives the records and the client's facts."""
     report, records = Report(config=config.model_dump(mode="json")), {}
-    while step := next_step(report, config):
+    while step := Search().next_step(report, config):
         made, client = make_stage(step, len(report.stages))
         records.setdefault(step.load, []).extend(made)
         report.stages.append(summarize(step.load, made, client, config))
         if len(stages := report.by_load()[step.load]) > 1:
             others = [stage for stage in report.pooled if stage.load != step.load]
             report.pooled = [*others, pool(stages, records[step.load], config)]
-    report.capacity, warning = answer(report, config)
-    report.warnings, report.complete = [warning] if warning else [], True
-    report.capacity_below = lowest_miss(report, config)
+    Search().conclude(report, config)
+    report.complete = True
     judge(report, config)
     return report
 
@@ -66,7 +65,7 @@ def test_every_capacity_is_found_in_few_stages_and_confirmed(shape, start):
         report = searched(latency_s, concurrency=start)
         assert slots / 1.06 <= report.capacity.concurrency <= slots
         assert report.judged()[report.capacity][0].requests.ok >= 29
-        assert len(report.stages) <= (13 if shape == "slope" else 17)
+        assert len(report.stages) <= (14 if shape == "slope" else 17)
         assert report.slo_met and not codes(report)
 
 
@@ -94,7 +93,7 @@ def test_the_answer_meets_the_slo_over_all_of_its_runs_however_erratic_they_are(
 
 def test_no_load_may_meet_the_slo():
     report = searched(lambda *_: 2, concurrency=16)
-    assert (report.capacity, report.slo_met, tried(report)) == (None, False, [16, 4, 1, 1])
+    assert (report.capacity, report.slo_met, tried(report)) == (None, False, [16, 7, 3, 1, 1])
 
 
 def test_a_fixed_count_is_repeated_until_the_percentile_is_shown():

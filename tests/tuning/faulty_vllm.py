@@ -3,14 +3,12 @@
 import os
 import signal
 import sys
-from pathlib import Path
 
 from benchmarks.simulator.command import main
 from benchmarks.simulator.server import Server
 
 FAULTS = os.environ["SIMULATOR_FAULTS"].split()
 CHANGED = "--max-num-batched-tokens" in sys.argv
-FAILED = Path(os.environ["SIMULATOR_LAUNCHES"]).with_name("failed")
 generate, served = Server._generate, []
 
 
@@ -24,11 +22,6 @@ def faulty(server, writer, body, chat):
 
 
 if __name__ == "__main__":
-    if "serve" in sys.argv and "fails_once" in FAULTS and not FAILED.exists():
-        FAILED.touch()
-        sys.exit("OSError: [Errno 5] Input/output error")
-    if "serve" in sys.argv and "needs_fp8" in FAULTS and "--quantization" not in sys.argv:
-        sys.exit("torch.OutOfMemoryError: CUDA out of memory.")
     if "ignores_sigterm" in FAULTS:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     Server._generate = faulty

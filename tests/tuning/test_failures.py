@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,10 +20,12 @@ from txi_backend.measuring.checks.validity import CUT_SHORT
 from txi_backend.measuring.store.folder import RECORDS, load_report
 from txi_backend.measuring.store.records import Record
 from txi_backend.measuring.store.tune_result import TuneResult, TuneTrial
+from txi_backend.running.hangs import Silence
+from txi_backend.running.live import LIVE
 from txi_backend.serving.diagnosis import diagnose
 from txi_backend.tuning import run
 from txi_backend.tuning.candidates import Candidates
-from txi_backend.tuning.failures import hang_of, note_failure
+from txi_backend.tuning.failures import note_failure
 from txi_backend.tuning.resuming import reopen
 
 LOAD = ["--input-tokens", 64, "--output-tokens", 8, "--concurrency", 8, "--duration", "0.2s", "--warmup", 1]
@@ -46,21 +49,12 @@ def faulty(rig, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_failed_start_is_tried_again_and_a_set_up_that_cuts_inputs_is_rejected(faulty):
-    code, result = faulty(
-        "fails_once cuts_inputs", "--exact", "--vary", "server.max_batch_tokens=512", "--max-launches", 3
-    )
-    accident, default, cutting = result["trials"]
-    assert accident["retried"] and (default["settings"], default["outcome"]) == ({}, "measured")
+def test_a_set_up_that_cuts_inputs_is_rejected(faulty):
+    code, result = faulty("cuts_inputs", "--exact", "--vary", "server.max_batch_tokens=512", "--max-launches", 2)
+    default, cutting = result["trials"]
+    assert (default["settings"], default["outcome"]) == ({}, "measured")
     assert cutting["outcome"] == "rejected" and "cut inputs" in cutting["reason"]
     assert (code, result["best"]["settings"]) == (0, {})
-
-
-@pytest.mark.slow
-def test_a_precision_that_nothing_can_check_is_named_and_not_handed_over(faulty):
-    code, result = faulty("needs_fp8", "--max-launches", 3)
-    assert (code, result["best"]) == (1, None) and not Path("tuned/best.yaml").exists()
-    assert "quantize=fp8 reached" in result["verdict"]
 
 
 @pytest.mark.slow
@@ -77,7 +71,9 @@ def test_a_long_silence_when_the_budget_ends_is_a_hang(tmp_path, in_a_stage, sil
         report.stages[-1].warnings.append(CUT_SHORT)
         waiting = Record(len(report.stages) - 1, 0, 0, 0, None, None, silent_s, None, None, None, "cancelled")
         (tmp_path / RECORDS).write_bytes(msgspec.json.encode(waiting) + b"\n")
-    assert bool(hang_of(SimpleNamespace(report=report, folder=tmp_path), 0 if in_a_stage else silent_s)) == hung
+    silence = Silence(iter([0, 0 if in_a_stage else silent_s]).__next__)
+    with pytest.raises(LaunchError, match="It hung") if hung else nullcontext():
+        silence.check(SimpleNamespace(report=report, folder=tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -101,7 +97,7 @@ def candidates_on(rig, gpus=1, **settings):
     model = rig()[0]
     server = {"model": model, "engine": "vllm", "runtime": "process", "host_root": str(rocm_host(Path("gpus"), gpus))}
     given = {f"server.{name}": value for name, value in server.items()}
-    return Candidates(load_config(None, given | {"slo": ["ttft.p95<1s"]} | settings), exact=False)
+    return Candidates(load_config(None, given | {"slo": ["ttft.p95<1s"]} | settings), LIVE, exact=False)
 
 
 def test_the_price_follows_the_number_of_gpus(rig):

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from tests.support import TXI, txi, wait_for
-from txi_backend import InputError, ServerConfig, load_report, tune
+from txi_backend import InputError, load_report, tune
 
 LOAD = ["--slo", "ttft.p50<150ms", "--input-tokens", "60", "--output-tokens", "6-10", "--duration", "1.2s"]
 OUT = ["--concurrency", "12", "--budget", "3m", "--out", "tuned"]
@@ -79,14 +79,6 @@ def test_a_tune_that_was_stopped_in_its_first_trial_resumes_and_shows_no_secret(
     assert done.returncode == 0 and "MY_API_KEY" in done.stderr, done.stderr
     written = [file.read_text() for file in Path("tuned").rglob("*") if file.is_file()]
     assert not any("sesame-street" in text for text in (done.stdout, done.stderr, *written))
-
-
-def test_the_budget_ends_a_server_that_never_starts(rig):
-    model, _, host, *_ = rig(startup_s=600)
-    server = ServerConfig(model=model, host_root=host, engine="vllm", runtime="process")
-    result = tune(server, slo="ttft.p50<1s", budget="6s", out="tuned")
-    assert result.ended_by == "budget" and result.best is None and not result.passed and not servers()
-    assert "raise --budget" in saved()["verdict"]
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,10 @@
 
 import pytest
 
-from benchmarks.tuning import SPACE
+from benchmarks.confirmation import SPACE
 from txi_backend.measuring.store.records import StageLoad
 from txi_backend.measuring.store.tune_result import TuneResult, TuneTrial
-from txi_backend.tuning.pacing import Allowance, next_turn
+from txi_backend.tuning.pacing import Allowance, next_order
 from txi_backend.tuning.proposals import counted, propose, untried
 from txi_backend.tuning.space import KV_CACHE, MEMORY
 from txi_backend.tuning.winner import decide
@@ -59,7 +59,7 @@ def test_a_rival_that_was_cut_short_while_ahead_is_named():
 
 @pytest.mark.parametrize("score", [None, 100])
 def test_candidates_that_were_never_launched_are_named(score):
-    verdict = decided(trial({}, score, strain=2), ended_by="launches").verdict
+    verdict = decided(trial({}, score, slo_use=2), ended_by="launches").verdict
     assert "Not measured yet: quantize=fp8" in verdict and "hardware" not in verdict and "as good" not in verdict
 
 
@@ -78,10 +78,10 @@ def test_the_verdict_states_the_range_the_context_and_close_answers():
 def test_an_unproven_winner_does_not_pass_and_gets_one_longer_launch():
     trials, means = [trial({}, 100, shown=False, seconds=10)], Allowance(600, 300, 1)
     assert decided(*trials).best and not decided(*trials).passed
-    turn = next_turn(SPACE, trials, means, searching=False)
-    assert turn.extends and turn.proposal.settings == {}
+    order = next_order(SPACE, trials, means, searching=False)
+    assert order.extends and order.proposal.settings == {}
     longer = {"confirms": True, "extends": True}
-    assert next_turn(SPACE, [*trials, trial({}, 90, shown=False, **longer)], means, searching=False) is None
+    assert next_order(SPACE, [*trials, trial({}, 90, shown=False, **longer)], means, searching=False) is None
     result = decided(*trials, trial({}, 90, **longer))
     assert result.passed and result.best.score == 90
 

@@ -2,38 +2,35 @@
 
 import pytest
 
-from benchmarks.tuning import SPACE
+from benchmarks.confirmation import SPACE
 from tests.measuring.compare.test_same_work import run
-from txi_backend.measuring.store.folder import save_report
 from txi_backend.measuring.store.records import StageLoad
 from txi_backend.measuring.store.tune_result import TuneTrial
-from txi_backend.tuning.work_check import check_work
+from txi_backend.tuning.checks import check_work
 
 WIDE, FP8 = {"server.max_batch_tokens": 16384}, {"server.quantize": "fp8"}
 
 
-def outcomes(root, default_report, report, settings=WIDE, **fields):
-    (root / "default").mkdir()
-    save_report(root / "default", default_report)
-    default, entry = TuneTrial({}, StageLoad(4), folder="default"), TuneTrial(settings, StageLoad(4), **fields)
-    check_work(entry, report, [default], SPACE, root)
+def outcomes(default_report, report, settings=WIDE, **fields):
+    default, entry = TuneTrial({}, StageLoad(4), number=1), TuneTrial(settings, StageLoad(4), number=2, **fields)
+    check_work(entry, [default], {1: default_report, 2: report}, SPACE)
     return default.outcome, entry.outcome
 
 
 @pytest.mark.parametrize(
     "fault", [{"input_tokens": 12}, {"output_tokens": 3, "finish_reason": "stop"}, {"error": "aborted", "every": 400}]
 )
-def test_a_set_up_that_did_less_than_the_default_is_rejected(tmp_path, fault):
-    assert outcomes(tmp_path, run("default"), run("other", **fault)) == ("measured", "rejected")
+def test_a_set_up_that_did_less_than_the_default_is_rejected(fault):
+    assert outcomes(run("default"), run("other", **fault)) == ("measured", "rejected")
 
 
-def test_a_failure_in_the_burst_counts(tmp_path):
-    assert outcomes(tmp_path, run("default"), run("other"), burst_error="HTTP 500") == ("measured", "rejected")
+def test_a_failure_in_the_burst_counts():
+    assert outcomes(run("default"), run("other"), burst_error="HTTP 500") == ("measured", "rejected")
 
 
 @pytest.mark.parametrize(("settings", "fate"), [(WIDE, "rejected"), (FP8, "measured")])
-def test_a_default_that_cut_inputs_gives_way_to_the_same_model_reading_them(tmp_path, settings, fate):
-    assert outcomes(tmp_path, run("default", input_tokens=12), run("other"), settings) == (fate, "measured")
+def test_a_default_that_cut_inputs_gives_way_to_the_same_model_reading_them(settings, fate):
+    assert outcomes(run("default", input_tokens=12), run("other"), settings) == (fate, "measured")
 
 
 def test_only_another_model_precision_or_unknown_flag_needs_a_reference():

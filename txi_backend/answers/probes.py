@@ -1,6 +1,5 @@
-"""Sends probes to a server, many at once and within a deadline."""
+"""Sends probes to a server, many at once."""
 
-import math
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -60,7 +59,7 @@ class Probe(Struct, omit_defaults=True):
 
 @dataclass(frozen=True)
 class Prober:
-    """How one server is asked. `api`, `stream` and `sampling` are the workload's. `deadline` is a monotonic time."""
+    """How one server is asked. `api`, `stream` and `sampling` are the workload's."""
 
     target: Target
     chat: bool = False
@@ -72,7 +71,6 @@ class Prober:
     is_valid: Callable[[bytes, Reply], bool | None] = lambda expects, reply: None
     """Checks a reply against a `Request.expects`."""
     timeout_s: float = 300
-    deadline: float = math.inf
     reporter: Reporter = field(default_factory=Reporter)
     retries: Retries = field(default_factory=Retries)
     quotes: bool = True
@@ -86,14 +84,14 @@ class Prober:
         return max(1, min(self.concurrency, _MOST_AT_ONCE, (self.target.max_concurrent_requests or 2**20) // inputs))
 
     def ask_all(self, probes: Sequence[Probe], label: str) -> list[Answer | None]:
-        """An answer per probe, or None for those that the deadline cut off."""
+        """An answer per probe, or None for those that were not sent after another had timed out."""
         batches = _batches(probes, self.batch_size if self.target.job in ("embed", "classify") else 1)
         # With too few probes for the load, some are sent twice, and the later answer replaces a sound one.
         waiting = deque(islice(cycle(batches), max(len(batches), self.at_once)))
         answers: list[Answer | None] = [None] * len(probes)
 
         def work() -> None:
-            while time.monotonic() < self.deadline:
+            while True:
                 try:
                     batch = waiting.popleft()
                 except IndexError:
@@ -113,18 +111,16 @@ class Prober:
         return answers
 
     def ask(self, batch: list[Probe]) -> list[Answer]:
-        """An answer per probe from one request, or none at the deadline. A whole reply gets no second try."""
+        """An answer per probe from one request. A whole reply gets no second try."""
         as_workload = bool(batch[0].output_tokens) and not self.always_logprobs
         logprobs, failure = self.target.job == "generate" and not as_workload, None
         for wait_s in (0, *_RETRY_WAITS_S):
-            if (left_s := self.deadline - time.monotonic() - wait_s) <= 0:
-                break
             time.sleep(wait_s)
-            limit_s = min(self.timeout_s, left_s)
             try:
-                return self.retries.call(partial(self._send, batch, as_workload, logprobs, limit_s), limit_s)
+                send = partial(self._send, batch, as_workload, logprobs, self.timeout_s)
+                return self.retries.call(send, self.timeout_s)
             except TimedOut as error:
-                return [Answer(error=str(error), timed_out=True)] * len(batch) if left_s > self.timeout_s else []
+                return [Answer(error=str(error), timed_out=True)] * len(batch)
             except RequestError as error:
                 cause = error.cause if isinstance(error, ReplyError) else None
                 limited = isinstance(error, ReplyError) and error.limit_s is not None

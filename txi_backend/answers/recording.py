@@ -67,14 +67,13 @@ class Recording(Struct):
 
 def record(prober: Prober, count: int, traffic: Traffic) -> Recording:
     """Ask about `count` probes, half of them twice, and for generation a quarter as many whole replies."""
-    now, job = time.monotonic(), prober.target.job
-    first = replace(prober, deadline=now + (prober.deadline - now) * 0.6)
+    job = prober.target.job
     recording = Recording(job, prober.chat, prober.concurrency, prober.batch_size)
     writer = Writer(job, prober.chat, prober.batch_size, traffic.seed)
-    probes = _first_probes(writer, count, _long_size(first, writer, traffic, recording), traffic.own)
+    probes = _first_probes(writer, count, _long_size(prober, writer, traffic, recording), traffic.own)
     if job == "generate":
-        probes += _whole_probes(first, writer, count, traffic, recording)
-    answered, errors = _ask_in_rounds(first, [probes[index] for index in _fair_order(probes)], count)
+        probes += _whole_probes(prober, writer, count, traffic, recording)
+    answered, errors = _ask_in_rounds(prober, [probes[index] for index in _fair_order(probes)], count)
     order = _fair_order([probe for probe, _ in answered])
     recording.probes, recording.answers = [answered[i][0] for i in order], [answered[i][1] for i in order]
     _ask_again(prober, recording)

@@ -27,8 +27,9 @@ def check_server(
         junit.write_bytes(b"")
     try:
         with keeping_log(out) as keep_log, connected(run.server, reporter, headers=run.workload.headers) as server:
-            trained = not (server.instance and server.instance.lease.random_weights)
-            results = run_checks(Client(server.target, run.load.request_timeout), semantic=trained)
+            results = run_checks(
+                Client(server.target, run.load.request_timeout), semantic=not server.has_random_weights
+            )
             keep_log(server)
             checked(server.facts.model or run.server.model_name, results)
             server.check_alive("during the checks")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from txi_backend.answers.checker import Subject, concurrency_of, judge_candidate, record_reference
 from txi_backend.api.serve import LOGGING, Server
 from txi_backend.config.given import TOLERANCE, check_for_task, read_tolerance
 from txi_backend.config.loading import load_config, sections_of
@@ -19,9 +20,9 @@ from txi_backend.measuring.store.verification import FEWEST_PROBES, PROBES, RAND
 from txi_backend.measuring.workloads.workload import check_workload
 from txi_backend.running.listed_dataset import with_dataset_file
 from txi_backend.running.ready_server import ReadyServer, connected
-from txi_backend.running.reference_answers import concurrency_of, has_random_weights, judge_candidate, record_reference
 from txi_backend.running.server_groups import with_needs
 from txi_backend.running.variants import Variant, expand
+from txi_backend.serving.listing import list_endpoints
 
 Side = Server | ServerConfig | AttachConfig | str | os.PathLike[str]
 MOST_PROBES = 2000
@@ -65,7 +66,7 @@ def verify(
 
 @dataclass(frozen=True)
 class _Resolved:
-    """A side with its config. `running` is its server if txi need not launch one."""
+    """The reference or the candidate. `running` is its server if txi need not launch one."""
 
     variant: Variant
     running: ReadyServer | None = None
@@ -80,7 +81,7 @@ class _Resolved:
     @property
     def has_random_weights(self) -> bool:
         config = self.variant.run.server
-        return has_random_weights(self.running) if self.running else getattr(config, "no_weights", False)
+        return self.running.has_random_weights if self.running else getattr(config, "no_weights", False)
 
 
 def compare_sides(
@@ -125,7 +126,7 @@ def compare_sides(
     if not recording.probes:
         return Verification(reason=recording.problem or "", tolerance=share, job=first.job)
     with _serving(second, "candidate", reporter) as server:
-        return judge_candidate(recording, server, reporter, run=second.variant.run, tolerance=share, quotes=True)
+        return judge_candidate(recording, server.subject, second.variant.run, reporter, tolerance=share, quotes=True)
 
 
 def _suits_running(name: str) -> bool:
@@ -163,8 +164,6 @@ def _run_of(side: Side, settings: Mapping[str, Any], reporter: Reporter) -> RunC
 
 
 def _is_endpoint(text: str) -> bool:
-    from txi_backend.serving.listing import list_endpoints
-
     return "/" not in text and any(server.lease.name == text for server in list_endpoints())
 
 
@@ -197,14 +196,14 @@ def _resolve(side: Side, run: RunConfig, reporter: Reporter) -> _Resolved:
     return _Resolved(replace(variant, demand=demand))
 
 
-def _within(reference: ReadyServer, candidate: _Resolved, any_length: bool) -> ReadyServer:
+def _within(reference: ReadyServer, candidate: _Resolved, any_length: bool) -> Subject:
     """The reference, held to the candidate's routes, and to its lengths unless the user asked for a length."""
     ours = reference.target
     theirs = candidate.running.target if candidate.running else candidate.variant.run.server
     shared: dict[str, Any] = {"chat_only": ours.chat_only or getattr(theirs, "chat_only", False)}
     for name in ("max_input_tokens", "max_total_tokens") if any_length else ():
         shared[name] = min(filter(None, (getattr(ours, name), getattr(theirs, name, None))), default=None)
-    return replace(reference, target=replace(ours, **shared))
+    return replace(reference.subject, target=replace(ours, **shared))
 
 
 @contextmanager

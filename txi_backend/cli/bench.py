@@ -60,10 +60,10 @@ def bench(
       txi bench MODEL --search --slo 'ttft.p99<500ms'
       txi bench MODEL --vary server.quantize=null,fp8 --verify
     """
-    from txi_backend.api.run import run_matrix
     from txi_backend.cli.settings import command_line, variants_of
     from txi_backend.measuring.reports.terminal import print_ranking, print_report
     from txi_backend.measuring.store.folder import PAGE, has_records
+    from txi_backend.running.matrix import run_matrix
     from txi_backend.running.variants import tolerance_for
 
     def finished(trial: "Trial") -> None:
@@ -73,7 +73,7 @@ def bench(
             print_report(trial.report, console(stderr=as_json))
         if trial.report.verification:
             say(f"Answers. {verdict_line(trial.report.verification)}")
-        if not trial.report.variant and (trial.report.stages or has_records(trial.folder)):
+        if trial.folder and not trial.report.variant and (trial.report.stages or has_records(trial.folder)):
             if (trial.folder / PAGE).exists():
                 say(f"Saved in {trial.folder}; open its {PAGE}")
             else:
@@ -86,11 +86,12 @@ def bench(
         trials = run_matrix(
             variants, out, reporter, naming=naming, resume=resume, parallel=parallel, finished=finished, tolerance=share
         )
+    folders = [trial.folder for trial in trials if trial.folder]
     if variants[0].settings:
-        print_ranking([trial.report for trial in trials], console(stderr=as_json), [trial.folder for trial in trials])
-        say(f"All variants on one page: {trials[0].folder.parent / 'report.html'}")
+        print_ranking([trial.report for trial in trials], console(stderr=as_json), folders)
+        say(f"All variants on one page: {folders[0].parent / 'report.html'}")
     else:
-        error, folder = trials[0].error, trials[0].folder
+        error, folder = trials[0].error, folders[0]
         if error and not trials[0].report.stages:  # With stages, the report above has said it.
             show_error(str(error))
         if error and (folder / "server.log").exists():

@@ -28,7 +28,7 @@ class Objective:
     def allows(self, value: float) -> bool:
         return self.inclusive if value == self.limit else (value > self.limit) == (self.metric == VALID_SHARE)
 
-    def strain(self, value: float) -> float:
+    def share_used(self, value: float) -> float:
         """How much of what the limit allows is used: 1 is at the limit. It is 0 for a limit that allows nothing."""
         used, allowed = (1 - value, 1 - self.limit) if self.metric == VALID_SHARE else (value, self.limit)
         return used / allowed if allowed else 0.0

@@ -48,12 +48,18 @@ class Deadline:
 
     def watching(self, reporter: Reporter) -> Reporter:
         """The reporter, made to raise `Stopped` from `check` and `progress` once this deadline has passed."""
+        if self is NEVER:
+            return reporter
 
         def progress(label: str, done: float, total: float | None) -> None:
             self.check()
             reporter.progress(label, done, total)
 
         return replace(reporter, check=self.check, progress=progress)
+
+
+NEVER = Deadline()
+"""For work that only Ctrl-C ends. Its flag is never set."""
 
 
 def stoppable(call: Callable[[], T], reporter: Reporter) -> T:

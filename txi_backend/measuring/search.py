@@ -1,4 +1,4 @@
-"""Finds the highest load that meets the SLO. Each step follows from the report so far, so a search can be resumed.
+"""The capacity search, of a benchmark and of a tune: finds the highest load that meets the SLO.
 
 Short stages bracket the answer and narrow the bracket. The loads on both sides of it then run again, until they
 have enough requests for the SLO and a rate has been held for long enough. A load is judged by all of its stages
@@ -6,162 +6,236 @@ together. At the end an early load runs again, to see whether the server is stil
 """
 
 from dataclasses import dataclass
-from math import log, sqrt
-from typing import NamedTuple
+from itertools import takewhile
+from math import inf, log, sqrt
 
 from msgspec import UNSET
 
 from txi_backend.config.run import RunConfig
-from txi_backend.config.slo import parse_objective
 from txi_backend.core.types import Notice
 from txi_backend.measuring.checks.backlog import lacking_hold_s
 from txi_backend.measuring.checks.drift import slowdown
+from txi_backend.measuring.levels import Bracket, Level, Score, bracket, holds, levels_of
 from txi_backend.measuring.load.stages import DECIDING_S, method, most_needed
+from txi_backend.measuring.steps import Step
 from txi_backend.measuring.store.records import StageLoad
-from txi_backend.measuring.store.results import Report, Stage, slo_verdict
+from txi_backend.measuring.store.results import Report, slo_verdict
 from txi_backend.measuring.wording import why_unproven
 
 MOST_LOADS = 20
 BOUNDS = {"concurrency": (1, 16384), "rate": (1 / 16, 65536), "users": (1, 131072)}
 _MOST_STAGES_PER_LOAD = 100
-_GROWTH = 4
-_PRECISION = 1.06
+_LEAST_GROWTH, _MOST_GROWTH = 1.15, 4
+_HURRIED_PRECISION = 1.15
+_FLAT = 0.08
+"""The slope of log(score) over log(load) below which more load only lengthens the queue."""
 _OUTWEIGHING_S = 120.0
-WARNINGS = ("capacity_not_shown", "speed_changed", "search_bound", "search_unsettled", "search_invalid_above")
-
-
-class Step(NamedTuple):
-    load: StageLoad
-    needed: int | None = None
-    """How many more requests the SLO needs at a load that decides the search. It is None in a load's first stage."""
-    held_s: float = 0.0
-    """How long the stage must last to show that no queue grows."""
+_HOLD_MARGIN = 1.25
 
 
 @dataclass(frozen=True)
-class _Level:
-    """One concurrency, rate or number of users, with the stages that ran at it."""
+class Search:
+    """Chooses a search's stages. Without arguments, it is that of `txi bench --search`."""
 
-    value: float
-    stages: list[Stage]
-    pooled: Stage
+    start: float | None = None
+    """The first load, in place of the config's."""
+    missed: float = 0
+    """A load at which an earlier launch of this server missed the SLO, which is the next to try."""
+    precision: float = 1.06
+    """The search narrows the answer down to this factor."""
+    score: Score | None = None
+    """Look for the load with the best score, as a tune does, and not for the highest.
 
+    The search then ends where more load gains nothing, repeats only the best load, and follows it with a burst, since a
+    steady load never fills a whole step of the engine. Changes of speed are left to the tune's fresh launches.
+    """
+    to_beat: float = 0
+    """The search is given up as soon as no load can reach this score."""
+    allowance_s: float = inf
+    """After measuring for this long, it settles for a rough answer."""
 
-def next_step(report: Report, run: RunConfig) -> Step | None:
-    """The next stage to run, or None when the search is over."""
-    levels, (least, most) = levels_of(report, run), bounds(run)
-    if not levels:
-        return Step(load_at(run, _start(run)))
-    low, high = _bracket(levels, run)
-    if _is_unsteady(levels):
+    def bracket(self, report: Report, run: RunConfig) -> Bracket:
+        return self._bracket(levels_of(report, run, self.score))
+
+    def next_step(self, report: Report, run: RunConfig, spent_s: float = 0, left_s: float = inf) -> Step | None:
+        if not (levels := levels_of(report, run, self.score)):
+            return Step(load_at(run, _within_bounds(self.start or _start(run), run)))
+        found = best, low, high = self._bracket(levels)
+        if high and _blames_client(high) and _needs_more(high, run):  # A pause of this machine must not cap the answer.
+            return Step(high.load)
+        if found.ceiling < self.to_beat or (not self.score and _is_unsteady(levels)):
+            return None
+        value = self._next_value(levels, found, run, hurry=spent_s >= self.allowance_s)
+        if value and len(levels) < MOST_LOADS:
+            load = load_at(run, _within_bounds(value, run))
+            if all(load != level.load for level in levels):
+                return Step(load)
+        if self.score:
+            may_win = best and best.score >= self.to_beat and _needs_more(best, run)
+            return _affordable(best, run, self.allowance_s - spent_s, left_s) if best and may_win else None
+        for level in filter(None, (low, high)):
+            if _needs_more(level, run):
+                return _deciding_step(level, run)
+        return _control_step(report, levels, low) if low else None
+
+    def conclude(self, report: Report, run: RunConfig) -> None:
+        """Set the capacity, unless no load is shown to meet the SLO, and warn if the answer is in doubt."""
+        levels = levels_of(report, run, self.score)
+        found = best, low, high = self._bracket(levels)
+        unsteady = not self.score and _is_unsteady(levels)
+        report.capacity = best.load if best and best.is_shown and not unsteady else None
+        report.capacity_below = high.load if high and best is low else None
+        if doubt := self._doubt(levels, found, run):
+            report.warnings.append(doubt)
+
+    def burst(self, report: Report, run: RunConfig) -> int:
+        if not self.score:
+            return 0
+        best = self.bracket(report, run).best
+        return max(best.peak_in_flight if best and best.score >= self.to_beat else 0, 1)
+
+    def _bracket(self, levels: list[Level]) -> Bracket:
+        return bracket(levels, alike=0.99 if self.score else 1)  # Of equal scores, the one with less queue.
+
+    def _next_value(self, levels: list[Level], found: Bracket, run: RunConfig, *, hurry: bool) -> float | None:
+        """The next load that widens or narrows the bracket, or None if it is narrow enough."""
+        best, low, high = found
+        whole = run.load.search_by != "rate"
+        # Each step that ends on the same side as the one before lengthens the next.
+        streak = len(list(takewhile(lambda level: level.holds == levels[-1].holds, reversed(levels))))
+        least = min(_LEAST_GROWTH ** (2 ** (streak - 1)), _MOST_GROWTH)
+        if not (low and best):
+            assert high
+            lower = high.value / min(max(high.slo_use / 0.9 if high.slo_use > 1 else 2, least), _MOST_GROWTH)
+            return max(min(lower, high.value - 1), 1) if whole else lower
+        below = [level for level in levels if level.value * 1.25 <= low.value]
+        under = max(below, key=lambda level: level.value, default=None)
+        if under and whole and _slope(under.score, low.score, under, low) < _FLAT:
+            return None
+        if not high:
+            if self.missed > low.value:
+                return self.missed
+            slope = min(max(_slope(under.slo_use, low.slo_use, under, low), 0.2), 2) if under else 0.8
+            growth = min(max((1.03 / max(low.slo_use, 0.01)) ** (1 / slope), least), _MOST_GROWTH)
+            return float(max(low.value * growth, low.value + whole))
+        if _is_narrow(found, max(self.precision, _HURRIED_PRECISION * hurry), run):
+            return None
+        share = None if len(levels) > 2 and streak > 1 else found.crossing(0.98)
+        ratio = high.value / low.value
+        margin = min(self.precision**0.75, sqrt(ratio))
+        value: float = low.value * min(max(ratio ** (0.5 if share is None else share), margin), ratio / margin)
+        return min(max(value, low.value + 1), high.value - 1) if whole else value
+
+    def _doubt(self, levels: list[Level], found: Bracket, run: RunConfig) -> Notice | None:
+        by, (best, low, high) = run.load.search_by, found
+        changes = [f"{ratio:.2g} times as long at {by} {level.value:g}" for level, ratio in _changes(levels)]
+        changed = f"The server's speed changed during the search: later requests took {' and '.join(changes)}."
+        if not self.score and _is_unsteady(levels):
+            advice = "Look for other load on it or for throttling, raise --warmup if it was cold, and search again."
+            return Notice("speed_changed", f"{changed} {advice}")
+        if best and not best.is_shown:
+            why = why_unproven([best.pooled]) or (
+                f"No stage held it for {lacking_hold_s(best.stages):.0f} s, "
+                "which it takes to see whether a queue grows."
+            )
+            return Notice("capacity_not_shown", f"The highest {by} that kept the limits is {best.value:g}. {why}")
+        if self.score or not low:  # A search for a score ends early on purpose.
+            return None
+        if not high:
+            advice = "the capacity may be higher" + ("; raise --requests" if bounds(run)[1] < BOUNDS[by][1] else "")
+            message = f"The search went no further than {by} {low.value:g}, which met the SLO: {advice}."
+            return Notice("search_bound", message)
+        if not _is_narrow(found, self.precision, run):
+            advice = "the results vary between stages; lengthen them with --duration"
+            return Notice(
+                "search_unsettled", f"The search ended between {by} {low.value:g} and {high.value:g}: {advice}."
+            )
+        if not high.pooled.valid:
+            advice = "its warnings say whether the server or the client reached its limit"
+            return Notice(
+                "search_invalid_above", f"The search ended on an invalid stage at {by} {high.value:g}; {advice}."
+            )
+        if changes:
+            return Notice("speed_changed", f"{changed} No other load showed that, so it may have been brief.")
         return None
-    value = None
-    if high and not low and high.value > least:
-        value = high.value / _GROWTH
-    elif low and not high and low.value < most:
-        # Latency grows about as fast as the load at most, so a load near its limit is not far from the answer.
-        value = low.value * min(max(1.3 / max(strain(low.pooled), 0.01), 2), _GROWTH)
-    elif low and high and not _is_close(low, high, run):
-        value = _between(low, high, levels, run)
-    if value and len(levels) < MOST_LOADS:
-        return Step(load_at(run, min(max(value, least), most)))
-    for level in filter(None, (low, high)):
-        if _needs_more(level, run):
-            return deciding_step(level.pooled, level.stages, run)
-    return _control_step(report, levels, low) if low else None
 
 
-def deciding_step(judged: Stage, stages: list[Stage], run: RunConfig) -> Step:
-    """The stage that gives a load what it lacks to be shown. `judged` pools its stages so far."""
-    needed = most_needed(run.objectives)
-    if holds(judged, stages, run):
-        return Step(judged.load, max(needed - judged.requests.ok, 0), lacking_hold_s(stages))
-    if len(stages) > 1 and all(holds(stage, [stage], run) for stage in stages[1:]):
+def _is_narrow(found: Bracket, precision: float, run: RunConfig) -> bool:
+    best, low, high = found
+    assert best and low and high
+    return found.ceiling <= best.score * precision or (run.load.search_by != "rate" and high.value - low.value <= 1)
+
+
+def _slope(before: float, after: float, lower: Level, upper: Level) -> float:
+    return log(after / before) / log(upper.value / lower.value) if before > 0 and after > 0 else 1
+
+
+def _blames_client(level: Level) -> bool:
+    notices = (notice for stage in level.stages for notice in stage.warnings)
+    return not level.pooled.valid and any(notice.code == "client_lag" for notice in notices)
+
+
+def _needs_more(level: Level, run: RunConfig) -> bool:
+    count = len(level.stages)
+    if count < max(2, run.load.repeats):
+        return True
+    if level.holds:
+        spent_s = sum(stage.duration_s or 0 for stage in level.stages)
+        in_reach = level.pooled.requests.ok * DECIDING_S >= most_needed(run.objectives) * spent_s
+        return not level.is_shown and in_reach and spent_s < DECIDING_S and count < _MOST_STAGES_PER_LOAD
+    # One bad stage must not cap the answer. It stays in the pooled figures, but more requests may outweigh it.
+    return count < 4 and 2 * sum(map(holds, level.stages)) >= count
+
+
+def _deciding_step(level: Level, run: RunConfig) -> Step:
+    """The stage that gives a load what it lacks to be shown."""
+    needed, stages, pooled = most_needed(run.objectives), level.stages, level.pooled
+    if level.holds:
+        return Step(level.load, max(needed - pooled.requests.ok, 0), lacking_hold_s(stages))
+    if len(stages) > 1 and all(map(holds, stages[1:])):
         # Only the first stage missed, as when an engine compiles for a new batch size. More requests can outweigh it.
-        affordable = _OUTWEIGHING_S * (judged.throughput.requests_per_s or 0)
+        affordable = _OUTWEIGHING_S * (pooled.throughput.requests_per_s or 0)
         needed = max(needed, round(min(needed * stages[0].requests.ok / 2, affordable)))
-    return Step(judged.load, max(needed - judged.requests.ok, 0))
+    return Step(level.load, max(needed - pooled.requests.ok, 0))
 
 
-def _comparable(levels: list[_Level]) -> list[_Level]:
+def _affordable(level: Level, run: RunConfig, allowed_s: float, left_s: float) -> Step | None:
+    """The deciding step, as far as there is time. A rate is held even beyond the allowance, since it may not last."""
+    step = _deciding_step(level, run)
+    if step.held_s * _HOLD_MARGIN > left_s or (allowed_s <= 0 and not step.held_s):
+        return None
+    most = (level.pooled.throughput.requests_per_s or 0) * allowed_s if allowed_s < inf else inf
+    return step._replace(needed=int(max(min(step.needed or 0, most), 0)))
+
+
+def _comparable(levels: list[Level]) -> list[Level]:
     """The levels whose latency should be the same in every stage. Near the highest rate, it varies by chance."""
     top = max((level.value for level in levels if slo_verdict([level.pooled]) is not False), default=0)
-    return [
-        level for level in levels if level.stages[0].valid and (not level.pooled.load.rate or level.value <= top / 2)
-    ]
+    return [level for level in levels if level.stages[0].valid and (not level.load.rate or level.value <= top / 2)]
 
 
-def _changes(levels: list[_Level]) -> list[tuple[_Level, float]]:
+def _changes(levels: list[Level]) -> list[tuple[Level, float]]:
     """The levels whose last stage was slower or faster than their first, with the ratio of the latencies."""
     found = [(level, slowdown(level.stages[0], level.stages[-1])) for level in _comparable(levels)]
     return [(level, ratio) for level, ratio in found if ratio]
 
 
-def _is_unsteady(levels: list[_Level]) -> bool:
+def _is_unsteady(levels: list[Level]) -> bool:
     """Whether two loads show the same change of speed. One alone may have met a hiccup."""
     slower = [ratio > 1 for _, ratio in _changes(levels)]
     return max(slower.count(True), slower.count(False)) > 1
 
 
-def _control_step(report: Report, levels: list[_Level], low: _Level) -> Step | None:
+def _control_step(report: Report, levels: list[Level], low: Level) -> Step | None:
     """Run the earliest load again. If a speed has changed, so do the next one and the would-be capacity."""
     last = {stage.load: index for index, stage in enumerate(report.stages)}
     early = _comparable(levels)[:2]
     if early and len(early[0].stages) == 1:
-        return Step(early[0].pooled.load)
+        return Step(early[0].load)
     if early and any(level is early[0] for level, _ in _changes(levels)):
-        stale = (level.pooled.load for level in [*early[1:], low])
-        return next((Step(load) for load in stale if last[load] < last[early[0].pooled.load]), None)
+        stale = (level.load for level in [*early[1:], low])
+        return next((Step(load) for load in stale if last[load] < last[early[0].load]), None)
     return None
-
-
-def lowest_miss(report: Report, run: RunConfig) -> StageLoad | None:
-    high = _bracket(levels_of(report, run), run)[1]
-    return high.pooled.load if high else None
-
-
-def answer(report: Report, run: RunConfig) -> tuple[StageLoad | None, Notice | None]:
-    """The capacity, or None if no load is shown to meet the SLO, and a warning if the answer is in doubt."""
-    by, levels = run.load.search_by, levels_of(report, run)
-    low, high = _bracket(levels, run)
-    changes = " and ".join(f"{ratio:.2g} times as long at {by} {level.value:g}" for level, ratio in _changes(levels))
-    changed = f"The server's speed changed during the search: later requests took {changes}."
-    if _is_unsteady(levels):
-        advice = "Look for other load on it or for throttling, raise --warmup if it was cold, and search again."
-        return None, Notice("speed_changed", f"{changed} {advice}")
-    if low is None:
-        return None, None
-    if not is_shown(low.pooled, low.stages, run):
-        why = why_unproven([low.pooled]) or (
-            f"No stage held it for {lacking_hold_s(low.stages):.0f} s, which it takes to see whether a queue grows."
-        )
-        return None, Notice("capacity_not_shown", f"The highest {by} that kept the limits is {low.value:g}. {why}")
-    notice = None
-    if high is None:
-        advice = "the capacity may be higher" + ("; raise --requests" if bounds(run)[1] < BOUNDS[by][1] else "")
-        message = f"The search went no further than {by} {low.value:g}, which met the SLO: {advice}."
-        notice = Notice("search_bound", message)
-    elif not _is_close(low, high, run):
-        advice = "the results vary between stages; lengthen them with --duration"
-        notice = Notice(
-            "search_unsettled", f"The search ended between {by} {low.value:g} and {high.value:g}: {advice}."
-        )
-    elif not high.pooled.valid:
-        advice = "its warnings say whether the server or the client reached its limit"
-        notice = Notice(
-            "search_invalid_above", f"The search ended on an invalid stage at {by} {high.value:g}; {advice}."
-        )
-    elif changes:
-        notice = Notice("speed_changed", f"{changed} No other load showed that, so it may have been brief.")
-    return low.pooled.load, notice
-
-
-def levels_of(report: Report, run: RunConfig) -> list[_Level]:
-    """The levels so far, in the order in which they were first tried."""
-    judged = report.judged()
-    return [
-        _Level(getattr(load, run.load.search_by), stages, judged[load][-1]) for load, stages in report.by_load().items()
-    ]
 
 
 def _start(run: RunConfig) -> float:
@@ -176,7 +250,13 @@ def bounds(run: RunConfig) -> tuple[float, float]:
     return min(least, _start(run)), max(most, _start(run))
 
 
+def _within_bounds(value: float, run: RunConfig) -> float:
+    least, most = bounds(run)
+    return min(max(value, least), most)
+
+
 def load_at(run: RunConfig, value: float) -> StageLoad:
+    """The load with this concurrency, rate or number of users, whichever the config searches by."""
     if run.load.search_by == "concurrency":
         return StageLoad(round(value))
     cap = (run.load.concurrency or [None])[0]
@@ -185,53 +265,3 @@ def load_at(run: RunConfig, value: float) -> StageLoad:
     rate = value if value in bounds(run) or value == _start(run) else float(f"{value:.3g}")
     users = run.load.users[0] if run.load.users else None
     return StageLoad(cap, float(rate), users, True if run.workload.turns else UNSET)
-
-
-def holds(judged: Stage, stages: list[Stage], run: RunConfig) -> bool:
-    """Whether the measured values keep the limits, however few requests they rest on. `judged` pools the stages."""
-    return judged.valid and slo_verdict([judged]) is not False
-
-
-def is_shown(judged: Stage, stages: list[Stage], run: RunConfig) -> bool:
-    """Whether a load is proven to hold: by enough requests and, at a rate, by one stage that was long enough."""
-    return holds(judged, stages, run) and bool(slo_verdict([judged])) and not lacking_hold_s(stages)
-
-
-def _bracket(levels: list[_Level], run: RunConfig) -> tuple[_Level | None, _Level | None]:
-    """The two levels around the answer: the highest one below the first failure, and that failure."""
-    ordered = sorted(levels, key=lambda level: level.value)
-    failing = next((k for k, level in enumerate(ordered) if not holds(level.pooled, level.stages, run)), len(ordered))
-    return ordered[failing - 1] if failing else None, ordered[failing] if failing < len(ordered) else None
-
-
-def _is_close(low: _Level, high: _Level, run: RunConfig) -> bool:
-    return high.value <= low.value * _PRECISION or (run.load.search_by != "rate" and high.value - low.value <= 1)
-
-
-def strain(stage: Stage) -> float:
-    """The largest measured value as a share of its limit."""
-    return max((parse_objective(c.objective).strain(c.value) for c in stage.slo if c.value is not None), default=0.0)
-
-
-def _between(low: _Level, high: _Level, levels: list[_Level], run: RunConfig) -> float:
-    """The next load: where a line through two levels crosses the limit, or halfway if that has stopped helping."""
-    below, above = strain(low.pooled), strain(high.pooled)
-    one_sided = len({level.value <= low.value for level in levels[-2:]}) == 1
-    share = log(below) / log(below / above) if 0 < below < 1 < above < 3 and not one_sided else 0.5
-    ratio = high.value / low.value
-    margin = min(_PRECISION - 0.015, sqrt(ratio))
-    value: float = min(max(low.value * ratio**share, low.value * margin), high.value / margin)
-    return min(max(value, low.value + 1), high.value - 1) if run.load.search_by != "rate" else value
-
-
-def _needs_more(level: _Level, run: RunConfig) -> bool:
-    count = len(level.stages)
-    if count < max(2, run.load.repeats):
-        return True
-    if holds(level.pooled, level.stages, run):
-        spent_s = sum(stage.duration_s or 0 for stage in level.stages)
-        shown = is_shown(level.pooled, level.stages, run)
-        in_reach = level.pooled.requests.ok * DECIDING_S >= most_needed(run.objectives) * spent_s
-        return not shown and in_reach and spent_s < DECIDING_S and count < _MOST_STAGES_PER_LOAD
-    # One bad stage must not cap the answer. It stays in the pooled figures, but more requests may outweigh it.
-    return count < 4 and 2 * sum(holds(stage, [stage], run) for stage in level.stages) >= count

@@ -1,9 +1,9 @@
-"""The folder that a command writes: one run's own, or one with a run folder per variant. A resume picks it up again."""
+"""The folder that a command writes: one run's own, or one with a run folder per trial. A resume picks it up again."""
 
 import tempfile
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,89 +22,55 @@ from txi_backend.measuring.store.records import Record, Sample
 from txi_backend.measuring.store.results import Report
 from txi_backend.running.trial import Trial
 from txi_backend.running.variants import Variant
-
-
-@dataclass
-class ResultsFolder:
-    """Gives each variant a trial with a run folder. A variant without settings is a single run, which gets `root`."""
-
-    root: Path
-    kept: bool
-    trials: list[Trial] = field(default_factory=list)
-
-    def trial_of(self, variant: Variant) -> Trial:
-        """The variant's trial. A variant that was not known in advance gets the next folder."""
-        known = next((trial for trial in self.trials if trial.variant is variant), None)
-        return known or self.add([variant])[0]
-
-    def add(self, variants: Sequence[Variant], *, are_all: bool = False) -> list[Trial]:
-        """Make or resume these variants' run folders. With `are_all`, any other run in `root` is refused."""
-        digits = max(2, len(str(len(variants))))
-        folders = [
-            self.root / f"{number:0{digits}}-{files.folder_name('', each.settings)}" if each.settings else self.root
-            for number, each in enumerate(variants, len(self.trials) + 1)
-        ]
-        if are_all and (others := {*files.runs_in(self.root, 0), *files.runs_in(self.root)} - set(folders)):
-            raise InputError(f"{min(others)} is a run of another config; repeat the same command, or drop --resume")
-        trials = [
-            Trial(variant, folder, _earlier_report(folder, variant.run), kept=self.kept)
-            for variant, folder in zip(variants, folders, strict=True)
-        ]
-        if is_matrix := self.root not in folders:
-            files.check_replaceable(self.root / files.PAGE)
-        # Nothing is written until here, where every folder is known to be unused or this run's own.
-        for trial in trials:
-            trial.folder.mkdir(exist_ok=True)
-            if not trial.report.complete:
-                (trial.folder / files.RECORDS).touch()
-            if is_matrix and not (trial.folder / files.REPORT).exists():
-                files.save_report(trial.folder, trial.report)
-        if is_matrix and trials and files.is_empty(self.root / files.RECORDS):
-            (self.root / files.RECORDS).unlink()  # It marked the folder as taken, which the variants' folders do now.
-        self.trials += trials
-        return trials
+from txi_backend.serving.state import state_dir, write_private
 
 
 @contextmanager
-def open_results(
+def open_folder(
     out: Path | None,
-    known: Sequence[Variant],
+    name: str,
     naming: Mapping[str, Any],
     *,
-    resume: bool = False,
+    resume: Callable[[Path], bool] | None = None,
     kept: bool = True,
-    temporary_in: Path | None = None,
-) -> Iterator[ResultsFolder]:
-    """Create or resume the folder, and lock it. `known` holds all the variants, or none if a generator makes them.
+    shared: bool = False,
+) -> Iterator[Path]:
+    """Create the folder of a run, a matrix or a tune, or find the one to resume, and lock it.
 
-    At the end, a matrix gets its page and its winner's config. An empty single run leaves no files,
-    so that the same `out` works again.
+    Without `out`, a new one is named after `name` and the settings in `naming`, and the one to resume is the newest
+    that `resume` knows as its own. If it is not `kept`, it is temporary, and then `shared` with a batch job's node.
     """
     with ExitStack() as stack:
         if not (out or kept):  # Records always go through a file, so that memory stays bounded.
-            out = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="txi-", dir=temporary_in)))
-        is_matrix, is_new = not known or bool(known[0].settings), not (out and out.exists())
+            if shared:
+                write_private(state_dir() / "runs" / ".made", b"")
+            temporary = tempfile.TemporaryDirectory(prefix="txi-", dir=state_dir() / "runs" if shared else None)
+            out = Path(stack.enter_context(temporary))
+        is_new = not (out and out.exists())
         if resume:
-            root = out or latest_folder({mark for each in known for mark in fingerprints(each.run)}, matrix=is_matrix)
+            root = out or latest_folder(resume)
             root.mkdir(parents=True, exist_ok=True)
         else:
-            root = files.create_folder(out, "matrix" if is_matrix else known[0].run.server.model_name, naming)
+            root = files.create_folder(out, name, naming)
         if is_new:
             stack.callback(_remove_if_empty, root)
         busy = InputError(f"another txi is still writing {root}; wait for it, or stop it first")
         stack.enter_context(locked(root, busy=busy))  # A resume cuts files short, so it must not meet a live run.
-        results = ResultsFolder(root, kept)
-        results.add(known, are_all=resume and bool(known))
-        try:
-            yield results
-        finally:
-            if is_matrix and kept and results.trials:
-                if known:  # Whoever generates variants has its own idea of the best.
-                    save_winner(root, rank([trial.report for trial in results.trials]))
-                write_page([trial.folder for trial in results.trials], root / files.PAGE)
-            elif all(trial.is_empty for trial in results.trials) and not (is_matrix and resume):
-                for name in (*files.STORED, files.PAGE):
-                    (root / name).unlink(missing_ok=True)
+        yield root
+
+
+def latest_folder(is_own: Callable[[Path], bool]) -> Path:
+    for folder in sorted(Path("txi-runs").glob("*"), reverse=True):
+        with suppress(InputError):
+            if is_own(folder):
+                return folder
+    raise InputError("txi-runs holds no run of this config to resume; give its folder with --out, or drop --resume")
+
+
+def drop_marker(root: Path) -> None:
+    """An empty records file marks a new folder as taken, until a matrix or a tune has put its own files there."""
+    if files.is_empty(root / files.RECORDS):
+        (root / files.RECORDS).unlink()
 
 
 def _remove_if_empty(folder: Path) -> None:
@@ -112,14 +78,69 @@ def _remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
-def latest_folder(wanted: Collection[str], *, matrix: bool) -> Path:
-    """The newest default folder that holds runs with these fingerprints, and no other."""
-    for folder in sorted(Path("txi-runs").glob("*"), reverse=True):
-        reports = files.runs_in(folder, int(matrix))
-        with suppress(InputError):
-            if reports and all(files.load_report(report).fingerprint in wanted for report in reports):
-                return folder
-    raise InputError("txi-runs holds no run of this config to resume; give its folder with --out, or drop --resume")
+@contextmanager
+def open_results(
+    out: Path | None,
+    variants: Sequence[Variant],
+    naming: Mapping[str, Any],
+    *,
+    resume: bool = False,
+    kept: bool = True,
+    shared: bool = False,
+) -> Iterator[tuple[Path, list[Trial]]]:
+    """Open the folder of these variants, with a trial for each. A variant without settings is a single run.
+
+    At the end, a matrix gets its page and its winner's config. An empty single run leaves no files,
+    so that the same `out` works again.
+    """
+    is_matrix = bool(variants[0].settings)
+    name = "matrix" if is_matrix else variants[0].run.server.model_name
+    is_own = partial(holds_only, variants) if resume else None
+    with open_folder(out, name, naming, resume=is_own, kept=kept, shared=shared) as root:
+        trials = _open_trials(root, variants, resume=resume, kept=kept)
+        try:
+            yield root, trials
+        finally:
+            if is_matrix and kept:
+                save_winner(root, rank([trial.report for trial in trials]))
+                write_page([trial.folder for trial in trials if trial.folder], root / files.PAGE)
+            elif all(trial.is_empty for trial in trials) and not (is_matrix and resume):
+                for file in (*files.STORED, files.PAGE):
+                    (root / file).unlink(missing_ok=True)
+
+
+def holds_only(variants: Sequence[Variant], folder: Path) -> bool:
+    """Whether the folder holds runs of these variants, and no other."""
+    wanted = {mark for variant in variants for mark in fingerprints(variant.run)}
+    runs = files.runs_in(folder, int(bool(variants[0].settings)))
+    return bool(runs) and all(files.load_report(run).fingerprint in wanted for run in runs)
+
+
+def _open_trials(root: Path, variants: Sequence[Variant], *, resume: bool, kept: bool) -> list[Trial]:
+    """Make or resume the variants' run folders. A resume refuses any other run in `root`."""
+    digits = max(2, len(str(len(variants))))
+    folders = [
+        root / f"{number:0{digits}}-{files.folder_name('', each.settings)}" if each.settings else root
+        for number, each in enumerate(variants, 1)
+    ]
+    if resume and (others := {*files.runs_in(root, 0), *files.runs_in(root)} - set(folders)):
+        raise InputError(f"{min(others)} is a run of another config; repeat the same command, or drop --resume")
+    trials = [
+        Trial(variant, folder, _earlier_report(folder, variant.run), kept=kept)
+        for variant, folder in zip(variants, folders, strict=True)
+    ]
+    if is_matrix := root not in folders:
+        files.check_replaceable(root / files.PAGE)
+    # Nothing is written until here, where every folder is known to be unused or this run's own.
+    for trial, folder in zip(trials, folders, strict=True):
+        folder.mkdir(exist_ok=True)
+        if not trial.report.complete:
+            (folder / files.RECORDS).touch()
+        if is_matrix and not (folder / files.REPORT).exists():
+            files.save_report(folder, trial.report)
+    if is_matrix:
+        drop_marker(root)
+    return trials
 
 
 class _Output(msgspec.Struct):

@@ -1,31 +1,35 @@
-"""A server that is ready for requests, whether txi launched it, found it by name, or was given its URL.
-
-The serving half is imported only where it is used, so that a run against a URL starts quickly.
-"""
+"""A server that is ready for requests, whether txi launched it, found it by name, or was given its URL."""
 
 import os
 import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from txi_backend.answers.checker import Subject
 from txi_backend.client.calls import first_request
 from txi_backend.client.detect import detect, wait_for
 from txi_backend.config.server import AttachConfig, ServerConfig
+from txi_backend.core.deadline import stoppable
 from txi_backend.core.secrets import mask, remember
 from txi_backend.core.types import TASK_KINDS, Demand, Notice, Reporter, Target
 from txi_backend.errors import InputError, LaunchError, TxiError
 from txi_backend.measuring.store.results import ServerFacts, Startup
-
-if TYPE_CHECKING:
-    from txi_backend.serving.facts import Gpu, ModelInfo
-    from txi_backend.serving.instance import Instance
-    from txi_backend.serving.lease import Lifetime
+from txi_backend.serving.devices.discovery import discover
+from txi_backend.serving.devices.selection import gpu_json
+from txi_backend.serving.facts import Gpu, ModelInfo
+from txi_backend.serving.instance import Instance, log_lines
+from txi_backend.serving.lease import Lifetime
+from txi_backend.serving.lifecycle import launched
+from txi_backend.serving.listing import find_endpoint, state_of
+from txi_backend.serving.readiness import died, failure, wait_until_healthy
+from txi_backend.serving.runtimes import traits_of
+from txi_backend.serving.state import read_key
 
 _CACHE_SWITCH = re.compile(r"prefix.caching|radix.cache|cache.prompt", re.IGNORECASE)
 """The engines' own names for prefix caching, with which a user can overrule txi."""
@@ -41,9 +45,9 @@ class ReadyServer:
     facts: ServerFacts
     startup: Startup = field(default_factory=Startup)
     warnings: list[Notice] = field(default_factory=list)
-    instance: "Instance | None" = None
+    instance: Instance | None = None
     """The container, process or workload. None for a server that txi did not start."""
-    gpus: "tuple[Gpu, ...]" = ()
+    gpus: tuple[Gpu, ...] = ()
     keep: Callable[[], None] = lambda: None
     """Lets a launched server outlive the `connected` block."""
     runs_load: bool = False
@@ -57,16 +61,36 @@ class ReadyServer:
 
     def log(self) -> Iterator[str]:
         if self.instance:
-            from txi_backend.serving.instance import log_lines
-
             yield from log_lines(self.instance)
 
-    def check_alive(self, when: str) -> None:
-        """Raise `LaunchError` with a diagnosis if a server that txi started has died."""
-        if self.instance and (ended := self.instance.exit()):
-            from txi_backend.serving.readiness import died
+    @property
+    def has_random_weights(self) -> bool:
+        return bool(self.instance and self.instance.lease.random_weights)
 
-            raise died(self.instance, ended, when)
+    @property
+    def subject(self) -> Subject:
+        return Subject(self.target, self.check_alive, self.has_random_weights)
+
+    def check_alive(self, when: str, grace_s: float = 0) -> None:
+        """Raise `LaunchError` with a diagnosis if a server that txi started has died, or dies within `grace_s`."""
+        if self.instance:
+            _check_alive(self.instance, when, grace_s)
+
+    def has_died(self) -> bool:
+        """It is false while the runtime cannot be asked."""
+        with suppress(LaunchError):
+            return bool(self.instance and self.instance.exit())
+        return False
+
+
+def _check_alive(server: Instance, when: str, grace_s: float) -> None:
+    """Connections break a moment before the runtime sees the exit, so after failed requests it takes some grace."""
+    until = time.monotonic() + grace_s
+    while not (ended := server.exit()):
+        if time.monotonic() >= until:
+            return
+        time.sleep(0.1)
+    raise died(server, ended, when) from None
 
 
 @contextmanager
@@ -76,29 +100,23 @@ def connected(
     *,
     headers: Mapping[str, str] | None = None,
     demand: Demand | None = None,
-    model: "ModelInfo | None" = None,
-    lifetime: "Lifetime | None" = None,
+    model: ModelInfo | None = None,
+    lifetime: Lifetime | None = None,
 ) -> Iterator[ReadyServer]:
     """Launch the server or attach to it, for the length of the block. Only a launched server is removed at the end."""
     if isinstance(config, AttachConfig):
         yield _by_name(config.name, config, reporter) if config.name else _by_url(config, headers or {}, reporter)
         return
-    from txi_backend.serving.lifecycle import launched
-    from txi_backend.serving.readiness import died, failure
-    from txi_backend.serving.runtimes import traits_of
-
     with launched(config, reporter, demand=demand, model=model, lifetime=lifetime) as running:
         launch, server, began = running.launch, running.server, time.monotonic()
         choices = {"engine": launch.engine, "runtime": launch.runtime, "image": launch.image, "task": launch.model.task}
         named = {"served_name": launch.sized.get("served_name", config.served_name)}
         resolved = config.model_copy(update=choices | named | {"revision": launch.model.revision or config.revision})
         try:
-            ready = _own_server(resolved, server, launch.api_key, launch.placement.gpus)
-            first_request(ready.target, config.first_request_timeout)
+            ready = stoppable(partial(_own_server, resolved, server, launch.api_key, launch.placement.gpus), reporter)
+            stoppable(partial(first_request, ready.target, config.first_request_timeout), reporter)
         except TxiError as error:
-            time.sleep(0.3)  # A server that the request killed takes a moment to be seen dead.
-            if ended := server.exit():
-                raise died(server, ended, "on its first request") from None
+            _check_alive(server, "on its first request", grace_s=0.3)
             advice = "If it was only slow, raise server.first_request_timeout."
             raise failure(
                 server, mask(f"{launch.engine} is healthy, but a first request failed: {error}\n  {advice}")
@@ -164,11 +182,6 @@ def _by_url(config: AttachConfig, headers: Mapping[str, str], reporter: Reporter
 
 
 def _by_name(name: str, config: AttachConfig, reporter: Reporter) -> ReadyServer:
-    from txi_backend.serving.devices.discovery import discover
-    from txi_backend.serving.listing import find_endpoint, state_of
-    from txi_backend.serving.readiness import wait_until_healthy
-    from txi_backend.serving.state import read_key
-
     server = find_endpoint(name)
     if config.model not in (None, server.lease.model) or (config.task and TASK_KINDS[config.task] != server.lease.job):
         serves = f"{server.lease.model} to {server.lease.job}"
@@ -185,11 +198,8 @@ def _by_name(name: str, config: AttachConfig, reporter: Reporter) -> ReadyServer
 
 
 def _own_server(
-    config: ServerConfig | AttachConfig, server: "Instance", key: str | None, gpus: "tuple[Gpu, ...]"
+    config: ServerConfig | AttachConfig, server: Instance, key: str | None, gpus: tuple[Gpu, ...]
 ) -> ReadyServer:
-    from txi_backend.serving.devices.selection import gpu_json
-    from txi_backend.serving.runtimes import traits_of
-
     lease = server.lease
     target = detect(str(server.url), api_key=key, job=lease.job, engine=lease.engine, dialect=lease.dialect)
     facts = _facts(

@@ -1,21 +1,20 @@
-"""Works out which servers the variants need, plans their launches, and keeps one running while variants share it."""
+"""Works out which servers the variants need, and plans their launches."""
 
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from txi_backend.config.given import check_for_task, task_settings_used
 from txi_backend.config.server import ServerConfig
 from txi_backend.core.files import cache_dir
 from txi_backend.core.types import Reporter, Say
 from txi_backend.errors import InputError, TxiError
-from txi_backend.running.ready_server import ReadyServer, connected
+from txi_backend.measuring.workloads.tokenizer import find_tokenizer
 from txi_backend.running.variants import Variant, by_server, demand_of
-
-if TYPE_CHECKING:
-    from txi_backend.serving.facts import ModelInfo
-    from txi_backend.serving.launch import Launch
-    from txi_backend.serving.runtimes import Traits
+from txi_backend.serving.facts import ModelInfo
+from txi_backend.serving.launch import Launch, explained_args
+from txi_backend.serving.lifecycle import planned, prefetch
+from txi_backend.serving.models.sources import inspect_model
+from txi_backend.serving.plan.elsewhere import plan_assumed
+from txi_backend.serving.runtimes import exporter_of, traits_for
 
 _MODEL_FIELDS = {"model", "engine", "task", "revision", "tokenizer", "no_weights", "model_kwargs"}
 _MODEL_FIELDS |= {"speculation", "speculate"}
@@ -27,7 +26,7 @@ class ServerGroup:
     """One server and the variants that it serves. A server that already runs has neither a launch nor an error."""
 
     variants: list[Variant]
-    launch: "Launch | None" = None
+    launch: Launch | None = None
     error: TxiError | None = None
 
 
@@ -44,11 +43,11 @@ def plan_servers(variants: list[Variant], form: str | None = None, assume_gpu: s
         if not isinstance(config, ServerConfig):
             groups.append(ServerGroup(shared))
             continue
-        if form and (exporter := _exporter(form)):
+        if form and (exporter := exporter_of(form)):
             config = config.model_copy(update={"runtime": exporter.name})
         key = config.model_dump_json(include=_MODEL_FIELDS)
         try:
-            model = models[key] = models.get(key) or _inspect(config)
+            model = models[key] = models.get(key) or inspect_model(config, cache_dir())
         except TxiError as error:
             groups.append(_failed(shared, error))
             continue
@@ -62,9 +61,7 @@ def plan_servers(variants: list[Variant], form: str | None = None, assume_gpu: s
 
 def export_servers(groups: list[ServerGroup], form: str, warn: Say) -> str:
     """The planned launches as a Docker command, a Compose file or manifests. Empty if `form` is none of these."""
-    from txi_backend.serving.launch import explained_args
-
-    if not (exporter := _exporter(form)):
+    if not (exporter := exporter_of(form)):
         return ""
     if not all(group.launch or group.error for group in groups):
         raise InputError("that server already runs, so there is no launch to export; name a model")
@@ -84,12 +81,6 @@ def export_servers(groups: list[ServerGroup], form: str, warn: Say) -> str:
     return runtime.export(form, launches) if launches else ""
 
 
-def _exporter(form: str) -> "Traits | None":
-    from txi_backend.serving.runtimes import exporter_of
-
-    return exporter_of(form)
-
-
 def with_needs(variant: Variant) -> Variant:
     """The variant with its model and demand, which are looked up if it was not planned. Nothing is downloaded."""
     config = variant.run.server
@@ -97,24 +88,15 @@ def with_needs(variant: Variant) -> Variant:
         raise variant.refusal
     if not isinstance(config, ServerConfig):
         return variant
-    model = variant.model or _inspect(config)
+    model = variant.model or inspect_model(config, cache_dir())
     check_for_task(run := variant.run_for(model.job), model.job)
     return replace(variant, model=model, demand=variant.demand or demand_of([run], model.job))
 
 
-def _inspect(config: ServerConfig) -> "ModelInfo":
-    from txi_backend.serving.models.sources import inspect_model
-
-    return inspect_model(config, cache_dir())
-
-
 def _plan_server(
-    config: ServerConfig, model: "ModelInfo", variants: list[Variant], assume_gpu: str | None
+    config: ServerConfig, model: ModelInfo, variants: list[Variant], assume_gpu: str | None
 ) -> list[ServerGroup]:
     """The group that this server can serve, and a failed group for each variant that does not suit the model."""
-    from txi_backend.serving.lifecycle import planned
-    from txi_backend.serving.plan.elsewhere import plan_assumed
-
     suited, refused, notices = [], [], list(variants[0].notices)
     for variant in variants:
         try:
@@ -145,8 +127,6 @@ def check_parallel(variants: list[Variant], parallel: int) -> None:
     """Refuse to run servers at the same time unless a scheduler keeps them apart."""
     if parallel == 1:
         return
-    from txi_backend.serving.runtimes import traits_for
-
     servers = [variant.run.server for variant in variants]
     if not all(isinstance(server, ServerConfig) and traits_for(server).scheduled for server in servers):
         raise InputError(
@@ -155,33 +135,11 @@ def check_parallel(variants: list[Variant], parallel: int) -> None:
         )
 
 
-class CurrentServer(ExitStack):
-    """The one server that the runner uses at a time. A launched server is removed when the block ends."""
-
-    def __init__(self, reporter: Reporter) -> None:
-        super().__init__()
-        self._reporter = reporter
-        self._needs: object = None
-        self._server: ReadyServer | TxiError | None = None
-
-    def switch_to(self, variant: Variant) -> ReadyServer:
-        """The variant's server, which starts only if the last variant needed another. Raises why it did not start."""
-        config, headers = variant.run.server, variant.run.workload.headers
-        needs = (config, variant.demand if isinstance(config, ServerConfig) else headers)
-        if self._server is None or needs != self._needs:
-            self.close()
-            self._needs = needs
-            try:
-                server = connected(config, self._reporter, headers=headers, demand=variant.demand, model=variant.model)
-                self._server = self.enter_context(server)
-            except TxiError as error:
-                self._server = error
-        if isinstance(self._server, TxiError):
-            raise self._server
-        return self._server
-
-    def discard_dead(self) -> None:
-        """Remove a server that died, so that the next variant starts a new one. A failed start is not tried again."""
-        if isinstance(self._server, ReadyServer):
-            self._server = None
-            self.close()
+def fetch_for(variant: Variant, reporter: Reporter) -> tuple[Variant, Launch]:
+    """Fetch all that the variant needs, so that it can run offline. Returns it with its model, and its launch."""
+    variant = with_needs(variant)
+    assert isinstance(variant.run.server, ServerConfig)
+    launch = prefetch(variant.run.server, reporter, variant.demand, variant.model)
+    if tokenizer := variant.run.workload.tokenizer:
+        find_tokenizer(tokenizer, None, "")
+    return replace(variant, model=launch.model), launch

@@ -1,4 +1,4 @@
-"""One variant's report and run folder. Only this class changes the report, and it keeps the folder current."""
+"""A trial is the run of one variant: its report, and the run folder that is kept current with it."""
 
 import gc
 import os
@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from itertools import count, takewhile
+from itertools import count, islice, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -17,32 +17,34 @@ from txi_backend.config.saving import config_yaml, fingerprint, stored
 from txi_backend.core.files import write_atomically
 from txi_backend.core.secrets import mask
 from txi_backend.core.types import Notice
+from txi_backend.core.warning_table import Subject
 from txi_backend.errors import LaunchError, TxiError
-from txi_backend.measuring import search, summary
+from txi_backend.measuring import summary
 from txi_backend.measuring.checks.validity import CUT_SHORT
 from txi_backend.measuring.figures.lengths import workload_facts
-from txi_backend.measuring.load.driver import Driver
+from txi_backend.measuring.levels import is_cut_short
 from txi_backend.measuring.reports.html import write_page
 from txi_backend.measuring.store import folder as files
-from txi_backend.measuring.store.records import Sample
-from txi_backend.measuring.store.results import Report, ServerFacts, Stage
-from txi_backend.running.ready_server import ReadyServer
+from txi_backend.measuring.store.results import Report, ServerFacts, Stage, Startup
 from txi_backend.running.variants import Variant
 
 _JOB_FACTS = {"job": "SLURM_JOB_ID", "node": "SLURMD_NODENAME"}
-_ENDINGS = {"run_stopped", *search.WARNINGS}
 _attempts = count()
 
 
 class Trial:
-    """The run of one variant. Nothing is written until a method says so."""
+    """Nothing is written until `run_trial` gets it, and nothing at all if it has no folder. It can be pickled."""
 
-    def __init__(self, variant: Variant, folder: Path, earlier: Report | None = None, *, kept: bool = True) -> None:
+    def __init__(
+        self, variant: Variant, folder: Path | None, earlier: Report | None = None, *, kept: bool = True
+    ) -> None:
         """`earlier` is the report of the attempt that this one resumes. `kept` is false for a temporary folder."""
         self.variant, self.run, self.folder = variant, variant.run, folder
         self.error: TxiError | None = None
-        self.steer: Callable[[RunConfig, Driver], Iterator[search.Step]] | None = None
-        """If set, this chooses the stages in place of the config."""
+        self.stopped = False
+        """Whether its deadline ended it."""
+        self.burst_error: str | None = None
+        """How a request failed in the burst after its stages, if one did."""
         self.report = Report(
             config=stored(self.run, defaults=True),
             host=_host_facts(),
@@ -59,8 +61,10 @@ class Trial:
         elif earlier:  # These stay in the report if the server does not come up this time.
             for name in ("stages", "server", "startup_s", "config", "warnings", "started_at"):
                 setattr(self.report, name, getattr(earlier, name))
-        self.report.folder = str(folder) if kept else None
+        self.report.folder = str(folder) if kept and folder else None
         self._resumed, self._ended = bool(earlier), self.report.complete
+        self._logged = 0
+        """How many lines of its server's log are saved."""
 
     @property
     def has_result(self) -> bool:
@@ -72,7 +76,7 @@ class Trial:
         """Whether this is a new single run with no record, and no crash to read about. Its files are not kept."""
         crashed = isinstance(self.error, LaunchError) and self.error.log
         worth_keeping = self.variant.settings or self._resumed or self.report.stages or crashed
-        return not (worth_keeping or files.has_records(self.folder))
+        return not (worth_keeping or (self.folder and files.has_records(self.folder)))
 
     @property
     def saved_seed(self) -> int | None:
@@ -81,23 +85,21 @@ class Trial:
 
     @property
     def prompts_used(self) -> int:
-        """How many prompts the finished stages took. For stages stored without that count, their requests tell."""
-        if not (stages := self.report.stages):
-            return 0
-        if self.run.workload.turns:
-            return max(stage.client.prompts_used for stage in stages)
-        sent = sum(stage.requests.ended + stage.requests.cancelled for stage in stages)
-        return max(stages[-1].client.prompts_used, sent + (self.run.load.warmup or 1))
+        """How many prompts the finished stages took."""
+        return max((stage.client.prompts_used for stage in self.report.stages), default=0)
 
     @contextmanager
-    def attempt(self, log: Callable[[], Iterable[str]]) -> Iterator[None]:
+    def attempt(self, facts: ServerFacts, startup: Startup, log: Callable[[], Iterable[str]]) -> Iterator[None]:
         """Wrap the measuring. A `TxiError` becomes `error`, and the report and the server's log are always saved."""
         self._start_clock()
-        self.report.host = _host_facts()  # In a batch job, this is not the machine that made the trial.
-        if next(_attempts):  # Earlier ones left tokenizers in cycles, which gc.freeze hides from routine collections.
-            gc.collect()
+        if startup != self.report.startup_s:
+            self._logged = 0
+        self.report.server, self.report.startup_s, self.report.complete = facts, startup, False
+        if self.folder:
+            self.report.host = _host_facts()  # In a batch job, this is not the machine that made the trial.
+            if next(_attempts):  # Earlier ones left tokenizers in cycles, which gc.freeze hides from collections.
+                gc.collect()
         try:
-            self._drop_unfinished_stage()
             yield
         except TxiError as error:
             self.error = error
@@ -107,76 +109,74 @@ class Trial:
 
     def fail(self, error: TxiError) -> None:
         """Save a trial whose server never came up."""
-        self.error = error
+        self.error, self.report.complete, self._logged = error, False, 0
         self._start_clock()
-        if not (self.folder / files.CONFIG).exists():  # An earlier attempt's config also holds the seed that it drew.
+        # An earlier attempt's config also holds the seed that it drew.
+        if self.folder and not (self.folder / files.CONFIG).exists():
             write_atomically(self.folder / files.CONFIG, config_yaml(self.run))
         self._finish(error.log.splitlines() if isinstance(error, LaunchError) else ())
 
     def adopt(self, copy: "Trial") -> None:
-        """Take over the state of this trial's copy, which ran in a batch job."""
+        """Take over the state of this trial's copy, which ran in another process."""
         vars(self).update(vars(copy) | {"variant": self.variant})
 
-    def set_server(self, server: ReadyServer) -> None:
-        self.report.server, self.report.startup_s = server.facts, server.startup
+    def drop_unfinished_stage(self) -> None:
+        """Remove an earlier attempt's unfinished stage, now that a server is there to measure it again."""
+        report = self.report
+        whole = list(takewhile(lambda stage: not is_cut_short(stage), report.stages))
+        dropped = {stage.load for stage in report.stages[len(whole) :]}
+        report.stages, report.pooled = whole, [stage for stage in report.pooled if stage.load not in dropped]
+        report.capacity = report.capacity_below = None
+        if self.folder:
+            files.save_report(self.folder, report)
+            (self.folder / files.PAGE).unlink(missing_ok=True)
+            for name in (files.RECORDS, files.SAMPLES, *([files.OUTPUTS] if self.run.workload.save_outputs else [])):
+                files.drop_stages(self.folder / name, len(whole))
 
     def begin(self, run: RunConfig, warnings: Iterable[Notice]) -> None:
         """Save the config as it will be run, and the warnings that are known before any load."""
         # What an earlier attempt found still holds for its stages, but how it ended does not.
-        earlier = [notice for notice in self.report.warnings if self.report.stages and notice.code not in _ENDINGS]
+        found = self.report.warnings if self.report.stages else []
+        earlier = [notice for notice in found if notice.subject is not Subject.SEARCH and notice.code != "run_stopped"]
         self.report.warnings = list(dict.fromkeys([*self.variant.notices, *earlier, *warnings]))
         self.report.config = stored(run, defaults=True)
-        write_atomically(self.folder / files.CONFIG, config_yaml(run))
-        files.save_report(self.folder, self.report)
-        summary.pool_repeats(self.report, run, self.folder / files.RECORDS, self.report.by_load())
+        if self.folder:
+            write_atomically(self.folder / files.CONFIG, config_yaml(run))
+            files.save_report(self.folder, self.report)
 
-    def add_stage(self, run: RunConfig, stage: Stage, samples: list[Sample], *, cut_short: bool) -> None:
-        """Save a stage. One that was cut short is invalid, and a resume measures it again."""
-        if cut_short:
-            stage.valid = False
-            stage.warnings.append(CUT_SHORT)
-        summary.add_stage(self.report, run, self.folder, stage, samples)
-
-    def give_up_last_stage(self) -> None:
-        """Mark the last stage so that a resume measures it again."""
+    def give_up(self, why: Notice) -> None:
+        """End the run early. A resume measures its last stage again."""
         self.report.stages[-1].warnings.append(CUT_SHORT)
+        self.warn(why)
 
     def warn(self, *notices: Notice) -> None:
         self.report.warnings += [notice for notice in notices if notice not in self.report.warnings]
-
-    def complete(self, run: RunConfig) -> None:
-        """Note that every stage has run, and take a search's answer."""
-        if run.load.search:
-            self.report.capacity, warning = search.answer(self.report, run)
-            self.report.capacity_below = search.lowest_miss(self.report, run)
-            self.warn(*filter(None, [warning]))
-        self.report.complete = True
 
     def _start_clock(self) -> None:
         if self.variant.settings and not self.report.stages:  # It has waited for the variants before it.
             self.report.started_at = _now()
 
-    def _drop_unfinished_stage(self) -> None:
-        """Remove an earlier attempt's unfinished stage, now that a server is there to measure it again."""
-        report = self.report
-        report.pooled = []
-        report.stages = list(takewhile(lambda s: all(w.code != CUT_SHORT.code for w in s.warnings), report.stages))
-        files.save_report(self.folder, report)
-        (self.folder / files.PAGE).unlink(missing_ok=True)
-        for name in (files.RECORDS, files.SAMPLES, *([files.OUTPUTS] if self.run.workload.save_outputs else [])):
-            files.drop_stages(self.folder / name, len(report.stages))
-
     def _finish(self, log: Iterable[str]) -> None:
         report, folder, self._ended = self.report, self.folder, True
         report.error = mask(str(self.error)) if self.error else None
-        report.workload = workload_facts(files.read_records(folder / files.RECORDS))
         summary.judge(report, self.run)
+        if not folder:
+            return
+        report.workload = workload_facts(files.read_records(folder / files.RECORDS))
         files.save_report(folder, report)
         (folder / files.SAMPLES).touch()
         with (folder / files.LOG).open("a", encoding="utf-8") as file, suppress(LaunchError):
-            file.writelines(f"{line}\n" for line in log)
+            for line in islice(log, self._logged, None):
+                file.write(f"{line}\n")
+                self._logged += 1
         if report.folder:
             write_page([folder], folder / files.PAGE, in_matrix=bool(report.variant))
+
+
+def mark_cut_short(stage: Stage) -> None:
+    """A stage that was cut short is invalid, and a resume measures it again."""
+    stage.valid = False
+    stage.warnings.append(CUT_SHORT)
 
 
 def _now() -> str:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from txi_backend.config.given import check_for_task, for_task, given_run, read_tolerance, unused_settings
 from txi_backend.config.reading import Tree, overlaid
@@ -32,9 +32,7 @@ from txi_backend.measuring.workloads.workload import (
     offers_tools,
 )
 from txi_backend.protocols.fields import constrains, needs_chat
-
-if TYPE_CHECKING:
-    from txi_backend.serving.facts import ModelInfo
+from txi_backend.serving.facts import ModelInfo
 
 MOST_VARIANTS = 1000
 _SWITCH = re.compile(r"speculat|draft|eagle|medusa|lookahead|\bspec[-_]|ngram|['\"]-md['\"]", re.IGNORECASE)
@@ -54,7 +52,7 @@ class Variant:
     """The messages about unused settings for which a new benchmark is refused."""
     number: int = 0
     """Its place in the matrix."""
-    model: "ModelInfo | None" = None
+    model: ModelInfo | None = None
     demand: Demand | None = None
     """What its launch must make room for. Variants with the same server config and demand share one launch."""
     used_in_matrix: frozenset[str] = frozenset()
@@ -199,7 +197,8 @@ def demand_of(runs: Sequence[RunConfig], job: TaskKind) -> Demand:
         batch_size=max(batch_size(run.workload, job) for run in runs),
         total_tokens=None if None in lengths else max(filter(None, lengths)),
         ignore_eos=all(ignore_eos) and not any(map(constrains_output, datasets)),
-        shared_prefixes=any(shared_prefixes) or any(dataset_facts(each.dataset).shares_blocks for each in datasets),
+        shared_prefixes=any(shared_prefixes)
+        or any(dataset_facts(each.dataset, each.column).shares_blocks for each in datasets),
         beam_width=max((run.workload.beam_width for run in runs if run.workload.beam_width), default=None),
         tools=any(map(offers_tools, datasets)) or any(needs_chat(run.workload.extra_body) for run in runs),
     )
@@ -232,5 +231,5 @@ def _is_random(run: RunConfig) -> bool:
     if not run.workload.dataset:
         return True
     with suppress(InputError):  # The dataset's own check reports that.
-        return dataset_facts(run.workload.dataset).only_lengths
+        return dataset_facts(run.workload.dataset, run.workload.column).only_lengths
     return False

@@ -1,1 +1,1 @@
-"""`txi tune`. `search.py` and `capacity.py` decide what to try, and read no clock; `run.py` performs it."""
+"""`txi tune`. `pacing.py` and `proposals.py` decide what to try, and read no clock; `tuner.py` runs the trials."""

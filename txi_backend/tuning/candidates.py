@@ -1,6 +1,5 @@
 """Turns a config into the space that a tune searches, and a set-up into a planned launch."""
 
-import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -13,13 +12,11 @@ from txi_backend.core.display import flatten, value_at
 from txi_backend.core.warning_table import Effect
 from txi_backend.errors import InputError, TxiError
 from txi_backend.measuring.workloads.limits import BATCH_SIZE
-from txi_backend.running.server_groups import plan_servers
+from txi_backend.running.testbed import Testbed
 from txi_backend.running.variants import Variant, check_variants, expand, matrix_axes
-from txi_backend.serving.devices.discovery import discover
 from txi_backend.serving.engines import ENGINES
 from txi_backend.serving.engines.knobs import doubling
 from txi_backend.serving.launch import Launch
-from txi_backend.serving.lifecycle import image_to_pull, model_to_download
 from txi_backend.serving.models.fit import can_shard
 from txi_backend.serving.plan.tunable import knobs_for
 from txi_backend.tuning.space import (
@@ -30,7 +27,7 @@ from txi_backend.tuning.space import (
     SHARDS,
     Axis,
     Choice,
-    Ladder,
+    Range,
     Settings,
     Space,
     axes_of,
@@ -70,8 +67,8 @@ class Planned(NamedTuple):
 class Candidates:
     """What may be tried for one config. Making one plans the baseline, and so refuses what cannot work at all."""
 
-    def __init__(self, config: LoadedConfig, *, exact: bool) -> None:
-        self._config, self.exact = config, exact
+    def __init__(self, config: LoadedConfig, testbed: Testbed, *, exact: bool) -> None:
+        self._config, self._testbed, self.exact = config, testbed, exact
         self.varied = _varied(config.tree)
         tree = {name: section for name, section in config.tree.items() if name != "matrix"}
         self.tree = overlaid(tree, {"load.search": True} | _missing_from_baseline(tree, self.varied))
@@ -124,14 +121,15 @@ class Candidates:
 
     def to_fetch(self) -> list[str]:
         """The models and images that the large choices would download or pull."""
-        models = [model_to_download(planned.launch) for planned in self.large]
-        images = [image_to_pull(planned.server, planned.launch) for planned in self.large]
-        return list(dict.fromkeys(filter(None, models + images)))
+        downloads = [self._testbed.downloads(planned.server, planned.launch) for planned in self.large]
+        return list(
+            dict.fromkeys(filter(None, [each.model for each in downloads] + [each.image for each in downloads]))
+        )
 
     def _plan(self, settings: Settings) -> Planned:
         # With room for the largest batch of the client, one launch serves every batch size.
         roomy = [self.variant(settings | {CLIENT_BATCH: self._largest_batch})] if self._largest_batch else []
-        group = plan_servers([self.variant(settings), *roomy])[0]
+        group = self._testbed.plan([self.variant(settings), *roomy])[0]
         if not group.launch:
             raise group.error or InputError("a tune launches its own servers; name a model")
         return Planned(group.variants[0], group.launch)
@@ -185,15 +183,17 @@ class Candidates:
             shared.append(Choice(ENGINE, tuple(self._other_engines())))
         if launch.model.job != "generate":
             if CLIENT_BATCH not in self._fixed:
-                shared.append(Ladder(CLIENT_BATCH, _CLIENT_BATCHES, self.batch_size))
-            batches = [axis for axis in shared if isinstance(axis, Ladder) and axis.key == CLIENT_BATCH]
-            self._largest_batch = max((*batches[0].rungs, batches[0].default)) if batches else None
+                shared.append(Range(CLIENT_BATCH, _CLIENT_BATCHES, self.batch_size))
+            batches = [axis for axis in shared if isinstance(axis, Range) and axis.key == CLIENT_BATCH]
+            self._largest_batch = max((*batches[0].values, batches[0].default)) if batches else None
         for option in (option for axis in shared if isinstance(axis, Choice) for option in axis.options):
             with suppress(TxiError):  # Its trial will say why.
                 self.large.append(self.plan(option | {"server.check_fit": False}))
         if ENGINE not in self._fixed:  # A pull may take much of the budget, so such an engine waits for the limits.
             rivals = next(axis for axis in shared if isinstance(axis, Choice) and axis.key == ENGINE)
-            pulled = {each.launch.engine for each in self.large if image_to_pull(each.server, each.launch)}
+            pulled = {
+                each.launch.engine for each in self.large if self._testbed.downloads(each.server, each.launch).image
+            }
             late = tuple(option for option in rivals.options if option[ENGINE] in pulled)
             early = tuple(option for option in rivals.options if option not in late)
             shared[shared.index(rivals)] = replace(rivals, options=early)
@@ -212,11 +212,11 @@ class Candidates:
         if numbers:
             known = (
                 own
-                if isinstance(own, Ladder)
-                else Ladder(key, (), {CLIENT_BATCH: self.batch_size, SHARDS: 1}.get(key, 0))
+                if isinstance(own, Range)
+                else Range(key, (), {CLIENT_BATCH: self.batch_size, SHARDS: 1}.get(key, 0))
             )
             default = given if type(given := value_at(self.tree, key)) in (int, float) else known.default
-            yield replace(known, rungs=tuple(sorted(set(numbers))), default=default, given=True)
+            yield replace(known, values=tuple(sorted(set(numbers))), default=default, given=True)
 
     def _other_engines(self) -> Iterator[Settings]:
         """The engines that read this model. The built-in server is only a fallback, and no rival."""
@@ -230,10 +230,10 @@ class Candidates:
     def _engine_axes(self, launch: Launch) -> Iterator[Axis]:
         server = self.baseline.server
         if launch.placement.gpus and ENGINES[launch.engine].multi_gpu and SHARDS not in self._fixed:
-            present = sum(gpu.vendor == launch.placement.vendor for gpu in discover(server.host_root, os.environ).gpus)
+            present = sum(gpu.vendor == launch.placement.vendor for gpu in self._testbed.gpus(server))
             counts = tuple(count for count in doubling(1, present) if can_shard(launch.model, count))
             if len(counts) > 1 and launch.model.job == "generate":
-                yield Ladder(SHARDS, counts, 1)
+                yield Range(SHARDS, counts, 1)
         axes = _own_axes(launch)
         for axis in axes:
             is_flag = axis.key.startswith("server.engine_args.")
@@ -241,11 +241,11 @@ class Candidates:
                 continue
             if is_flag and isinstance(server.engine_args, list):  # A list cannot take a flag by its name.
                 continue
-            if isinstance(axis, Ladder):
-                uppers = (each.key for each in axes if isinstance(each, Ladder) and each.at_least == axis.key)
+            if isinstance(axis, Range):
+                uppers = (each.key for each in axes if isinstance(each, Range) and each.at_least == axis.key)
                 least = float(value_at(self.tree, axis.at_least) or 0) if axis.at_least else 0
                 most = min((float(value_at(self.tree, key) or "inf") for key in uppers), default=float("inf"))
-                axis = replace(axis, rungs=tuple(rung for rung in axis.rungs if least <= rung <= most))
+                axis = replace(axis, values=tuple(number for number in axis.values if least <= number <= most))
             yield axis
 
 

@@ -35,7 +35,7 @@ def announce(result: TuneResult, candidates: Candidates, reporter: Reporter) -> 
     reporter.say(f"{verb} {result.model} for {result.objective} within {minutes(result.budget_s or 0)}{place}")
     for line in candidates.baseline.launch.notes:
         reporter.say(line)
-    axes = (axis for axis in candidates.space.axes(None) if (axis.options if isinstance(axis, Choice) else axis.rungs))
+    axes = (axis for axis in candidates.space.axes(None) if (axis.options if isinstance(axis, Choice) else axis.values))
     keys = ", ".join(dict.fromkeys(axis.key.removeprefix("server.") for axis in axes))
     reporter.say(f"It may change: {keys}." if keys else "Every setting is fixed, so only the default is measured.")
     fetched = candidates.to_fetch()
@@ -50,21 +50,33 @@ def sentence(error: TxiError) -> str:
     return text if text.endswith(".") else f"{text}."
 
 
-def finding(entry: TuneTrial, stage: Stage | None, unit: str) -> str:
+def finding(trial: TuneTrial, stage: Stage | None, unit: str) -> str:
     """What a trial's measurement showed. `stage` is the one at its capacity, or else the nearest miss."""
     if not stage:
         return "No load was measured."
-    limit = f", limited by {BOTTLENECKS[entry.limited_by]}" if entry.limited_by else ""
-    dropped = " It cannot beat the best so far, so its search was ended." * entry.dropped
-    if entry.capacity:
-        return f"{number(entry.throughput)} {unit} at {load_phrase(entry.capacity)}{limit}.{dropped}"
+    limit = f", limited by {BOTTLENECKS[trial.limited_by]}" if trial.limited_by else ""
+    dropped = " It cannot beat the best so far, so its search was ended." * trial.dropped
+    if trial.capacity:
+        return f"{number(trial.throughput)} {unit} at {load_phrase(trial.capacity)}{limit}.{dropped}"
     if missed := [check.objective for check in stage.slo if check.missed]:
         return f"It missed {' and '.join(missed)} at {load_phrase(stage.load)}{limit}.{dropped}"
     cause = stage.warnings[0].message if stage.warnings and not stage.valid else "Its queue kept growing."
     return f"It failed at {load_phrase(stage.load)}. {cause}{dropped}"
 
 
-def standing(trials: Sequence[TuneTrial], unit: str) -> str | None:
+def outcome_lines(trial: TuneTrial, trials: Sequence[TuneTrial], unit: str) -> list[str]:
+    """What to say when a trial has ended. One that was never launched has no heading yet."""
+    lines = [] if trial.engine else [f"[{trial.number}] {label(trial.settings)}"]
+    outcome = "" if trial.outcome == "measured" else f"{trial.outcome.capitalize()}: "
+    judged = trial.outcome == "measured" and trial.answers and not trial.confirms
+    answers = f" Its answers are {'close' if trial.answers == 'close' else 'the same'}." if judged else ""
+    lines.append(f"    {outcome}{trial.reason}{answers}")
+    if trial.engine and not trial.confirms and (line := _standing(trials, unit)):
+        lines.append(f"    {line}")
+    return lines
+
+
+def _standing(trials: Sequence[TuneTrial], unit: str) -> str | None:
     """The line about the best set-up so far."""
     chain = [trial for trial in leaders(trials) if trial.score]
     if not chain:

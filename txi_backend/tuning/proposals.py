@@ -19,7 +19,7 @@ from txi_backend.tuning.space import (
     SHARDS,
     STEP_TOKENS,
     Choice,
-    Ladder,
+    Range,
     Settings,
     Space,
 )
@@ -29,12 +29,11 @@ MARGIN = 1.02
 _LEVEL = 0.95
 """A set-up with this share of the leader's score is about as good."""
 _MUCH = 1.15
-_STRIDE = 4
+_STEP_FACTOR = 4
 _MOST_FAILED_STARTS, _MOST_MEMORY_FAILURES = 4, 8
 _REPAIRABLE = ("load", "memory", "kv_cache")
-_HUNGRY = (STEP_TOKENS, MEMORY, SEQUENCES)
+_TAKING_MEMORY = (STEP_TOKENS, MEMORY, SEQUENCES)
 """The limits that leave less memory for a step's activations when they are raised."""
-_COMBINED = "It joins the changes that each came level with the best."
 
 _Standing = Literal["new", "stale", "known"]
 
@@ -72,7 +71,7 @@ def _beats(trial: TuneTrial, leader: TuneTrial) -> bool:
     if trial.score or leader.score:
         return (trial.score or 0) > (leader.score or 0) * MARGIN
     # Neither meets the SLO at any load, so the one that comes nearer leads.
-    return bool(trial.strain and (not leader.strain or trial.strain * MARGIN < leader.strain))
+    return bool(trial.slo_use and (not leader.slo_use or trial.slo_use * MARGIN < leader.slo_use))
 
 
 def propose(space: Space, trials: Sequence[TuneTrial]) -> Proposal | None:
@@ -82,7 +81,7 @@ def propose(space: Space, trials: Sequence[TuneTrial]) -> Proposal | None:
     search = _Search(space, trials)
     tried = [trial.settings for trial in trials]
     found = next((move for move in search.moves() if move.settings not in tried), None)
-    return found and found._replace(pruned=search.doomed(found.settings))
+    return found and found._replace(pruned=search.sure_to_crash(found.settings))
 
 
 def untried(space: Space, trials: Sequence[TuneTrial]) -> list[Settings]:
@@ -93,7 +92,7 @@ def untried(space: Space, trials: Sequence[TuneTrial]) -> list[Settings]:
     base = search.leaders[-1].settings if search.leaders else {}
     for move in search.moves():
         change = {key: value for key, value in move.settings.items() if base.get(key) != value}
-        if change and change not in changes and move.settings not in tried and not search.doomed(move.settings):
+        if change and change not in changes and move.settings not in tried and not search.sure_to_crash(move.settings):
             changes.append(change)
     return changes
 
@@ -116,32 +115,33 @@ class _Search:
             yield from list(self._repairs(last))[:1]
         yield from self._large(leader, "new")
         # Lifting one limit gains nothing if another is right behind it, so a level set-up's signal counts too.
-        level = last.outcome == "measured" and _reach(last) >= _LEVEL * _reach(leader)
+        level = last.outcome == "measured" and _score_or_ceiling(last) >= _LEVEL * _score_or_ceiling(leader)
         for trial in [last, leader] if level and last.limited_by != leader.limited_by else [leader]:
             yield from self._remedies(trial)
         yield from self._undoings(leader)
         yield from self._small(leader, "new")
         yield from self._large(leader, "stale")
-        yield from self._combined(leader)
         yield from self._fine(leader, "new")
         yield from self._second_chances(leader)
         yield from self._small(leader, "stale")
         yield from self._fine(leader, "stale")
         # The time between tokens may stay level over several smaller steps, and fall only at the smallest.
-        for ladder in self._ladders(leader, STEP_TOKENS) if _first_direction(leader) < 0 else ():
-            for rung in ladder.beyond(leader.settings, -1)[-1:]:
-                yield from self._step(leader, ladder, rung, "The smallest step delays running requests least.", "stale")
-        for ladder in self._ladders(leader):
-            for rung in ladder.rungs if ladder.given else ():
-                yield from self._step(leader, ladder, rung, "It is one of the values to vary.", "new")
+        for limit in self._ranges(leader, STEP_TOKENS) if _first_direction(leader) < 0 else ():
+            for number in limit.beyond(leader.settings, -1)[-1:]:
+                yield from self._step(
+                    leader, limit, number, "The smallest step delays running requests least.", "stale"
+                )
+        for limit in self._ranges(leader):
+            for number in limit.values if limit.given else ():
+                yield from self._step(leader, limit, number, "It is one of the values to vary.", "new")
 
-    def doomed(self, settings: Settings) -> str | None:
+    def sure_to_crash(self, settings: Settings) -> str | None:
         """A reason if the set-up asks at least as much of the memory as one that ran out of it."""
         for crashed in (trial for trial in self.launched if trial.crash in ("load", "memory")):
-            hungry = {ladder.key: ladder for ladder in self._ladders(crashed) if ladder.role in _HUNGRY}
+            raised = {limit.key: limit for limit in self._ranges(crashed) if limit.role in _TAKING_MEMORY}
             changed = {key for key in {*settings, *crashed.settings} if settings.get(key) != crashed.settings.get(key)}
             # A default is only a guess, so it proves nothing about a value that is spelled out.
-            comparable = changed <= hungry.keys() & crashed.settings.keys() & settings.keys()
+            comparable = changed <= raised.keys() & crashed.settings.keys() & settings.keys()
             if comparable and all(settings[key] > crashed.settings[key] for key in changed):
                 return f"It would crash as trial {self._number(crashed)} did, whose limits were lower."
         return None
@@ -158,44 +158,44 @@ class _Search:
             moves = list(self._large(trial, "new"))
             if trial.crash == "kv_cache":
                 moves += (move for move in self._repairs(trial) if KV_CACHE in move.settings.keys() - trial.settings)
-            for ladder in self._ladders(trial, SHARDS):
-                for rung in ladder.beyond(trial.settings, 1):
-                    moves += self._step(trial, ladder, rung, "More GPUs may hold the model.", "new")
+            for limit in self._ranges(trial, SHARDS):
+                for number in limit.beyond(trial.settings, 1):
+                    moves += self._step(trial, limit, number, "More GPUs may hold the model.", "new")
             yield from sorted(moves, key=lambda move: len(self.space.needing_check(move.settings)))
         if sum(trial.crash in ("memory", "kv_cache") for trial in self.launched) < _MOST_MEMORY_FAILURES:
             for trial in reversed(self.launched):
                 yield from self._repairs(trial) if trial.crash in _REPAIRABLE else ()
         for trial in self.trials[:1]:
-            for ladder in self._ladders(trial):
-                for rung in ladder.rungs if ladder.given else ():
-                    yield from self._step(trial, ladder, rung, "It is one of the values to vary.", "new")
+            for limit in self._ranges(trial):
+                for number in limit.values if limit.given else ():
+                    yield from self._step(trial, limit, number, "It is one of the values to vary.", "new")
 
     def _repairs(self, crashed: TuneTrial) -> Iterator[Proposal]:
         """A step's activations get the memory that the KV cache leaves, so the two failures need opposite shares."""
         small_cache = crashed.crash == "kv_cache"
         room = "the KV cache" if small_cache else "each step"
         why = f"Trial {self._number(crashed)} crashed, and this leaves more memory for {room}."
-        for role in (MEMORY, STEP_TOKENS, SEQUENCES) if small_cache else _HUNGRY:
-            for ladder in self._ladders(crashed, role):
-                rung = _stride(ladder, crashed, -1)
+        for role in (MEMORY, STEP_TOKENS, SEQUENCES) if small_cache else _TAKING_MEMORY:
+            for limit in self._ranges(crashed, role):
+                number = _long_step(limit, crashed, -1)
                 if small_cache and role == MEMORY:  # The default share depends on the engine's version.
-                    rung = max(
-                        (each for each in ladder.rungs if each > crashed.settings.get(ladder.key, 0)), default=None
+                    number = max(
+                        (each for each in limit.values if each > crashed.settings.get(limit.key, 0)), default=None
                     )
-                if rung:
-                    yield Proposal(self._with(crashed, ladder, rung), why)
+                if number:
+                    yield Proposal(self._with(crashed, limit, number), why)
         for axis in self.space.axes(crashed.engine) if small_cache else ():
             if isinstance(axis, Choice) and axis.key == KV_CACHE:
                 yield from self._choose(crashed, axis, why, "new")
 
     def _large(self, base: TuneTrial, standing: _Standing) -> Iterator[Proposal]:
-        why = "It is one of the large choices."
+        why = "Engine, precision and shards usually matter most, so they come first."
         for axis in self.space.axes(base.engine):
             if isinstance(axis, Choice) and axis.large:
                 yield from self._choose(base, axis, why, standing)
-            elif isinstance(axis, Ladder) and axis.key == SHARDS:
-                for rung in (*axis.beyond(base.settings, -1)[:1], *axis.beyond(base.settings, 1)[:1]):
-                    yield from self._step(base, axis, rung, why, standing)
+            elif isinstance(axis, Range) and axis.key == SHARDS:
+                for number in (*axis.beyond(base.settings, -1)[:1], *axis.beyond(base.settings, 1)[:1]):
+                    yield from self._step(base, axis, number, why, standing)
 
     def _remedies(self, base: TuneTrial) -> Iterator[Proposal]:
         if not base.limited_by:
@@ -206,69 +206,59 @@ class _Search:
             for axis in self.space.axes(base.engine):
                 if isinstance(axis, Choice) and axis.key == remedy.setting:
                     yield from self._choose(base, axis, why, "stale")
-                elif isinstance(axis, Ladder) and axis.role == remedy.setting and remedy.direction:
+                elif isinstance(axis, Range) and axis.role == remedy.setting and remedy.direction:
                     if axis.role == SEQUENCES:
                         yield from self._lift(base, axis, why)
-                    elif rung := _stride(axis, base, remedy.direction):
-                        yield from self._step(base, axis, rung, why, "stale")
+                    elif number := _long_step(axis, base, remedy.direction):
+                        yield from self._step(base, axis, number, why, "stale")
 
-    def _lift(self, base: TuneTrial, ladder: Ladder, why: str) -> Iterator[Proposal]:
+    def _lift(self, base: TuneTrial, limit: Range, why: str) -> Iterator[Proposal]:
         """Raise the batch limit well above the batch that was seen, since the default may be lower than declared."""
         above = [
-            rung
-            for rung in ladder.rungs
-            if rung > base.settings.get(ladder.key, min(base.in_flight, ladder.default) - 1)
+            number
+            for number in limit.values
+            if number > base.settings.get(limit.key, min(base.in_flight, limit.default) - 1)
         ]
-        ample = (rung for rung in above if rung >= max(0.75 * _STRIDE * base.in_flight, ladder.default))
+        ample = (number for number in above if number >= max(0.75 * _STEP_FACTOR * base.in_flight, limit.default))
         if above:
-            yield from self._step(base, ladder, next(ample, above[-1]), why, "stale")
+            yield from self._step(base, limit, next(ample, above[-1]), why, "stale")
 
     def _small(self, leader: TuneTrial, standing: _Standing) -> Iterator[Proposal]:
-        """The knobs that no reading points to: a long stride each way, and another where that lost nothing."""
-        why, ladders = "It is one of the engine's other knobs.", self._ladders(leader)
+        """The knobs that no reading points to: a long step each way, and another where that lost nothing."""
+        why, ranges = "It is one of the engine's other knobs.", self._ranges(leader)
         for axis in self.space.axes(leader.engine):
             yield from self._choose(leader, axis, why, standing) if isinstance(axis, Choice) else ()
         directions = (_first_direction(leader), -_first_direction(leader))
-        for reach in (_STRIDE, _STRIDE**2):
-            for ladder in (each for each in ladders if each.blind and each.key != SHARDS):
+        for reach in (_STEP_FACTOR, _STEP_FACTOR**2):
+            for limit in (each for each in ranges if each.blind and each.key != SHARDS):
                 for direction in directions:
-                    rung = _stride(ladder, leader, direction, reach)
-                    if rung and not self._lost_at(leader, ladder, direction):
-                        yield from self._step(leader, ladder, rung, why, standing)
+                    number = _long_step(limit, leader, direction, reach)
+                    if number and not self._lost_at(leader, limit, direction):
+                        yield from self._step(leader, limit, number, why, standing)
 
     def _fine(self, leader: TuneTrial, standing: _Standing) -> Iterator[Proposal]:
         """A short step each way, for the knobs that had an effect."""
-        for ladder in (each for each in self._ladders(leader) if each.blind and each.key != SHARDS):
-            for direction in (_first_direction(leader), -_first_direction(leader)) if self._matters(ladder) else ():
-                for rung in ladder.beyond(leader.settings, direction)[:1]:
-                    yield from self._step(leader, ladder, rung, "This setting had an effect.", standing)
+        for limit in (each for each in self._ranges(leader) if each.blind and each.key != SHARDS):
+            for direction in (_first_direction(leader), -_first_direction(leader)) if self._matters(limit) else ():
+                for number in limit.beyond(leader.settings, direction)[:1]:
+                    yield from self._step(leader, limit, number, "This setting had an effect.", standing)
 
     def _undoings(self, leader: TuneTrial) -> Iterator[Proposal]:
         """A lower precision that helped a small batch may slow a large one, so it has to earn its place again."""
         for key in sorted(leader.settings.keys() & LOSSY):
             first = next(trial for trial in self.leaders if key in trial.settings)
-            if first.limited_by == "batch_limit" and _reach(leader) > _MUCH * _reach(first):
+            if first.limited_by == "batch_limit" and _score_or_ceiling(leader) > _MUCH * _score_or_ceiling(first):
                 kept = {name: value for name, value in leader.settings.items() if name != key}
                 yield Proposal(kept, "The lower precision was chosen under a limit that is now gone.")
-
-    def _combined(self, leader: TuneTrial) -> Iterator[Proposal]:
-        """All the single changes that came level with the leader, since gains that noise hides may add up."""
-        since = self.launched[self.launched.index(leader) + 1 :]
-        level = [each for each in since if each.outcome == "measured" and _reach(each) >= _LEVEL * _reach(leader)]
-        settings = dict(leader.settings)
-        for trial in sorted((each for each in level if each.engine == leader.engine), key=_reach):
-            settings |= {key: value for key, value in trial.settings.items() if leader.settings.get(key) != value}
-        if not any(trial.why == _COMBINED for trial in since):
-            for ladder in (each for each in self._ladders(leader) if each.at_least and each.key in settings):
-                settings[ladder.key] = max(settings[ladder.key], settings.get(str(ladder.at_least), 0))
-            yield Proposal(settings, _COMBINED)
 
     def _second_chances(self, leader: TuneTrial) -> Iterator[Proposal]:
         for trial in self.launched:
             before = self._leader_before(trial)
             if trial.outcome == "rejected" and before and (earlier := before.settings.keys() & LOSSY):
                 # Two losses of precision add up, and the second may be worth more than the first.
-                if trial.engine == leader.engine and _reach(trial) > _reach(before) * self._gain_of(earlier):
+                if trial.engine == leader.engine and _score_or_ceiling(trial) > _score_or_ceiling(
+                    before
+                ) * self._gain_of(earlier):
                     added = {key: trial.settings[key] for key in trial.settings.keys() & LOSSY - earlier}
                     kept = {key: value for key, value in leader.settings.items() if key not in earlier}
                     yield from [Proposal(kept | added, "It may keep the answers on its own.")] if added else ()
@@ -280,13 +270,15 @@ class _Search:
     def _was_near(self, trial: TuneTrial) -> bool:
         """Whether this is an engine's first trial, and came near the best of the engines' first trials."""
         firsts = {each.engine: each for each in reversed(self.launched) if each.outcome == "measured"}
-        return firsts[trial.engine] is trial and _reach(trial) * _MUCH >= max(map(_reach, firsts.values()))
+        return firsts[trial.engine] is trial and _score_or_ceiling(trial) * _MUCH >= max(
+            map(_score_or_ceiling, firsts.values())
+        )
 
     def _gain_of(self, keys: set[str]) -> float:
         """The factor by which the first leader with these settings beat the one before it."""
         for before, after in zip(self.leaders, self.leaders[1:], strict=False):
             if keys <= after.settings.keys() and before.score:
-                return _reach(after) / before.score
+                return _score_or_ceiling(after) / before.score
         return float("inf")
 
     def _choose(self, base: TuneTrial, choice: Choice, why: str, standing: _Standing) -> Iterator[Proposal]:
@@ -297,17 +289,17 @@ class _Search:
             if self._standing(base, option, settings, anywhere=choice in self.space.shared) in ("new", standing):
                 yield Proposal(settings, why)
 
-    def _step(self, base: TuneTrial, ladder: Ladder, rung: float, why: str, standing: _Standing) -> Iterator[Proposal]:
-        settings = self._with(base, ladder, rung)
-        if self._standing(base, {ladder.key: rung}, settings) in ("new", standing):
+    def _step(self, base: TuneTrial, limit: Range, number: float, why: str, standing: _Standing) -> Iterator[Proposal]:
+        settings = self._with(base, limit, number)
+        if self._standing(base, {limit.key: number}, settings) in ("new", standing):
             yield Proposal(settings, why)
 
-    def _with(self, base: TuneTrial, ladder: Ladder, rung: float) -> Settings:
-        """The set-up with this rung, and with any setting that must keep up with it."""
-        settings = base.settings | {ladder.key: rung}
-        for upper in self._ladders(base):
+    def _with(self, base: TuneTrial, limit: Range, number: float) -> Settings:
+        """The set-up with this number, and with any setting that must keep up with it."""
+        settings = base.settings | {limit.key: number}
+        for upper in self._ranges(base):
             if upper.at_least and upper.key in settings and settings[upper.key] < settings.get(upper.at_least, 0):
-                settings[upper.at_least if upper is ladder else upper.key] = rung
+                settings[upper.at_least if upper is limit else upper.key] = number
         return settings
 
     def _standing(self, base: TuneTrial, change: Settings, settings: Settings, *, anywhere: bool = False) -> _Standing:
@@ -322,36 +314,46 @@ class _Search:
             if trial.outcome == "pruned" or (trial.outcome == "crashed" and not before):
                 if affecting(trial.settings) == affecting(settings):  # Other large choices may make it fit.
                     return "known"
-            elif trial.outcome == "measured" and before and _reach(trial) >= _LEVEL * _reach(before):
-                if _reach(base) <= _MUCH * _reach(before) or anywhere:
+            elif (
+                trial.outcome == "measured"
+                and before
+                and _score_or_ceiling(trial) >= _LEVEL * _score_or_ceiling(before)
+            ):
+                if _score_or_ceiling(base) <= _MUCH * _score_or_ceiling(before) or anywhere:
                     return "known"
                 stale = True
             else:
                 return "known"
         return "stale" if stale else "new"
 
-    def _lost_at(self, leader: TuneTrial, ladder: Ladder, direction: int) -> bool:
+    def _lost_at(self, leader: TuneTrial, limit: Range, direction: int) -> bool:
         """Whether a value on that side of the leader's did clearly worse, so that going further is no use."""
         return any(
-            (ladder.value(trial.settings) - ladder.value(leader.settings)) * direction > 0
-            and (trial.outcome == "crashed" or _reach(trial) < _LEVEL * _reach(leader))
+            (limit.value(trial.settings) - limit.value(leader.settings)) * direction > 0
+            and (trial.outcome == "crashed" or _score_or_ceiling(trial) < _LEVEL * _score_or_ceiling(leader))
             for trial in self.launched
-            if not self._differs(trial, leader, but=ladder.key)
+            if not self._differs(trial, leader, but=limit.key)
         )
 
-    def _matters(self, ladder: Ladder) -> bool:
+    def _matters(self, limit: Range) -> bool:
         for trial in self.launched:
             before = self._leader_before(trial)
-            if trial.outcome == "crashed" and ladder.role in _HUNGRY:
+            if trial.outcome == "crashed" and limit.role in _TAKING_MEMORY:
                 return True
-            moved = before and trial.settings.get(ladder.key) != before.settings.get(ladder.key)
-            if before and moved and not _LEVEL * _reach(before) <= _reach(trial) <= _reach(before) / _LEVEL:
+            moved = before and trial.settings.get(limit.key) != before.settings.get(limit.key)
+            if (
+                before
+                and moved
+                and not _LEVEL * _score_or_ceiling(before)
+                <= _score_or_ceiling(trial)
+                <= _score_or_ceiling(before) / _LEVEL
+            ):
                 return True
         return False
 
     def _differs(self, trial: TuneTrial, other: TuneTrial, *, but: str) -> bool:
         """Whether two set-ups differ in more than the setting with this role."""
-        skipped = {but, *(ladder.key for ladder in self._ladders(trial, but))}
+        skipped = {but, *(limit.key for limit in self._ranges(trial, but))}
         return any(
             trial.settings.get(key) != other.settings.get(key) for key in {*trial.settings, *other.settings} - skipped
         )
@@ -363,23 +365,23 @@ class _Search:
         place = self.trials.index(trial)
         return next((each for each in reversed(self.leaders) if self.trials.index(each) < place), None)
 
-    def _ladders(self, base: TuneTrial, role: str | None = None) -> list[Ladder]:
-        ladders = (axis for axis in self.space.axes(base.engine) if isinstance(axis, Ladder))
-        return [ladder for ladder in ladders if role in (None, ladder.role)]
+    def _ranges(self, base: TuneTrial, role: str | None = None) -> list[Range]:
+        ranges = (axis for axis in self.space.axes(base.engine) if isinstance(axis, Range))
+        return [limit for limit in ranges if role in (None, limit.role)]
 
 
-def _reach(trial: TuneTrial) -> float:
+def _score_or_ceiling(trial: TuneTrial) -> float:
     """Its score or, if its search was dropped before any load met the SLO, the most that it could have had."""
     return trial.score or trial.ceiling or 0
 
 
 def _first_direction(trial: TuneTrial) -> int:
     """Smaller steps shorten the time between tokens, and larger ones help everything else."""
-    return -1 if trial.strained in ("tpot", "itl") else 1
+    return -1 if trial.tightest_metric in ("tpot", "itl") else 1
 
 
-def _stride(ladder: Ladder, base: TuneTrial, direction: int, reach: int = _STRIDE) -> float | None:
-    """The furthest rung within a factor of `reach`, or else the nearest. Shares and shards move by one rung."""
-    beyond, value = ladder.beyond(base.settings, direction), ladder.value(base.settings)
-    near = [rung for rung in beyond if max(rung, value) <= reach * min(rung, value)]
-    return near[-1] if near and ladder.role not in (MEMORY, SHARDS) else next(iter(beyond), None)
+def _long_step(limit: Range, base: TuneTrial, direction: int, reach: int = _STEP_FACTOR) -> float | None:
+    """The furthest number within a factor of `reach`, or else the nearest. Shares and shards move by one number."""
+    beyond, value = limit.beyond(base.settings, direction), limit.value(base.settings)
+    near = [number for number in beyond if max(number, value) <= reach * min(number, value)]
+    return near[-1] if near and limit.role not in (MEMORY, SHARDS) else next(iter(beyond), None)

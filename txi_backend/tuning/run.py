@@ -1,37 +1,35 @@
-"""Performs a tune: feeds the runner one set-up after another, and saves the best so far after each."""
+"""A tune from start to end: checks its options, plans its candidates, opens its folder, and hands it to the tuner."""
 
 import hashlib
 import json
 import os
-import signal
-import tempfile
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
-from txi_backend.api.serve import LOGGING, as_config
 from txi_backend.config.base import parse_duration
 from txi_backend.config.given import read_tolerance
-from txi_backend.config.loading import LoadedConfig, sections_of
+from txi_backend.config.loading import LoadedConfig
 from txi_backend.config.saving import fingerprint
-from txi_backend.config.server import ServerConfig
-from txi_backend.core.files import locked
+from txi_backend.core.deadline import Stopped, stoppable
 from txi_backend.core.secrets import mask_tree
 from txi_backend.core.types import Reporter
 from txi_backend.errors import InputError, TxiError
 from txi_backend.measuring.reports.html import write_tune_page
 from txi_backend.measuring.store import folder as files
-from txi_backend.measuring.store.tune_result import Goal, TuneResult, load_tune, save_tune
-from txi_backend.running.jobs import fetch_for, in_job, is_submitted, shared_folder
-from txi_backend.running.listed_dataset import with_dataset_file
+from txi_backend.measuring.store.tune_result import TUNE, Goal, TuneResult, load_tune, save_tune
+from txi_backend.running.folder import drop_marker, open_folder
+from txi_backend.running.jobs import in_job, is_submitted
+from txi_backend.running.live import LIVE
+from txi_backend.running.server_groups import fetch_for
+from txi_backend.running.testbed import Testbed
 from txi_backend.serving.launch import Launch
 from txi_backend.tuning import progress
+from txi_backend.tuning.budget import Budget
 from txi_backend.tuning.candidates import Candidates
-from txi_backend.tuning.clock import Clock, Stopped
-from txi_backend.tuning.folder import earlier_folder, new_folder
+from txi_backend.tuning.folder import check_unused
 from txi_backend.tuning.tuner import Tuner
 
 BUDGET = "30m"
@@ -50,39 +48,6 @@ class TuneOptions:
     resume: bool = False
 
 
-def tune(
-    server: ServerConfig | str | os.PathLike[str],
-    *,
-    slo: str | Sequence[str] = (),
-    budget: float | str = BUDGET,
-    max_launches: int | None = None,
-    objective: Goal = "throughput",
-    exact: bool = False,
-    tolerance: float | str | None = None,
-    vary: Mapping[str, Sequence[Any]] | None = None,
-    out: str | os.PathLike[str] | None = None,
-    resume: bool = False,
-    **settings: Any,
-) -> TuneResult:
-    """Find the best set-up for a model's name or a `ServerConfig`, as `txi tune` does.
-
-    `settings` are the keys of a config's `workload` and `load` sections, and `vary` lists candidates by dotted name.
-    Without `out`, nothing stays on disk. On Ctrl-C it returns the best so far.
-    """
-    if resume and out is None:
-        raise InputError("resume needs `out`, the folder of the earlier attempt")
-    given = as_config(server).model_dump(exclude_unset=True)
-    limits = {"slo": slo if isinstance(slo, str) else list(slo)} if slo else {}
-    axes = {key: list(values) if isinstance(values, tuple | range) else values for key, values in (vary or {}).items()}
-    options = TuneOptions(budget, max_launches, objective, exact, tolerance, resume)
-    with with_dataset_file(settings, out) as settings:
-        config = LoadedConfig({"server": given, **sections_of(settings), **limits, "matrix": axes})
-        result = run_tune(config, options, out, reporter=LOGGING, kept=out is not None)
-    if result.signal and result.signal != signal.SIGINT:  # The results are saved, and the process was told to end.
-        signal.raise_signal(result.signal)
-    return result
-
-
 def run_tune(
     config: LoadedConfig,
     options: TuneOptions,
@@ -91,60 +56,69 @@ def run_tune(
     reporter: Reporter,
     kept: bool = True,
     began: float | None = None,
+    testbed: Testbed = LIVE,
 ) -> TuneResult:
     """Do the whole tune. After a signal, it still saves and returns the best so far.
 
-    The budget counts from `began`, a time of `time.monotonic`, or else from now.
+    The budget counts from `began`, a time of the testbed's clock, or else from now.
     """
-    clock, tolerance = Clock(_checked_budget(options), began), read_tolerance(options.tolerance)
-    candidates = _plan_in_time(config, options, clock)
+    budget, tolerance = Budget(_checked_budget(options), testbed.now, began), read_tolerance(options.tolerance)
+    candidates = _plan_in_time(config, options, testbed, budget)
     result = _new_result(candidates, options, tolerance)
     submitted, folder = is_submitted(candidates.baseline.variant.run), Path(out) if out else None
-    with ExitStack() as stack:
-        if not (folder or kept):
-            temporary = tempfile.TemporaryDirectory(prefix="txi-", dir=shared_folder() if submitted else None)
-            folder = Path(stack.enter_context(temporary))
-        earlier = earlier_folder(folder, str(result.fingerprint)) if options.resume else None
-        root = earlier or new_folder(folder, result.model)
-        stack.enter_context(
-            locked(root, busy=InputError(f"another txi is still writing {root}; wait for it, or stop it first"))
-        )
-        if earlier:
+    # A folder that holds no tune yet gets a new one, so that a job may always pass --resume.
+    resume = options.resume and (not folder or (folder / TUNE).exists())
+    if folder and not resume:
+        check_unused(folder)
+    is_own = partial(_holds_tune, result.fingerprint)
+    name = f"tune-{Path(result.model).name}"
+    with open_folder(folder, name, {}, resume=is_own if resume else None, kept=kept, shared=submitted) as root:
+        if resume:
+            if not is_own(root):
+                raise InputError(f"{root} holds a tune of another config; repeat the same command, or drop --resume")
             files.check_replaceable(root / files.PAGE)
             result = load_tune(root)
-        result.budget_s, result.ended_by, result.signal = clock.budget_s, None, None
+        result.budget_s, result.ended_by, result.signal = budget.seconds, None, None
         result.folder = str(root) if kept else None
         save_tune(root, result)
-        if files.is_empty(root / files.RECORDS):
-            (root / files.RECORDS).unlink()  # It marked the folder as taken, which tune.json does now.
+        drop_marker(root)
         progress.announce(result, candidates, reporter)
         if not submitted:
-            _search(candidates, options, result, root, clock, reporter)
+            _search(candidates, options, result, root, testbed, budget, reporter)
             return result
         call = partial(_search_in_job, config, options, result, root.resolve())
-        in_job(call, _fetch_all(candidates, reporter), reporter, {}, clock.budget_s + _JOB_SPARE_S)
+        in_job(call, _fetch_all(candidates, reporter), reporter, {}, budget.seconds + _JOB_SPARE_S)
         return load_tune(root)
 
 
-def _plan_in_time(config: LoadedConfig, options: TuneOptions, clock: Clock) -> Candidates:
+def _holds_tune(fingerprint: str | None, folder: Path) -> bool:
+    return load_tune(folder).fingerprint == fingerprint
+
+
+def _plan_in_time(config: LoadedConfig, options: TuneOptions, testbed: Testbed, budget: Budget) -> Candidates:
     """Plan the candidates within the budget, since that reads the dataset and asks the Hub."""
-    with suppress(Stopped), clock.listening():
-        clock.arm(clock.budget_s - clock.elapsed_s - min(_EXIT_S, clock.budget_s / 10))
-        return Candidates(config, exact=options.exact)
-    if clock.signal:
-        signal.raise_signal(clock.signal)
+    deadline = budget.deadline.within(budget.deadline.left_s - min(_EXIT_S, budget.seconds / 10))
+    with suppress(Stopped):
+        return stoppable(partial(Candidates, config, testbed, exact=options.exact), deadline.watching(Reporter()))
     raise TxiError(
-        f"the budget of {progress.minutes(clock.budget_s)} ended while the dataset and the model were being read, so "
+        f"the budget of {progress.minutes(budget.seconds)} ended while the dataset and the model were being read, so "
         "nothing was launched or changed; raise --budget"
     )
 
 
 def _search(
-    candidates: Candidates, options: TuneOptions, result: TuneResult, root: Path, clock: Clock, reporter: Reporter
+    candidates: Candidates,
+    options: TuneOptions,
+    result: TuneResult,
+    root: Path,
+    testbed: Testbed,
+    budget: Budget,
+    reporter: Reporter,
 ) -> None:
-    with clock.listening():
-        Tuner(candidates, result, root, clock, reporter, options.max_launches, read_tolerance(options.tolerance)).run()
-        if result.folder:
+    with budget.listening():
+        tolerance = read_tolerance(options.tolerance)
+        Tuner(candidates, result, root, testbed, budget, reporter, options.max_launches, tolerance).run()
+        if result.folder and testbed.keeps_runs:
             write_tune_page(root, load_tune(root))  # As saved, it holds no secret.
 
 
@@ -152,8 +126,8 @@ def _search_in_job(
     config: LoadedConfig, options: TuneOptions, result: TuneResult, root: Path, *, reporter: Reporter
 ) -> None:
     """The budget starts when the job does, and the candidates are planned again for the node's own GPUs."""
-    clock = Clock(_checked_budget(options))
-    _search(_plan_in_time(config, options, clock), options, result, root, clock, reporter)
+    budget = Budget(_checked_budget(options), LIVE.now)
+    _search(_plan_in_time(config, options, LIVE, budget), options, result, root, LIVE, budget, reporter)
 
 
 def _fetch_all(candidates: Candidates, reporter: Reporter) -> list[Launch]:

@@ -38,17 +38,17 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Ladder:
+class Range:
     """Numbers in rising order. The other fields are those of an engine's `Knob`."""
 
     key: str
-    rungs: tuple[float, ...]
+    values: tuple[float, ...]
     default: float
     blind: bool = True
     acts_as: str | None = None
     at_least: str | None = None
     given: bool = False
-    """Whether the user listed the rungs, so that each is tried if there is time."""
+    """Whether the user listed the values, so that each is tried if there is time."""
 
     @property
     def role(self) -> str:
@@ -58,11 +58,11 @@ class Ladder:
         return float(settings.get(self.key) or self.default)
 
     def beyond(self, settings: Settings, direction: int) -> list[float]:
-        """The rungs above (1) or below (-1) the set-up's value, nearest first."""
-        return [rung for rung in self.rungs[::direction] if (rung - self.value(settings)) * direction > 0]
+        """The values above (1) or below (-1) the set-up's value, nearest first."""
+        return [number for number in self.values[::direction] if (number - self.value(settings)) * direction > 0]
 
 
-Axis = Choice | Ladder
+Axis = Choice | Range
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Space:
 
     def affecting_answers(self, settings: Settings) -> Settings:
         """The settings that may change what the model answers. An engine's limits and scheduling do not."""
-        limits = {axis.key for axes in self.engines.values() for axis in axes if isinstance(axis, Ladder)} - {SHARDS}
+        limits = {axis.key for axes in self.engines.values() for axis in axes if isinstance(axis, Range)} - {SHARDS}
         return {key: value for key, value in settings.items() if key not in limits and key not in _HARMLESS}
 
     def needing_check(self, settings: Settings) -> Settings:
@@ -99,12 +99,12 @@ def axes_of(knobs: Iterable[Knob]) -> tuple[Axis, ...]:
     axes: list[Axis] = []
     for knob in knobs:
         if knob.default is not None:
-            key, rungs = f"server.{knob.setting}", [each.settings[knob.setting] for each in knob.candidates]
-            rungs += [int(knob.default)] * (knob.name in ("step", "batch"))
+            key, values = f"server.{knob.setting}", [each.settings[knob.setting] for each in knob.candidates]
+            values += [int(knob.default)] * (knob.name in ("step", "batch"))
             blind = knob.name != "memory" and (knob.name != "batch" or knob.default < 128)
             acts_as = STEP_TOKENS if knob.name == "step" and key != STEP_TOKENS else None
             at_least = SEQUENCES if key == STEP_TOKENS else None
-            axes.append(Ladder(key, tuple(sorted(rungs)), knob.default, blind, acts_as, at_least))
+            axes.append(Range(key, tuple(sorted(values)), knob.default, blind, acts_as, at_least))
         elif knob.kind == "precision" or "engine_args.flash_attn" in knob.candidates[0].settings:
             options = tuple(
                 {f"server.{name}": value} for each in knob.candidates for name, value in each.settings.items()

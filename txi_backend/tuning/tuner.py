@@ -1,47 +1,36 @@
-"""The loop of a tune. Each call of `run_variants` is one launch, fed by a generator while set-ups can share it."""
+"""The loop of a tune: take the next order, run its trial, judge the report, and save the best so far."""
 
-import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from math import inf
 from pathlib import Path
 
-from txi_backend.api.run import run_variants
+from txi_backend.core.deadline import Deadline, Stopped, stoppable
 from txi_backend.core.secrets import mask
 from txi_backend.core.types import Notice, Reporter
 from txi_backend.core.warning_table import Subject
 from txi_backend.errors import InputError, LaunchError, TxiError
+from txi_backend.measuring.compare.ranking import score_of
 from txi_backend.measuring.store.best_file import replace_best
 from txi_backend.measuring.store.tune_result import BEST, TuneResult, TuneTrial, save_tune
-from txi_backend.running.folder import ResultsFolder
-from txi_backend.running.ready_server import ReadyServer
+from txi_backend.running.runner import run_trial
+from txi_backend.running.testbed import Servers, Testbed
 from txi_backend.running.trial import Trial
-from txi_backend.running.variants import Variant
 from txi_backend.tuning import progress
-from txi_backend.tuning.answer_check import AnswerCheck
+from txi_backend.tuning.budget import Budget
 from txi_backend.tuning.candidates import Candidates, Planned
-from txi_backend.tuning.capacity import Aim
-from txi_backend.tuning.clock import Clock, Stopped
-from txi_backend.tuning.failures import ACCIDENTS, check_responsive, failure_of, hang_of, note_failure
-from txi_backend.tuning.folder import discard_if_unused, open_trial, save_best
-from txi_backend.tuning.guide import Guide
-from txi_backend.tuning.pacing import Allowance, NextTrial, aim_for, next_turn
+from txi_backend.tuning.checks import check_work, needed_check, note_answers
+from txi_backend.tuning.failures import ACCIDENTS, failure_of, note_failure
+from txi_backend.tuning.findings import note_findings
+from txi_backend.tuning.folder import discard_if_unused, earlier_reports, open_trial, save_best_setup
+from txi_backend.tuning.pacing import Allowance, Order, next_order, search_for
 from txi_backend.tuning.proposals import to_search_by, untried
 from txi_backend.tuning.resuming import reopen
 from txi_backend.tuning.space import CLIENT_BATCH, SHARDS, Settings
 from txi_backend.tuning.winner import decide, doubts
-from txi_backend.tuning.work_check import check_work
 
 _GPU_RELEASE_S = 15
-
-
-@dataclass
-class _Underway:
-    entry: TuneTrial
-    turn: NextTrial
-    began: float
-    trial: Trial | None = None
-    guide: Guide | None = None
 
 
 class Tuner:
@@ -50,208 +39,165 @@ class Tuner:
         candidates: Candidates,
         result: TuneResult,
         root: Path,
-        clock: Clock,
+        testbed: Testbed,
+        budget: Budget,
         reporter: Reporter,
         max_launches: int | None,
         tolerance: float,
     ) -> None:
-        self._candidates, self._result, self._root, self._clock = candidates, result, root, clock
-        self._reporter, self._max_launches, self._earlier_s = reporter, max_launches or inf, result.elapsed_s
+        self._candidates, self._result, self._root, self._budget = candidates, result, root, budget
+        self._reporter, self._max_launches, self._tolerance = reporter, max_launches or inf, tolerance
         reopen(result.trials, candidates)
-        self._earlier = len(result.trials)
+        self._earlier, self._earlier_s = len(result.trials), result.elapsed_s
+        self._reports = earlier_reports(root, result.trials)
+        self._testbed, self._servers = testbed, Servers(testbed)
+        self._running: tuple[Settings, Planned] | None = None
+        """The server's settings and the plan of the launch that is up."""
         self._retried: list[tuple[Settings, bool]] = []
-        self._progressed: tuple[object, float] = None, time.monotonic()
-        """The last step of progress, and when it came."""
-        self._quiet_s = 0.0
-        self._said = {*candidates.baseline.launch.notes}
-        self._quiet = Reporter(self._say_once, self._progress, lambda notice: self._say_once(notice.message, notice))
-        self._answers = AnswerCheck(candidates.space, root, self._quiet, tolerance, exact=candidates.exact)
-        self._results = ResultsFolder(root, kept=bool(result.folder))
-        self._underway: _Underway | None = None
         self._searching = True
-        self._concluded_at = inf
+        self._said = {*candidates.baseline.launch.notes}
+        self._quiet = Reporter(
+            self._say_once,
+            lambda label, done, total: reporter.progress(f"    {label}", done, total),
+            lambda notice: self._say_once(notice.message, notice),
+        )
+
+    def run(self) -> None:
+        result, budget = self._result, self._budget
+        try:
+            while order := self._next_order():
+                trial = TuneTrial(order.proposal.settings, why=order.proposal.why, number=len(result.trials) + 1)
+                trial.confirms, trial.extends = order.confirms, order.extends
+                began, error = budget.elapsed_s, None
+                try:
+                    self._try(trial, order, budget.deadline.within(order.limit_s))
+                except Stopped:
+                    self._note_cut_short(trial)
+                except TxiError as failure:
+                    note_failure(trial, error := failure, was_ready=self._was_ready(trial))
+                self._record(trial, budget.elapsed_s - began)
+                if isinstance(error, InputError) and self._is_first_launch(trial):
+                    raise error  # What is wrong with the workload or the options is wrong for every set-up.
+        finally:
+            self._servers.close()
+            if budget.signal:
+                result.ended_by, result.signal = "interrupt", budget.signal
+            self._save()
+
+    def _try(self, trial: TuneTrial, order: Order, deadline: Deadline) -> None:
+        """Launch the set-up, search for its capacity, and check its work and its answers."""
+        if order.proposal.pruned:
+            raise InputError(order.proposal.pruned)
+        run = self._open(trial, self._plan(trial, deadline))
+        score = partial(score_of, goal=self._result.objective, gpus=trial.gpus)
+        search = search_for(trial, self._trials, run.run, self._candidates.batch_size)
+        search = replace(search, score=score, allowance_s=order.allowance_s)
+        report = self._reports[trial.number] = run_trial(run, search, self._servers, deadline, self._quiet)
+        stage = note_findings(trial, search, report, run.run)
+        trial.reason, trial.burst_error = progress.finding(trial, stage, self._result.throughput_unit), run.burst_error
+        _raise_if_unfinished(run, trial)
+        if self._result.objective == "energy" and trial.capacity and not trial.score:
+            raise InputError("--objective energy needs power readings, and these GPUs give none; use throughput")
+        space, earlier = self._candidates.space, self._trials
+        check_work(trial, earlier, self._reports, space)
+        limits = {"tolerance": self._tolerance, "seconds": order.allowance_s / 4}
+        if trial.outcome == "measured" and (
+            check := needed_check(trial, earlier, report, space, root=self._root, **limits)
+        ):
+            run_trial(run, None, self._servers, deadline, self._quiet, check)
+            _raise_if_unfinished(run, trial)
+            assert report.verification
+            note_answers(trial, report.verification, earlier, exact=self._candidates.exact)
 
     @property
     def _trials(self) -> list[TuneTrial]:
         return to_search_by(self._result.trials, self._earlier)
 
-    def run(self) -> None:
-        clock, result = self._clock, self._result
-        try:
-            while turn := self._next_turn():
-                try:
-                    run_variants(self._variants(turn), self._results, self._quiet, self._ended, after_load=self._check)
-                except Stopped:
-                    self._conclude(cut_short=True)
-                finally:
-                    clock.disarm()
-                    clock.removal_s = max(clock.removal_s, min(time.monotonic() - self._concluded_at, 60))
-            if clock.signal:
-                result.ended_by, result.signal = "interrupt", clock.signal
-        finally:
-            self._save()
-
-    def _next_turn(self) -> NextTrial | None:
-        clock, result = self._clock, self._result
-        if clock.signal:
+    def _next_order(self) -> Order | None:
+        budget, result = self._budget, self._result
+        if budget.signal:
             return None
-        means = Allowance(clock.budget_s, clock.left_s, result.launches, self._max_launches)
-        turn = next_turn(self._candidates.space, self._trials, means, searching=self._searching)
-        if not isinstance(turn, str):
-            return turn
-        result.ended_by, self._searching = turn, False
-        return self._next_turn()
+        means = Allowance(budget.seconds, budget.left_s, result.launches, self._max_launches)
+        order = next_order(self._candidates.space, self._trials, means, searching=self._searching)
+        if not isinstance(order, str):
+            return order
+        result.ended_by, self._searching = order, False
+        return self._next_order()
 
-    def _variants(self, first: NextTrial) -> Iterator[Variant]:
-        """The variants for one launch. Only a change of the client's batch size keeps the server."""
-        turn: NextTrial | None = first
-        planned = None
-        while turn:
-            entry = TuneTrial(settings=turn.proposal.settings, why=turn.proposal.why, confirms=turn.confirms)
-            entry.extends, entry.number = turn.extends, len(self._result.trials) + 1
-            underway = self._underway = _Underway(entry, turn, time.monotonic())
-            self._concluded_at = inf
-            self._clock.arm(turn.limit_s)
-            try:
-                if turn.proposal.pruned:
-                    raise InputError(turn.proposal.pruned)
-                is_launch, planned = not planned, self._plan(entry, planned)
-            except TxiError as error:
-                note_failure(entry, error, was_ready=False)
-                self._conclude()
-                return
-            self._result.launches += is_launch
-            trial = self._open(underway, planned)
-            yield trial.variant
-            self._conclude()
-            turn = None if trial.error or entry.outcome == "crashed" else self._next_turn()
-            if turn and (turn.confirms or _server_of(turn.proposal.settings) != _server_of(entry.settings)):
-                return
+    def _plan(self, trial: TuneTrial, deadline: Deadline) -> Planned:
+        """The set-up's launch. Only a change of the client's batch size keeps the server that is up."""
+        server = {key: value for key, value in trial.settings.items() if key != CLIENT_BATCH}
+        if self._running and self._running[0] == server and self._servers.current and not trial.confirms:
+            return self._candidates.serving(self._running[1], trial.settings)
+        began, self._running = self._budget.elapsed_s, None
+        self._servers.close()
+        self._budget.removal_s = max(self._budget.removal_s, min(self._budget.elapsed_s - began, 60))
+        self._running = server, self._plan_when_free(trial, deadline)
+        self._result.launches += 1
+        return self._running[1]
 
-    def _plan(self, entry: TuneTrial, running: Planned | None) -> Planned:
-        """The set-up's launch, once its GPUs are free. A driver may take a moment to free the last server's memory."""
-        if running:
-            return self._candidates.serving(running, entry.settings)
-        deadline = time.monotonic() + _GPU_RELEASE_S
+    def _plan_when_free(self, trial: TuneTrial, deadline: Deadline) -> Planned:
+        """A driver may take a moment to free the last server's memory."""
+        patience = deadline.within(_GPU_RELEASE_S)
         if self._result.trials and self._result.trials[-1].crash == "busy_gpu":
-            time.sleep(_GPU_RELEASE_S / 5)
+            self._testbed.sleep(_GPU_RELEASE_S / 5, deadline)
         while True:
             try:
-                planned = self._candidates.plan(entry.settings)
+                return stoppable(partial(self._candidates.plan, trial.settings), deadline.watching(self._quiet))
             except LaunchError as error:
-                note_failure(entry, error, was_ready=False)  # This stands if the trial's time ends the wait.
-                # No set-up can run while the default's own GPUs are busy, so then only that ends it.
-                if time.monotonic() > deadline and (error.cause != "busy_gpu" or SHARDS in entry.settings):
+                self._say_once(f"Waiting. {progress.sentence(error)}")
+                with suppress(Stopped):
+                    self._testbed.sleep(1, deadline)
+                # No set-up can run while the default's own GPUs are busy, so then only the deadline ends the wait.
+                if deadline.passed or (patience.passed and (error.cause != "busy_gpu" or SHARDS in trial.settings)):
                     raise
-                self._say_once(f"Waiting. {entry.reason}")
-                time.sleep(1)
-            else:
-                entry.outcome, entry.reason, entry.crash = "measured", "", None
-                return planned
 
-    def _open(self, underway: _Underway, planned: Planned) -> Trial:
-        entry, number = underway.entry, underway.entry.number
-        entry.engine, entry.gpus, entry.resolved = planned.launch.engine, planned.gpus, planned.resolved()
+    def _open(self, trial: TuneTrial, planned: Planned) -> Trial:
+        trial.engine, trial.gpus, trial.resolved = planned.launch.engine, planned.gpus, planned.resolved()
         self._said.update(planned.launch.notes)
-        left = progress.minutes(self._clock.budget_s - self._clock.elapsed_s)
-        self._reporter.say(f"[{number}] {progress.label(entry.settings)} ({left} left). {entry.why}")
-        trial = underway.trial = open_trial(self._root, number, planned.variant, entry, kept=self._results.kept)
-        allowance_s, ends_at = underway.turn.allowance_s, underway.began + underway.turn.limit_s
-        underway.guide = Guide(trial, self._result.objective, entry.gpus, self._aim(entry), allowance_s, ends_at)
-        trial.steer = underway.guide.steps
-        self._results.trials[:] = [trial]
+        left = progress.minutes(self._budget.seconds - self._budget.elapsed_s)
+        self._reporter.say(f"[{trial.number}] {progress.label(trial.settings)} ({left} left). {trial.why}")
+        root = self._root if self._testbed.keeps_runs else None
+        run = open_trial(root, planned.variant, trial, kept=bool(self._result.folder))
         self._save()  # The launch counts even if this process is killed.
-        return trial
+        return run
 
-    def _aim(self, entry: TuneTrial) -> Aim:
-        run = self._candidates.baseline.variant.run
-        by, batch = run.load.search_by, self._candidates.batch_size
-        given: list[float | None] = getattr(run.load, by) or [None]
-        cold = given[0] or (2 if by == "rate" or not entry.gpus else 16)
-        return aim_for(entry, self._trials, by, cold, batch)
+    def _was_ready(self, trial: TuneTrial) -> bool:
+        return trial.number in self._reports and self._reports[trial.number].startup_s.ready is not None
 
-    def _ended(self, trial: Trial) -> None:
-        self._clock.disarm()
-        self._quiet_s = time.monotonic() - self._progressed[1]
+    def _is_first_launch(self, trial: TuneTrial) -> bool:
+        return bool(trial.engine) and not any(each.engine and not each.retried for each in self._result.trials[:-1])
 
-    def _check(self, trial: Trial, server: ReadyServer) -> None:
-        """After the load, while the server is up: did it survive, do all the work, and give the reference's answers?"""
-        assert self._underway and self._underway.guide
-        entry, guide = self._underway.entry, self._underway.guide
-        guide.read(entry)
-        report = trial.report  # A tune's search ends sooner than a benchmark's, on purpose.
-        report.capacity, report.capacity_below = entry.capacity if entry.shown else None, entry.missed_at
-        own = ("search_", "capacity_") if entry.shown else "search_"
-        report.warnings = [notice for notice in report.warnings if not notice.code.startswith(own)]
-        self._progressed, timeout_s = (None, time.monotonic()), trial.run.load.request_timeout
-        if guide.burst_error:
-            time.sleep(1)  # Connections break a moment before the runtime sees the exit.
-            check_responsive(server, "when as many requests as its capacity came at once", timeout_s)
-            entry.burst_error = guide.burst_error
-        if self._result.objective == "energy" and entry.capacity and not entry.score:
-            raise InputError("--objective energy needs power readings, and these GPUs give none; use throughput")
-        check_work(entry, report, self._trials, self._candidates.space, self._root)
-        if entry.outcome == "measured":
-            self._answers.check(entry, trial, server, self._trials, self._underway.turn.allowance_s / 4)
-        check_responsive(server, "after its load", timeout_s)
+    def _note_cut_short(self, trial: TuneTrial) -> None:
+        report, cause = self._reports.get(trial.number), "An interrupt" if self._budget.signal else "The budget"
+        trial.cut_short, trial.shown = True, False  # Its server may have been about to fail.
+        trial.outcome = "measured" if report and report.stages else "pruned"
+        trial.reason = f"{cause} cut it short. {trial.reason}".strip()
 
-    def _conclude(self, *, cut_short: bool = False) -> None:
-        """Add the trial under way to the result, however it ended."""
-        self._clock.disarm()
-        underway, self._underway = self._underway, None
-        if not underway:
-            return
-        entry, trial, result = underway.entry, underway.trial, self._result
-        if trial and underway.guide:
-            found = progress.finding(entry, underway.guide.read(entry), result.throughput_unit)
-            entry.reason = entry.reason or found
-            if error := failure_of(trial) or (cut_short and hang_of(trial, self._quiet_s)):
-                note_failure(entry, error, was_ready=trial.report.startup_s.ready is not None)
-            discard_if_unused(trial, entry)
-        if cut_short and entry.outcome == "measured":
-            cause = "An interrupt" if self._clock.signal else "The budget"
-            entry.cut_short, entry.shown = True, False  # Its server may have been about to fail.
-            entry.outcome = "measured" if trial and trial.report.stages else "pruned"
-            entry.reason = f"{cause} cut it short. {entry.reason}".strip()
-        if entry.crash in ACCIDENTS and (entry.settings, entry.confirms) not in self._retried:
-            self._retried.append((entry.settings, entry.confirms))
-            entry.retried, entry.reason = (
-                True,
-                f"{entry.reason} That says nothing of the set-up, so it gets another try.",
-            )
-        entry.seconds, entry.reason = time.monotonic() - underway.began, mask(entry.reason)
-        result.trials.append(entry)
-        self._show(entry, launched=bool(trial))
+    def _record(self, trial: TuneTrial, seconds: float) -> None:
+        """Add the trial to the result, however it ended."""
+        if trial.crash or trial.cut_short:
+            self._running = None
+        if trial.crash in ACCIDENTS and (trial.settings, trial.confirms) not in self._retried:
+            self._retried.append((trial.settings, trial.confirms))
+            trial.retried = True
+            trial.reason += " That says nothing of the set-up, so it gets another try."
+        trial.seconds, trial.reason = seconds, mask(trial.reason)
+        self._result.trials.append(trial)
+        for line in progress.outcome_lines(trial, self._trials, self._result.score_unit):
+            self._reporter.say(line)
         self._save()
-        self._concluded_at = time.monotonic()
-        # What is wrong with the workload or the options is wrong for every set-up.
-        ran_before = any(each.folder and not each.retried for each in result.trials[:-1])
-        if trial and isinstance(trial.error, InputError) and not ran_before:
-            raise trial.error
-
-    def _show(self, entry: TuneTrial, *, launched: bool) -> None:
-        say = self._reporter.say
-        if not launched:
-            say(f"[{len(self._result.trials)}] {progress.label(entry.settings)}")
-        outcome = "" if entry.outcome == "measured" else f"{entry.outcome.capitalize()}: "
-        judged = entry.outcome == "measured" and entry.answers and not entry.confirms
-        say(
-            f"    {outcome}{entry.reason}"
-            + (f" Its answers are {'close' if entry.answers == 'close' else 'the same'}." if judged else "")
-        )
-        if launched and not entry.confirms and (line := progress.standing(self._trials, self._result.score_unit)):
-            say(f"    {line}")
 
     def _save(self) -> None:
         result = self._result
-        result.elapsed_s = self._earlier_s + self._clock.elapsed_s
+        result.elapsed_s = self._earlier_s + self._budget.elapsed_s
         result.untried = untried(self._candidates.space, self._trials)
         decide(result)
         result.warnings, moved = [n for n in result.warnings if n.subject not in (Subject.WINNER, Subject.SEARCH)], None
         if best := result.best:
             winner = next(trial for trial in result.trials if trial.folder == best.folder)
             result.warnings += doubts(winner)
-            moved = save_best(self._root, self._candidates, best, winner)
+            moved = save_best_setup(self._root, self._candidates, best, winner)
         elif result.trials:
             moved = replace_best(self._root, None)
         if moved:
@@ -260,16 +206,14 @@ class Tuner:
 
     def _say_once(self, line: str, notice: Notice | None = None) -> None:
         """Every launch repeats the notes and warnings of the first, which would bury the progress."""
-        if line not in self._said and not line.startswith("Starting "):
+        if line not in self._said:
             self._said.add(line)
-            self._reporter.warn(notice) if notice else self._reporter.say(line)
-
-    def _progress(self, label: str, done: float, total: float | None) -> None:
-        self._clock.check()
-        if self._progressed[0] != (label, done):
-            self._progressed = (label, done), time.monotonic()
-        self._reporter.progress(f"    {label}", done, total)
+            self._reporter.warn(notice) if notice else self._reporter.say(f"    {line}")
 
 
-def _server_of(settings: Settings) -> Settings:
-    return {key: value for key, value in settings.items() if key != CLIENT_BATCH}
+def _raise_if_unfinished(run: Trial, trial: TuneTrial) -> None:
+    discard_if_unused(run, trial)
+    if error := failure_of(run):
+        raise error
+    if run.stopped:
+        raise Stopped

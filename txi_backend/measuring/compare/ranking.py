@@ -1,6 +1,7 @@
-"""Orders runs by their best throughput within the SLO. Only valid stages count, and each job is ranked apart.
+"""Orders runs by their best throughput per GPU within the SLO, as a tune scores its set-ups.
 
-A run that did less work than another has no place, and one whose answers may differ wins only if they were checked.
+Only valid stages count, and each job is ranked apart. A run that did less work than another has no place, and
+one whose answers may differ wins only if they were checked.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,10 +16,28 @@ from txi_backend.measuring.compare.same_work import SHAPE, changes_answers, shor
 from txi_backend.measuring.store.folder import RECORDS, has_records, read_records
 from txi_backend.measuring.store.records import StageLoad
 from txi_backend.measuring.store.results import Report, Stage, slo_verdict
+from txi_backend.measuring.store.tune_result import Goal
 
 _NEAR = 1.1
 """A capacity is stated as a range unless a load within this factor of it missed the SLO."""
 _UNSET: tuple[object, ...] = (None, "auto", [], {})
+
+
+def throughput_of(stage: Stage) -> float:
+    return stage.throughput.output_tokens_per_s or stage.throughput.inputs_per_s or stage.throughput.requests_per_s or 0
+
+
+def per_gpu(throughput: float, gpus: int) -> float:
+    """What makes one set-up better than another: the GPUs that it saves can hold more replicas of it."""
+    return throughput / max(gpus, 1)
+
+
+def score_of(stage: Stage, goal: Goal, gpus: int) -> float:
+    """The figure that a tune raises. It is 0 where it could not be measured."""
+    if goal == "throughput":
+        return per_gpu(throughput_of(stage), gpus)
+    spent = stage.resources.cost_per_million_tokens if goal == "cost" else stage.resources.joules_per_token
+    return 1 / spent if spent else 0
 
 
 @dataclass(frozen=True)
@@ -35,6 +54,12 @@ class RankedRun:
     """True if the SLO is met or there is none, False if it is missed, and None if too few requests show either."""
     unchecked: tuple[str, ...] = ()
     """The settings by which its answers may differ from the other runs', if nothing compared them."""
+    gpus: int = 0
+    """How many GPUs it used. It is 0 if some run in its group has no count, so that only their totals compare."""
+
+    @property
+    def score(self) -> float:
+        return per_gpu(self.pace, self.gpus)
 
     @property
     def within_slo(self) -> bool:
@@ -107,7 +132,9 @@ def rank(reports: Sequence[Report], folders: Sequence[Path] = ()) -> Ranking:
         short = _did_less(entries)
         unranked += short.items()
         if entries := [entry for entry in entries if entry.label not in short]:
-            entries.sort(key=lambda entry: (not entry.within_slo, -entry.pace))
+            if all(counts := [wording.gpu_count(entry.report) for entry in entries]):
+                entries = [replace(entry, gpus=count) for entry, count in zip(entries, counts, strict=True)]
+            entries.sort(key=lambda entry: (not entry.within_slo, -entry.score))
             groups.append(Group(job, field, unit, entries))
     return Ranking(groups, unranked, _notes(groups))
 
@@ -185,7 +212,7 @@ def _gpus(report: Report) -> tuple[object, ...]:
 
 
 def pace_per_gpu(entry: RankedRun) -> float | None:
-    return entry.pace / gpus if (gpus := wording.gpu_count(entry.report)) else None
+    return per_gpu(entry.pace, gpus) if (gpus := wording.gpu_count(entry.report)) else None
 
 
 def _leader(group: Group, figure: Callable[[RankedRun], float | None]) -> RankedRun | None:
@@ -195,9 +222,10 @@ def _leader(group: Group, figure: Callable[[RankedRun], float | None]) -> Ranked
 
 
 def _unlike_gpus(group: Group) -> str:
-    note = "The runs used different GPUs, in number or in kind, and the order is by total throughput."
-    if (leader := _leader(group, pace_per_gpu)) and leader is not group.entries[0]:
-        note += f" Per GPU, {leader.label} is ahead, with {number(pace_per_gpu(leader))} {group.unit}."
+    basis = "throughput per GPU" if group.entries[0].gpus else "total throughput"
+    note = f"The runs used different GPUs, in number or in kind, and the order is by {basis}."
+    if (leader := _leader(group, lambda entry: entry.pace)) and leader is not group.entries[0]:
+        note += f" In total, {leader.label} is ahead, with {number(leader.pace)} {group.unit}."
     if _one_price_for_unlike_gpus(group):
         note += " All have the same price per hour, so their costs do not compare."
     return note
@@ -224,11 +252,13 @@ def conclusion(group: Group) -> wording.Verdict:
         return wording.Verdict("warn", headline, detail, runs_on=True)
     if rivals := [entry for entry in group.entries[1:] if entry.within_slo and entry.pace]:
         rival = rivals[0]
+        each = " per GPU" * (rival.gpus != best.gpus)
+        reached = f"{number(rival.score if each else rival.pace)}{each}"
         if not _is_better(best, rival, group.field, len(rivals)):
             advice = "Run longer or add --repeats 3, and ask `txi compare`."
-            detail += f" The next, {rival.label}, reached {number(rival.pace)}, and the gap may be noise. {advice}"
+            detail += f" The next, {rival.label}, reached {reached}, and the gap may be noise. {advice}"
             return wording.Verdict("warn", headline, detail, runs_on=True)
-        detail += f" That is {best.pace / rival.pace - 1:.0%} ahead of the next, {rival.label}."
+        detail += f" That is {best.score / rival.score - 1:.0%}{each} ahead of the next, {rival.label}."
     return wording.Verdict("good", headline, detail, runs_on=True)
 
 
@@ -288,10 +318,14 @@ def _is_better(best: RankedRun, rival: RankedRun, field: str, rivals: int) -> bo
 
     def measured(entry: RankedRun) -> list[Measured]:
         records = entry.folder / RECORDS if entry.folder and has_records(entry.folder) else None
-        return [
+        stages = [
             measure(stage, series(read_records(records, index)) if records else None)
             for index, stage in enumerate(entry.report.stages)
             if stage.load == entry.stages[0].load and getattr(stage.throughput, field) is not None
         ]
+        for stage in stages:
+            stage.figures[name] = replace(stage.figures[name], value=per_gpu(stage.figures[name].value, entry.gpus))
+        return stages
 
-    return judge_figure(f"throughput.{field}", measured(rival), measured(best), rivals).verdict == "better"
+    name = f"throughput.{field}"
+    return judge_figure(name, measured(rival), measured(best), rivals).verdict == "better"

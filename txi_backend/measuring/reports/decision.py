@@ -1,10 +1,11 @@
-"""What the person who decides reads first about a matrix: the choice, the ranking, and how to deploy the winner.
+"""What someone reads first about a matrix or a tune: the choice, the ranking, and how to deploy the winner.
 
 The page, the terminal and Markdown all draw one `Decision`, so they say the same.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from txi_backend.config.slo import parse_objective
 from txi_backend.core.display import DASH, counted, number, value_at
@@ -47,18 +48,40 @@ def decide(reports: Sequence[Report], ranking: Ranking) -> Decision:
     general = [*map(Doubt, ranking.notes), *doubts.left_out(ranking.unranked)]
     choices: list[Recommendation] = []
     for group in ranking.groups:
-        unsure = list(doubts.about_the_figures(group))
-        own = [*unsure, *([] if choices else general)]
-        table, best = ranking_table(group, f"Ranking ({group.job})" if ranking.groups[1:] else "Ranking"), group.best
-        commands = deploy.commands(deploy.config_of(best.folder), best.report) if best and best.folder else {}
-        choices.append(
-            Recommendation(
-                doubts.weakened(conclusion(group), unsure), own, table, commands, remarks(best) if best else []
-            )
-        )
+        table = ranking_table(group, f"Ranking ({group.job})" if ranking.groups[1:] else "Ranking")
+        config = deploy.config_of(group.best.folder) if group.best and group.best.folder else None
+        choices.append(recommend(group, conclusion(group), table, config, [] if choices else general))
     choices = choices or [Recommendation(_NO_RANKING, general)]
+    return decision_of(_title(reports), choices, reports, wording.run_labels(reports))
+
+
+def recommend(
+    group: Group,
+    verdict: wording.Verdict,
+    table: tables.Table,
+    config: Path | None,
+    other_doubts: Sequence[Doubt],
+    settings: str | None = None,
+) -> Recommendation:
+    """The verdict on a matrix's or a tune's runs, weakened by what their figures leave in doubt.
+
+    `config` serves the winner, and `settings` describes it where its variant does not.
+    """
+    unsure, best = list(doubts.about_the_figures(group)), group.best
+    commands = deploy.commands(config, best.report) if best and config else {}
+    lines = _remarks(best, settings) if best else []
+    return Recommendation(doubts.weakened(verdict, unsure), [*unsure, *other_doubts], table, commands, lines)
+
+
+def decision_of(
+    title: str,
+    choices: list[Recommendation],
+    reports: Sequence[Report],
+    labels: Sequence[str],
+    reasons: Sequence[tables.Table] = (),
+) -> Decision:
     on_top = [doubt for choice in choices for doubt in choice.doubts]
-    return Decision(_title(reports), choices, doubts.the_rest(reports, wording.run_labels(reports), on_top))
+    return Decision(title, choices, doubts.the_rest(reports, labels, on_top), list(reasons))
 
 
 def _title(reports: Sequence[Report]) -> str:
@@ -69,7 +92,7 @@ def _title(reports: Sequence[Report]) -> str:
     return f"{counted(len(reports), 'set-up')} of {subject}{formats}"
 
 
-def remarks(best: RankedRun, settings: str | None = None) -> list[str]:
+def _remarks(best: RankedRun, settings: str | None) -> list[str]:
     """What the winner is, and what the sentence about it leaves out."""
     report, config = best.report, best.report.config
     settings = described(report.variant) if settings is None else settings

@@ -5,20 +5,14 @@ import shlex
 from contextlib import suppress
 from pathlib import Path
 
-import yaml
-
-from txi_backend.config.deployed import best_settings
-from txi_backend.config.reading import overlaid, read_file
+from txi_backend.config.reading import read_file
 from txi_backend.core.display import value_at
 from txi_backend.measuring.compare.ranking import Ranking
-from txi_backend.measuring.store.best_file import replace_best
+from txi_backend.measuring.store.best_file import MATRIX_HEADING, TUNE_HEADING, replace_best, save_best
 from txi_backend.measuring.store.folder import CONFIG
 from txi_backend.measuring.store.results import Report
 from txi_backend.measuring.store.tune_result import BEST
 from txi_backend.measuring.workloads.limits import BATCH_SIZE
-
-_HEADING = b"# Written by txi. The best variant of this matrix is "
-TUNE_HEADING = b"# The best set-up that `txi tune` found. Serve it with `txi up -c`.\n"
 
 
 def was_launched(report: Report) -> bool:
@@ -27,23 +21,19 @@ def was_launched(report: Report) -> bool:
 
 def is_best(config: Path) -> bool:
     """Whether txi wrote this config for a winner, whatever the file is called now."""
-    return _first_line(config).startswith((_HEADING, TUNE_HEADING.rstrip()))
+    return _first_line(config).startswith((MATRIX_HEADING, TUNE_HEADING.rstrip()))
 
 
 def save_winner(root: Path, ranking: Ranking) -> None:
     """Write the winner's config as best.yaml, with the limits that its load needed. A user's own file is left alone."""
-    if os.path.lexists(root / BEST) and not _first_line(root / BEST).startswith(_HEADING):
+    if os.path.lexists(root / BEST) and not _first_line(root / BEST).startswith(MATRIX_HEADING):
         return
-    text = None
     best = ranking.groups[0].best if ranking.groups else None
     if best and best.folder and was_launched(best.report) and (best.folder / CONFIG).is_file():
-        tree = read_file(best.folder / CONFIG)
-        own_flags = value_at(tree, "server.engine_args") or {}
-        tree = overlaid(tree, best_settings(best.report.server.raised_limits, own_flags, open_inputs(best.report)))
-        del tree["server"]["no_weights"]
-        settings = yaml.safe_dump(tree, sort_keys=False, allow_unicode=True).encode()
-        text = _heading(best.folder) + settings
-    replace_best(root, text)
+        config, chosen = read_file(best.folder / CONFIG), best.report.server.raised_limits
+        save_best(root, _heading(best.folder), config, chosen, open_inputs(best.report))
+    else:
+        replace_best(root, None)
 
 
 def config_of(run: Path) -> Path:
@@ -69,7 +59,7 @@ def open_inputs(report: Report) -> int:
 
 
 def _heading(run: Path) -> bytes:
-    return _HEADING + os.fsencode(run.name) + b"\n"
+    return MATRIX_HEADING + os.fsencode(run.name) + b"\n"
 
 
 def _first_line(path: Path) -> bytes:

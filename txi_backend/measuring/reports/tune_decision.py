@@ -1,14 +1,14 @@
 """The decision of a tune: the winner and its gain, what each changed setting contributed, and what was rejected."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from txi_backend.core.display import DASH, counted, number
 from txi_backend.measuring import wording
-from txi_backend.measuring.compare.ranking import Group, RankedRun, pace_per_gpu, what_it_holds
-from txi_backend.measuring.reports import decision, deploy, doubts, tables
-from txi_backend.measuring.reports.decision import Decision, Recommendation
+from txi_backend.measuring.compare.ranking import Group, RankedRun, what_it_holds
+from txi_backend.measuring.reports import doubts, tables
+from txi_backend.measuring.reports.decision import Decision, Recommendation, decision_of, ranking_table, recommend
 from txi_backend.measuring.reports.doubts import Doubt
 from txi_backend.measuring.store.folder import REPORT, load_report
 from txi_backend.measuring.store.naming import DEFAULT, described, model_family, short_names
@@ -63,7 +63,7 @@ def _group(root: Path, result: TuneResult, names: list[str], reports: Mapping[Pa
     for name, setup in sorted(setups.items(), key=lambda item: (item[1] is not result.best, -(item[1].score or 0))):
         report = reports.get(folder := root / (setup.folder or ""))
         if report and setup.capacity and setup.throughput and (stages := report.judged().get(setup.capacity)):
-            entries.append(RankedRun(name, report, folder, stages, setup.throughput, True))
+            entries.append(RankedRun(name, report, folder, stages, setup.throughput, True, gpus=setup.gpus))
     if not entries:
         return None
     field, unit = wording.pace_unit([entry.report for entry in entries])
@@ -72,43 +72,43 @@ def _group(root: Path, result: TuneResult, names: list[str], reports: Mapping[Pa
 
 def decide_tune(root: Path, result: TuneResult, runs: TuneRuns) -> Decision:
     on_top = [Doubt(_ENDINGS[result.ended_by])] if result.ended_by in _ENDINGS else []
-    best = runs.group.entries[0] if runs.group and result.best else None
-    if best and result.best and best.folder != root / (result.best.folder or ""):
-        best = None  # The winner's run folder is gone.
-    if runs.group and best and result.best:
-        unsure = list(doubts.about_the_figures(replace(runs.group, entries=runs.group.entries[:2])))
-        on_top += unsure
-        changed = bool(result.best.settings)
-        shown = any(trial.shown for trial in result.trials if trial.folder == result.best.folder)
-        headline = f"{'Best within the SLO' if shown else 'Best so far'}: {best.label if changed else 'the default'}"
-        detail = f"{what_it_holds(best, runs.group.unit)} {result.verdict}"
-        settled = shown and (result.confirmed or not (changed or result.untried))
-        verdict = wording.Verdict("good" if settled else "warn", headline, detail, runs_on=True)
-        verdict = doubts.weakened(verdict, unsure)
-        commands = deploy.commands(root / BEST, best.report)
-        remarks = decision.remarks(best, described(result.best.settings))
-        if any(trial.agreement is not None for trial in result.trials):
-            remarks.append(
-                "Answers is how far a set-up's replies agree with the default's, and close is within the tolerance."
-            )
-        cut = {root / (trial.folder or "") for trial in result.trials if trial.cut_short}
-        whole = [entry for entry in runs.group.entries if entry.folder not in cut]
-        if result.objective == "throughput" and any(_per_gpu(entry) > _per_gpu(best) for entry in whole):
-            remarks.insert(0, "Another set-up measured more, but by too little to tell from noise.")
-    else:
-        headline = "The winner's run folder is missing" if result.best else "The tune found no winner"
-        verdict, commands, remarks = wording.Verdict("bad", headline, result.verdict), {}, []
     on_top += [doubts.shortened(notice.message) for notice in result.warnings]
-    choice = Recommendation(verdict, on_top, _ranking(result, runs) if runs.group else None, commands, remarks)
+    group, best = runs.group, result.best
+    if group and best and group.entries[0].folder == root / (best.folder or ""):
+        finalists, verdict = replace(group, entries=group.entries[:2]), _verdict(result, best, group)
+        choice = recommend(finalists, verdict, _ranking(result, runs), root / BEST, on_top, described(best.settings))
+        choice.remarks.extend(_remarks(root, result, group))
+    else:
+        headline = "The winner's run folder is missing" if best else "The tune found no winner"
+        verdict = wording.Verdict("bad", headline, result.verdict)
+        choice = Recommendation(verdict, on_top, _ranking(result, runs) if group else None)
     minutes = counted(max(round(result.elapsed_s / 60), 1), "minute")
     spent = f"{result.launches} launch{'es' * (result.launches != 1)} in {minutes}"
     reasons = [table for table in (_contributions(result), _set_aside(result, runs)) if table.rows]
-    minor = doubts.the_rest(runs.reports, runs.labels, on_top)
-    return Decision(f"{model_family(result.model)}, tuned with {spent}", [choice], minor, reasons)
+    title = f"{model_family(result.model)}, tuned with {spent}"
+    return decision_of(title, [choice], runs.reports, runs.labels, reasons)
 
 
-def _per_gpu(entry: RankedRun) -> float:
-    return pace_per_gpu(entry) or entry.pace
+def _verdict(result: TuneResult, best: Setup, group: Group) -> wording.Verdict:
+    shown, winner = any(trial.shown for trial in result.trials if trial.folder == best.folder), group.entries[0]
+    headline = (
+        f"{'Best within the SLO' if shown else 'Best so far'}: {winner.label if best.settings else 'the default'}"
+    )
+    settled = shown and (result.confirmed or not (best.settings or result.untried))
+    detail = f"{what_it_holds(winner, group.unit)} {result.verdict}"
+    return wording.Verdict("good" if settled else "warn", headline, detail, runs_on=True)
+
+
+def _remarks(root: Path, result: TuneResult, group: Group) -> Iterator[str]:
+    cut = {root / (trial.folder or "") for trial in result.trials if trial.cut_short}
+    whole = [entry for entry in group.entries if entry.folder not in cut]
+    if result.objective == "throughput" and any(entry.score > group.entries[0].score for entry in whole):
+        yield "Another set-up measured more, but by too little to tell from noise."
+    if any(trial.agreement is not None for trial in result.trials):
+        yield (
+            "The column Answers gives the share of a set-up's replies that matched the default's on the same prompts. "
+            "Close means that some differed, but no more than --tolerance allows."
+        )
 
 
 def _ranking(result: TuneResult, runs: TuneRuns) -> tables.Table:
@@ -133,7 +133,7 @@ def _ranking(result: TuneResult, runs: TuneRuns) -> tables.Table:
         for entry, setup in zip(runs.group.entries, setups, strict=True)
     ]
     title = f"Ranking, by {result.score_unit} within the SLO"
-    return decision.ranking_table(replace(runs.group, entries=entries), title, more, slo_column=False)
+    return ranking_table(replace(runs.group, entries=entries), title, more, slo_column=False)
 
 
 def _answers(trial: TuneTrial) -> str:

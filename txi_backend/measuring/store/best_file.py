@@ -4,8 +4,25 @@ import hashlib
 import itertools
 from pathlib import Path
 
+import yaml
+
+from txi_backend.config.deployed import Chosen, best_settings
+from txi_backend.config.reading import Tree, overlaid
 from txi_backend.core.files import write_atomically
 from txi_backend.measuring.store.tune_result import BEST
+
+MATRIX_HEADING = b"# Written by txi. The best variant of this matrix is "
+TUNE_HEADING = b"# The best set-up that `txi tune` found. Serve it with `txi up -c`.\n"
+
+
+def save_best(root: Path, heading: bytes, config: Tree, chosen: Chosen, open_inputs: int) -> Path | None:
+    """Write a winner's config as it is deployed: with what txi chose for its launch, and with its real weights.
+
+    `open_inputs` is the most that its load had open. It returns what `replace_best` does.
+    """
+    config = overlaid(config, best_settings(chosen, config["server"].get("engine_args") or {}, open_inputs))
+    del config["server"]["no_weights"]
+    return replace_best(root, heading + yaml.safe_dump(config, sort_keys=False, allow_unicode=True).encode())
 
 
 def replace_best(root: Path, text: bytes | None) -> Path | None:

@@ -78,9 +78,10 @@ class TuneTrial(Setup):
     """`load` if it died or hung after its start. Otherwise why it did not start, where `start` blames its settings."""
     ceiling: float | None = None
     """The highest score that its measurements leave possible."""
-    strain: float | None = None
-    strained: str | None = None
-    """At the lowest load that missed the SLO: the worst value as a share of its limit, and that limit's metric."""
+    slo_use: float | None = msgspec.field(default=None, name="strain")
+    """At the lowest load that missed the SLO, the worst value as a share of its limit."""
+    tightest_metric: str | None = msgspec.field(default=None, name="strained")
+    """The metric of that limit."""
     in_flight: int = 0
     """The most inputs that were open at its capacity."""
     burst_error: str | None = None

@@ -1,0 +1,120 @@
+"""What a search's stages show so far: each load that was tried, and the two between which the capacity lies."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import inf, log
+from typing import NamedTuple
+
+from txi_backend.config.run import RunConfig
+from txi_backend.config.slo import parse_objective
+from txi_backend.measuring.checks.backlog import lacking_hold_s
+from txi_backend.measuring.checks.validity import CUT_SHORT
+from txi_backend.measuring.store.records import StageLoad
+from txi_backend.measuring.store.results import Report, Stage, slo_verdict
+
+Score = Callable[[Stage], float]
+"""A figure of a stage of which more is better, and which grows at most as fast as the load."""
+
+
+@dataclass(frozen=True)
+class Level:
+    """One concurrency, rate or number of users. It is judged by `pooled`, the figures of all its stages together."""
+
+    value: float
+    stages: list[Stage]
+    pooled: Stage
+    score: float
+
+    @property
+    def load(self) -> StageLoad:
+        return self.pooled.load
+
+    @cached_property
+    def holds(self) -> bool:
+        return holds(self.pooled)
+
+    @property
+    def is_shown(self) -> bool:
+        """Whether it is proven to hold: by enough requests and, at a rate, by one stage that was long enough."""
+        return self.holds and bool(slo_verdict([self.pooled])) and not lacking_hold_s(self.stages)
+
+    @cached_property
+    def slo_use(self) -> float:
+        """The largest measured value as a share of its limit in the SLO: 1 is at the limit."""
+        checks = (check for check in self.pooled.slo if check.value is not None)
+        return max((parse_objective(check.objective).share_used(check.value or 0) for check in checks), default=0.0)
+
+    @property
+    def peak_in_flight(self) -> int:
+        return max(stage.client.peak_in_flight or 0 for stage in self.stages)
+
+
+class Bracket(NamedTuple):
+    """`high` is the lowest load that failed, and `low` the highest below it. `best` scores most, up to `low`."""
+
+    best: Level | None
+    low: Level | None
+    high: Level | None
+
+    @property
+    def ceiling(self) -> float:
+        """The most that any load could score within the SLO."""
+        best, low, high = self
+        if not high:
+            return inf
+        if not (low and best):
+            return high.score if high.pooled.valid and high.score else inf
+        most = low.score * high.value / low.value
+        # Far beyond its capacity a server may do less than at it, so only a near failure bounds the score.
+        if high.pooled.valid and high.value <= 1.5 * low.value:
+            most = min(most, high.score)
+        return max(most, best.score)
+
+    def crossing(self, slo_use: float = 1.0) -> float | None:
+        """Where a line from `low` to `high` uses that much of the SLO: 0 is at `low`, and 1 at `high`.
+
+        It is None if the SLO is missed by too much for a line to mean anything, or for another reason than its limits.
+        """
+        if not (self.low and self.high and 0 < self.low.slo_use < 1 < self.high.slo_use < 3):
+            return None
+        return max(log(slo_use / self.low.slo_use) / log(self.high.slo_use / self.low.slo_use), 0)
+
+    def estimate(self) -> tuple[float, float] | None:
+        """The likely load and score at the SLO's limit, from the loads on both sides. Neither was measured."""
+        best, low, high = self
+        if not (best and low):
+            return None
+        if best is not low or not (high and high.score > low.score > 0) or (share := self.crossing()) is None:
+            return best.value, best.score
+        return low.value * (high.value / low.value) ** share, low.score * (high.score / low.score) ** share
+
+
+def holds(stage: Stage) -> bool:
+    """Whether the measured values keep the limits, however few requests they rest on."""
+    return stage.valid and slo_verdict([stage]) is not False
+
+
+def is_cut_short(stage: Stage) -> bool:
+    return any(notice.code == CUT_SHORT.code for notice in stage.warnings)
+
+
+def levels_of(report: Report, run: RunConfig, score: Score | None = None) -> list[Level]:
+    """The levels in the order of their first stages, less any stage that was cut short. By default, load is score."""
+    levels, judged = [], report.judged()
+    for load, every in report.by_load().items():
+        if stages := [stage for stage in every if not is_cut_short(stage)]:
+            pooled = judged[load][-1] if len(stages) == len(every) else stages[-1]
+            value = getattr(load, run.load.search_by)
+            levels.append(Level(value, stages, pooled, score(pooled) if score else value))
+    return levels
+
+
+def bracket(levels: Sequence[Level], *, alike: float = 1.0) -> Bracket:
+    """Scores within the share `alike` of the highest count as equal, and the lowest of their loads is the best."""
+    ordered = sorted(levels, key=lambda level: level.value)
+    count = next((place for place, level in enumerate(ordered) if not level.holds), len(ordered))
+    held = ordered[:count]
+    top = max((level.score for level in held), default=0)
+    best = next((level for level in held if level.score >= alike * top), None)
+    return Bracket(best, held[-1] if held else None, ordered[count] if count < len(ordered) else None)
