@@ -37,3 +37,8 @@ def test_an_unknown_parser_is_asked_for(engine, key):
 def test_the_pinned_vllm_is_not_launched_for_tools_that_it_would_refuse():
     with pytest.raises(InputError, match="tool-call-parser=NAME"):
         planned(demand=TOOLS, engine="vllm")
+
+
+def test_the_pinned_trtllm_is_not_launched_for_tools_that_it_would_answer_as_text():
+    with pytest.raises(InputError, match="plain text.*engine_args.tool_parser=NAME"):
+        planned(demand=TOOLS, engine="trtllm")

@@ -1,6 +1,5 @@
 """The flags with which an engine answers with tool calls. Each family of models writes its calls in its own way."""
 
-from txi_backend.core.types import Notice
 from txi_backend.serving.engines.base import Draft
 
 _VLLM_PARSERS = {
@@ -27,19 +26,17 @@ def set_vllm_parser(draft: Draft) -> None:
         template = (draft.model.chat_template or str(stored or "")).replace("\\", "")
         parser = next((name for marks, name in _VLLM_PARSERS.items() if all(m in template for m in marks)), None)
         if not parser:
-            draft.refuse_if_pinned("no_tool_parser", _asking(draft, flag, "refuses requests with tools"))
+            require_parser(draft, flag, "refuses requests with tools")
             return
         draft.put(flag, parser)
         draft.reasons[flag] = f"Requests offer tools, and the model's chat template has the format of {flag} {parser}."
     draft.put("--enable-auto-tool-choice")
 
 
-def ask_for_parser(draft: Draft, flag: str, otherwise: str) -> None:
-    draft.warnings.append(Notice("no_tool_parser", _asking(draft, flag, otherwise)))
-
-
-def _asking(draft: Draft, flag: str, otherwise: str) -> str:
-    return (
+def require_parser(draft: Draft, flag: str, otherwise: str) -> None:
+    """A server that cannot answer with tool calls must not be measured, or deployed, for a workload that has them."""
+    draft.refuse_if_pinned(
+        "no_tool_parser",
         f"Without {flag}, {draft.title} {otherwise}, and txi cannot tell which parser suits {draft.model.name}. "
-        f"Add --set server.engine_args.{flag[2:]}=NAME, with the name that the model's page gives."
+        f"Add --set server.engine_args.{flag[2:]}=NAME, with the name that the model's page gives.",
     )

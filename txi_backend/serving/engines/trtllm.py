@@ -11,7 +11,7 @@ from txi_backend.serving.engines.base import Draft, Engine, Hardware
 from txi_backend.serving.engines.knobs import Knob, Situation, doubling
 from txi_backend.serving.engines.parallelism import layout_knob, take_ranks
 from txi_backend.serving.engines.precision import precision_knobs
-from txi_backend.serving.engines.tool_parsers import ask_for_parser, wants_parser
+from txi_backend.serving.engines.tool_parsers import require_parser, wants_parser
 from txi_backend.serving.facts import ModelInfo, Placement
 from txi_backend.serving.models.budget import EngineMemory
 from txi_backend.serving.models.quantization import Quantization
@@ -75,7 +75,7 @@ def _describe(draft: Draft) -> None:
         if _OPTIONS_FLAG not in draft.user_flags and not draft.is_replaced("--enable_chunked_prefill"):
             draft.limit_to_step("--max_num_tokens", _STEP_TOKENS)
     if wants_parser(draft, "--tool_parser"):
-        ask_for_parser(draft, "--tool_parser", "returns tool calls as plain text")
+        require_parser(draft, "--tool_parser", "returns tool calls as plain text")
     draft.env["TRTLLM_NO_USAGE_STATS"] = "1"
 
 
