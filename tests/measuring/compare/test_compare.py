@@ -7,7 +7,14 @@ import pytest
 from tests.support.runs import closed_loop, slowness, write_run
 from txi_backend.errors import InputError
 from txi_backend.measuring.compare.changes import Difference, compare
-from txi_backend.measuring.compare.intervals import Estimate, judge, memory, of_throughput, pooled, t_quantile
+from txi_backend.measuring.compare.intervals import (
+    Estimate,
+    autocorrelation_time,
+    judge,
+    of_throughput,
+    pooled,
+    t_quantile,
+)
 from txi_backend.measuring.compare.series import series
 from txi_backend.measuring.compare.sides import with_uncertainty
 from txi_backend.measuring.reports.comparison import gate_verdict
@@ -49,8 +56,8 @@ def test_the_5_percent_gate_catches_at_least_90_of_100_slowdowns_of_10_percent(b
 
 def test_the_simulated_requests_are_far_from_independent():
     rng = np.random.default_rng(0)
-    assert memory(slowness(rng, 50_000)) == pytest.approx((1 + 0.8) / (1 - 0.8), rel=0.15)
-    assert memory(rng.normal(size=50_000)) == pytest.approx(1, abs=0.05)
+    assert autocorrelation_time(slowness(rng, 50_000)) == pytest.approx((1 + 0.8) / (1 - 0.8), rel=0.15)
+    assert autocorrelation_time(rng.normal(size=50_000)) == pytest.approx(1, abs=0.05)
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ def _scenario(job: HydraRun) -> dict[str, Any]:
         "load.concurrency": batch,
         "load.requests": iterations * batch or None,
         "load.duration": duration,
-        "load.stop_at": "both",
+        "load.stop_at": "both" if iterations and duration else None,
         "load.warmup": count("warmup_runs", 10, 0) * batch,
     }
     return {name: value for name, value in settings.items() if value is not None}

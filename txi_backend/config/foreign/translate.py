@@ -16,6 +16,7 @@ _GPUS = ("server.device_ids", "server.gpus", "server.devices")
 _DISPLACED = {
     "load.requests": _MINIMUMS,
     "load.duration": _MINIMUMS,
+    "load.until_stable": ("load.stop_at",),
     "load.rate": ("load.concurrency",),
     "load.replay": ("load.concurrency", *_MINIMUMS),
     "load.search": ("load.concurrency",),

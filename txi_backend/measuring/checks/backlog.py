@@ -126,8 +126,8 @@ class Backlog:
         # Random arrivals can fall short of their rate for a while, and so spare a server that cannot keep up with it.
         # A search must not settle on such a rate. Elsewhere, the doubt counts for the server.
         demand = next(filter(None, (queue.demand() for queue in queues)), 0)
-        doubt = 0.0 if self._searching else max(0.1, 1.2 / sqrt(len(sample)))
-        return demand - 1 if demand > 1 + doubt else None
+        margin = 0.0 if self._searching else max(0.1, 1.2 / sqrt(len(sample)))
+        return demand - 1 if demand > 1 + margin else None
 
 
 def queue_growth(stage: Stage, backlog: Backlog) -> float | None:

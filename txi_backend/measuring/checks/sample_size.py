@@ -4,8 +4,10 @@ from collections.abc import Iterator
 
 from txi_backend.config.run import RunConfig
 from txi_backend.core.types import Notice
-from txi_backend.measuring.load.stages import DEFAULT_S
 from txi_backend.measuring.store.results import Stage
+
+DEFAULT_S = 20.0
+"""How long a default stage measures at most, unless an SLO needs more requests."""
 
 
 def check_sample_size(stage: Stage, config: RunConfig) -> Iterator[Notice]:

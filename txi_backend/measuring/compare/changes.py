@@ -10,7 +10,8 @@ from txi_backend.core.own_files import is_report
 from txi_backend.core.secrets import mask_tree
 from txi_backend.errors import InputError
 from txi_backend.measuring.compare.intervals import DRIFT, Finding, pooled
-from txi_backend.measuring.compare.other_tools import DEFINITIONS, OPTIMUM, read_other_tool
+from txi_backend.measuring.compare.optimum_results import OPTIMUM
+from txi_backend.measuring.compare.other_tools import DEFINITIONS, read_other_tool
 from txi_backend.measuring.compare.sides import (
     PER_REQUEST_FIGURES,
     SUCCESS,

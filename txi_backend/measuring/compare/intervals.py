@@ -22,9 +22,9 @@ DRIFT = 0.02
 STALL_COST = 0.05
 """Any machine pauses now and then, so a stall that costs less than this share of a figure is not held against B."""
 _STALL_VARIANCE_RATIO = 9
-_MAX_REACH = log(1000)
+_MAX_HALF_WIDTH = log(1000)
 _SECTIONS = (12, 30)
-_MEMORIES_PER_SECTION = 4
+_AUTOCORRELATION_TIMES_PER_SECTION = 4
 _TAIL_REQUESTS = 5
 _TAIL_SECTIONS = 3
 
@@ -64,8 +64,8 @@ def t_quantile(probability: float, freedom: float) -> float:
     return sqrt(freedom) * tan(np.interp(2 * probability - 1, np.append(0, mass / mass[-1]), angles))
 
 
-def memory(values: Column) -> float:
-    """How many consecutive values are worth one independent value: the integrated autocorrelation time."""
+def autocorrelation_time(values: Column) -> float:
+    """How many consecutive values are worth one independent value (the integrated autocorrelation time)."""
     # Ranks are used so that one stall cannot hide the dependence among the other values.
     ordered = np.sort(values)
     ranks = np.searchsorted(ordered, values) + np.searchsorted(ordered, values, side="right")
@@ -78,8 +78,8 @@ def memory(values: Column) -> float:
 
 def _sections(values: Column) -> tuple[int, float]:
     """The number of sections, and the factor that makes up for the dependence that remains between them."""
-    span = memory(values)
-    count = min(len(values), int(np.clip(len(values) / (_MEMORIES_PER_SECTION * span), *_SECTIONS)))
+    span = autocorrelation_time(values)
+    count = min(len(values), int(np.clip(len(values) / (_AUTOCORRELATION_TIMES_PER_SECTION * span), *_SECTIONS)))
     # The share by which sections of this length understate the variance of a first-order autoregression.
     understated = (span - 1 / span) / 2 * count / len(values)
     return count, 1 / (1 - min(understated, 0.75))
@@ -97,18 +97,18 @@ def of_series(values: Column, percentile: float | None = None) -> Estimate:
     count, widening = _sections(values)
     averaged = values / value if percentile is None else values > value
     parts = [float(part.mean()) for part in np.array_split(averaged, count)]
-    doubt = _variance_of_mean(parts, widening)
+    variance = _variance_of_mean(parts, widening)
     if percentile is not None:
         # One stall delays every open request. A tail made of one or two stalls does not predict the next run's.
         if 0 < np.count_nonzero(parts) < _TAIL_SECTIONS:
             return Estimate(value)
         # Woodruff's method: carry the uncertainty of the share of requests above the value over to the value.
         share = percentile / 100
-        reach = 2 * sqrt(max(doubt, share * (1 - share) / len(values)))
-        shares = np.clip([share - reach, share + reach], 0, 1)
+        half_width = 2 * sqrt(max(variance, share * (1 - share) / len(values)))
+        shares = np.clip([share - half_width, share + half_width], 0, 1)
         low, high = np.quantile(values, shares)
-        doubt = float((high - low) / value / (shares[1] - shares[0]) * reach / 2) ** 2
-    return Estimate(value, doubt, count - 1)
+        variance = float((high - low) / value / (shares[1] - shares[0]) * half_width / 2) ** 2
+    return Estimate(value, variance, count - 1)
 
 
 def of_throughput(
@@ -120,14 +120,14 @@ def of_throughput(
         sent, done, work = sent[inside], done[inside], work[inside]
     if len(sent) < MIN_REQUESTS or not work.any():
         return Estimate(value)
-    lives = np.maximum(done - sent, 1e-9)
-    count, widening = _sections(lives)
+    durations = np.maximum(done - sent, 1e-9)
+    count, widening = _sections(durations)
     start, end = window or (float(sent.min()), float(done.max()))
     edges = np.linspace(start, end, count + 1)
-    parts = np.diff([work @ np.clip((edge - sent) / lives, 0, 1) for edge in edges])
-    doubt = _variance_of_mean(list(parts / parts.mean()), widening)
+    parts = np.diff([work @ np.clip((edge - sent) / durations, 0, 1) for edge in edges])
+    variance = _variance_of_mean(list(parts / parts.mean()), widening)
     # The number of requests that a rate sends is random too, so the variance is at least that of a Poisson count.
-    return Estimate(value, max(doubt, 1 / len(sent)) if scheduled else doubt, count - 1)
+    return Estimate(value, max(variance, 1 / len(sent)) if scheduled else variance, count - 1)
 
 
 def pooled(repeats: Sequence[Estimate]) -> Estimate:
@@ -154,17 +154,17 @@ def pooled(repeats: Sequence[Estimate]) -> Estimate:
 
 def _freedom(parts: Sequence[tuple[float, float]]) -> float:
     """Welch and Satterthwaite's degrees of freedom for a sum of variances."""
-    doubt = sum(part**2 / freedom for part, freedom in parts)
-    return sum(part for part, _ in parts) ** 2 / doubt if doubt else inf
+    squares = sum(part**2 / freedom for part, freedom in parts)
+    return sum(part for part, _ in parts) ** 2 / squares if squares else inf
 
 
-def _reach(a: Estimate, b: Estimate, risk: float, least: float) -> float:
+def _half_width(a: Estimate, b: Estimate, risk: float, least: float) -> float:
     """The half-width of the interval for log(b / a). A client that lagged more on one side widens it."""
     if a.variance is None or b.variance is None:
         return inf
     freedom = _freedom([(a.variance, a.freedom), (b.variance, b.freedom)])
-    chance = t_quantile(1 - risk / 2, freedom) * sqrt(a.variance + b.variance)
-    return max(chance, log(1 + least)) + abs(a.lag - b.lag)
+    sampling_error = t_quantile(1 - risk / 2, freedom) * sqrt(a.variance + b.variance)
+    return max(sampling_error, log(1 + least)) + abs(a.lag - b.lag)
 
 
 def _without_stalls(a: Sequence[Estimate], b: Sequence[Estimate]) -> Estimate | None:
@@ -196,13 +196,13 @@ def judge(
         return Judgement()
     direction = 1 if lower_is_better else -1
     harm = direction * log(after.value / before.value)
-    reach = favourable_reach = _reach(before, after, risk, DRIFT)
-    even = _without_stalls(a, b) if blame_stalls and 0 < harm <= reach else None
-    if even and (narrower := _reach(before, even, risk, STALL_COST)) < harm:
-        favourable_reach = narrower
-    if favourable_reach >= _MAX_REACH:
+    half_width = favourable_width = _half_width(before, after, risk, DRIFT)
+    even = _without_stalls(a, b) if blame_stalls and 0 < harm <= half_width else None
+    if even and (narrower := _half_width(before, even, risk, STALL_COST)) < harm:
+        favourable_width = narrower
+    if favourable_width >= _MAX_HALF_WIDTH:
         return Judgement()
-    least, most = harm - favourable_reach, harm + min(reach, _MAX_REACH)
+    least, most = harm - favourable_width, harm + min(half_width, _MAX_HALF_WIDTH)
     low, high = sorted(exp(direction * bound) - 1 for bound in (least, most))
     verdict: Finding = "worse" if least > 0 else "better" if most < 0 else "inconclusive"
-    return Judgement(verdict, low, high, stalled=favourable_reach < reach)
+    return Judgement(verdict, low, high, stalled=favourable_width < half_width)

@@ -11,12 +11,11 @@ from msgspec import UNSET
 from txi_backend.config.run import DEFAULT_CONCURRENCIES, LoadConfig
 from txi_backend.config.slo import Objective
 from txi_backend.measuring.checks.backlog import hold_s
+from txi_backend.measuring.checks.sample_size import DEFAULT_S
 from txi_backend.measuring.load.schedule import ENDLESS, Phase, Progress
 from txi_backend.measuring.store.records import StageLoad
 from txi_backend.measuring.store.results import Method
 
-DEFAULT_S = 20.0
-"""How long a default stage measures at most, unless an SLO needs more requests."""
 EVIDENCE_S = 60.0
 """After this long, a stage goes on only if it can get the requests that an SLO needs, and may still meet it."""
 DECIDING_S = 900.0
