@@ -40,5 +40,5 @@ def test_the_pinned_vllm_is_not_launched_for_tools_that_it_would_refuse():
 
 
 def test_the_pinned_trtllm_is_not_launched_for_tools_that_it_would_answer_as_text():
-    with pytest.raises(InputError, match="plain text.*engine_args.tool_parser=NAME"):
+    with pytest.raises(InputError, match=r"plain text.*engine_args.tool_parser=NAME"):
         planned(demand=TOOLS, engine="trtllm")
