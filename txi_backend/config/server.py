@@ -330,8 +330,6 @@ class ServerConfig(Section):
             raise ValueError("an image cannot run with runtime process; drop image, or use runtime docker")
         if self.runtime == "slurm" and self.slurm.container == "none" and self.image:
             raise ValueError("an image cannot run with slurm.container none; drop one of them")
-        if self.replicas > 1 and self.runtime != "kubernetes":
-            raise ValueError("replicas needs runtime kubernetes")
         return self
 
 

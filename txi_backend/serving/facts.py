@@ -8,6 +8,8 @@ from typing import Any, Literal
 from txi_backend.core.types import TASK_KINDS, Notice, TaskKind
 
 Vendor = Literal["nvidia", "amd"]
+Core = tuple[int, ...]
+"""The numbers of the CPUs that are one core's threads."""
 OPEN_FILES = 524288
 """The open-file limit that txi asks for, since each connection is an open file. It is systemd's usual maximum."""
 
@@ -42,6 +44,9 @@ class Gpu:
     """The newest CUDA version that its NVIDIA driver supports."""
     shares_power: bool = False
     """Whether it is one of a card's two dies, as on an MI250. The first die reports the power of both."""
+    link_group: int | None = None
+    """Equal for GPUs that NVLink or Infinity Fabric joins."""
+    numa_node: int | None = None
 
     @property
     def number(self) -> str:
@@ -80,6 +85,8 @@ class Placement:
     container_env: Mapping[str, str] = field(default_factory=dict)
     process_env: Mapping[str, str] = field(default_factory=dict)
     """Replaces all of the host's visibility variables for a child process."""
+    cpus: tuple[int, ...] = ()
+    """The CPUs to which a replica that has no GPU is confined."""
     warnings: tuple[Notice, ...] = ()
 
 
@@ -119,6 +126,10 @@ class Host:
     """A free port for a server that runs as a process."""
     spare_port: int = 0
     """A second free port, on which the shards of such a server coordinate."""
+    replica_ports: tuple[int, ...] = ()
+    """Two more free ports for each replica."""
+    cores: tuple[Core, ...] = ()
+    """The cores that the server may use, if it runs on this machine."""
     runs_image_files: bool = False
     """Whether a program that runs images without a daemon, such as Apptainer, is installed."""
     local_cache: Path | None = None

@@ -10,6 +10,7 @@ from typing import Any
 
 from txi_backend.core.concurrency import in_thread
 from txi_backend.core.types import Reporter
+from txi_backend.serving.instance import Instance
 from txi_backend.serving.launch import LONGEST_WORK_S, Work
 from txi_backend.serving.lease import Lifetime
 from txi_backend.serving.readiness import idleness
@@ -39,7 +40,7 @@ def _hold(
         if lifetime:
             ending.callback(server.drain)
         everywhere = launch.publish_host in ("0.0.0.0", "::")
-        url = f"http://{socket.gethostname()}:{launch.port}" if everywhere else server.url
+        url = f"http://{socket.gethostname()}:{server.lease.port}" if everywhere else server.url
         seconds = {step: running.seconds[step] for step in ("start", "ready")}
         ready(url, seconds, server.lease)
         idle_for, looked_at = idleness(launch.api_key), time.monotonic()
@@ -50,14 +51,20 @@ def _hold(
                 return int(ended.code or 1)
             if idle_s and now - looked_at >= min(5, idle_s / 10):
                 looked_at = now
-                if idle_for(server.url) >= idle_s:
+                if idle_for(server) >= idle_s:
                     break
     return None
 
 
+def _is_whole(server: Instance) -> bool:
+    """Whether every part has started. A replica that does not exist yet counts as dead, with the endpoint as the part."""
+    dead = server.dead_part()
+    return server.started and not (server.lease.routing and dead and dead[0] is server)
+
+
 def _copy_log() -> None:
     """Copy the server's log into the job's from its first line, so that `txi logs` shows it while it loads."""
-    while not (servers := [server for server in ProcessRuntime().instances() if server.started]):
+    while not (servers := [server for server in ProcessRuntime().instances() if _is_whole(server)]):
         time.sleep(0.1)
     with open(sys.stdout.fileno(), "wb", buffering=0, closefd=False) as log:
         log.writelines(servers[0].logs(follow=True))

@@ -8,12 +8,14 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from txi_backend.core.channel import Channel
 from txi_backend.core.secrets import log_masker, remember
 from txi_backend.core.types import Notice, Reporter
+from txi_backend.serving import router
 from txi_backend.serving.launch import Launch
 from txi_backend.serving.lease import Lease
 from txi_backend.serving.state import read_key, read_secrets
@@ -30,6 +32,23 @@ class Exit:
     oom_killed: bool = False
 
 
+@dataclass(frozen=True)
+class Member:
+    """One replica of an endpoint. A single server is its own only member."""
+
+    name: str
+    url: str
+    """It reaches this replica alone, takes the endpoint's key, and may end in a path."""
+    gpus: tuple[str, ...]
+    """The keys of its GPUs, where they are known."""
+    usage: Callable[[], AbstractContextManager[Usage]]
+    exit: Callable[[], Exit | None]
+
+
+def no_usage() -> AbstractContextManager[Usage]:
+    return nullcontext(lambda: {"cpu_percent": None, "memory_bytes": None})
+
+
 class Instance(ABC):
     """A container, a process or a cluster's workload. The defaults suit a server on this machine."""
 
@@ -40,6 +59,7 @@ class Instance(ABC):
     """False if it was created but never run."""
     serves = True
     """False for a batch job that runs a whole benchmark, whose servers cannot be reached from outside."""
+    is_router = False
     tunnelled = False
     """Whether `url` is a tunnel that ends with this process."""
     address: str | None = None
@@ -58,7 +78,40 @@ class Instance(ABC):
 
     @abstractmethod
     def exit(self) -> Exit | None:
-        """How the server ended, or None while it runs. Each call asks the runtime."""
+        """How the server ended, or None while it can still serve. Each call asks the runtime."""
+
+    @property
+    def title(self) -> str:
+        """What messages call it."""
+        if self.lease.replica:
+            return f"replica {self.lease.replica} of {self.lease.engine}"
+        return "the router" if self.is_router else self.lease.engine
+
+    def members(self) -> list[Member]:
+        """Its replicas. Those inside a batch job are known only through their router."""
+        if not self.lease.routing:
+            return [Member(self.title, str(self.url), self.lease.gpus, self.usage, self.exit)]
+
+        def exit_of(number: int) -> Exit | None:
+            known = router.status(self.url)
+            return Exit(None) if known and not known[number - 1].is_healthy else None
+
+        numbers = range(1, self.lease.replicas + 1)
+        urls = {number: router.replica_url(str(self.url), number) for number in numbers}
+        return [Member(f"replica {number}", url, (), no_usage, partial(exit_of, number)) for number, url in urls.items()]
+
+    def dead_part(self) -> "tuple[Instance, Exit] | None":
+        """A part that has ended, even if the others still serve, and how it ended."""
+        return (self, ended) if (ended := self.exit()) else None
+
+    def routed_requests(self) -> list[int] | None:
+        """How many requests the router has sent to each member so far. None if there is none, or it does not answer."""
+        known = router.status(self.url) if self.lease.routing else None
+        return [replica.requests for replica in known] if known else None
+
+    def router_usage(self) -> AbstractContextManager[Usage]:
+        """As `usage`, for the router."""
+        return no_usage()
 
     @abstractmethod
     def logs(self, *, tail: int | None = None, follow: bool = False) -> Iterator[bytes]:
@@ -73,7 +126,7 @@ class Instance(ABC):
 
     def usage(self) -> AbstractContextManager[Usage]:
         """A context that yields a function, which reads the server's `cpu_percent` and `memory_bytes`."""
-        return nullcontext(lambda: {"cpu_percent": None, "memory_bytes": None})
+        return no_usage()
 
     def bring_up(self, launch: Launch, timeout_s: float, reporter: Reporter) -> dict[str, float]:
         """Finish a slow start, such as one on another machine, and return the seconds that each step took."""
@@ -133,14 +186,19 @@ def followed(file: Path, tail: int | None, goes_on: Callable[[], bool]) -> Itera
 def log_lines(server: Instance, *, tail: int | None = None, follow: bool = False) -> Iterator[str]:
     """The log with secrets masked. Whole lines are masked, so a secret that spans two chunks is still found."""
     remember(read_key(server.lease.token), *read_secrets(server.lease.token).values())
-    rest, mask = b"", log_masker()
-    for chunk in server.logs(tail=tail, follow=follow):
+    mask = log_masker()
+    yield from (mask(_clean(line)) for line in whole_lines(server.logs(tail=tail, follow=follow)))
+
+
+def whole_lines(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    rest = b""
+    for chunk in chunks:
         *lines, rest = (rest + chunk).split(b"\n")
         if len(rest) > _LONGEST_LINE:
             lines, rest = [*lines, rest], b""
-        yield from (mask(_clean(line)) for line in lines)
+        yield from lines
     if rest:
-        yield mask(_clean(rest))
+        yield rest
 
 
 def _clean(line: bytes) -> str:

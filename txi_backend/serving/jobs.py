@@ -29,7 +29,7 @@ def call_in_job(
     The call, its result and the callbacks' arguments are pickled, and the callbacks run here. When `stop` is set, the
     call gets a SIGTERM; unless it then returns, the result is None. The job never outlives this function.
     """
-    largest = max(launches, key=lambda launch: launch.placement.count)
+    largest = max(launches, key=lambda launch: (launch.gpu_count, launch.replicas))
     work = Work(call, tuple(callbacks), expected_s, is_one_of_several=is_one_of_several)
     runtime = open_runtime(largest.runtime)
     assert runtime

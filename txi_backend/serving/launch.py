@@ -1,4 +1,4 @@
-"""The plan for one server. Engines describe it, runtimes perform it, and neither knows the other."""
+"""The plan for one server, or for replicas of it. Engines describe it, runtimes perform it, and neither knows the other."""
 
 import csv
 import io
@@ -12,7 +12,7 @@ from txi_backend.core.files import replacing
 from txi_backend.core.secrets import mask, mask_args, remember
 from txi_backend.core.types import Dialect, Notice
 from txi_backend.errors import LaunchError
-from txi_backend.serving.facts import ModelInfo, Placement
+from txi_backend.serving.facts import Gpu, ModelInfo, Placement
 
 
 @dataclass(frozen=True)
@@ -120,6 +120,12 @@ class Launch:
     transfers: tuple[ModelTransfer, ...] = ()
     """Empty if the server shares this machine's files. Otherwise `mounts` and `overlay` refer to the other machine."""
     replicas: int = 1
+    """How many such servers run. The other fields describe the first."""
+    members: tuple["Launch", ...] = ()
+    """The launch of each replica, where txi and not a cluster places them."""
+    front: "Launch | None" = None
+    """The router, which is then the only part that is published."""
+    routing: str | None = None
     runtime_config: Any = None
     """The section of the config that has the runtime's name, such as `kubernetes`, if there is one."""
     work: Work | None = None
@@ -141,6 +147,16 @@ class Launch:
     def stop_s(self) -> int:
         """How long after SIGTERM a deployed server is killed."""
         return self.drain_s + _EXIT_S
+
+    @property
+    def gpu_count(self) -> int:
+        """How many GPUs all replicas take together."""
+        return self.placement.count * self.replicas
+
+    @property
+    def gpus(self) -> tuple[Gpu, ...]:
+        """The GPUs of all replicas, where they are known."""
+        return tuple(gpu for member in self.members or [self] for gpu in member.placement.gpus)
 
 
 def wrapped(launch: Launch) -> Launch:

@@ -58,6 +58,16 @@ class Lease(msgspec.Struct, frozen=True):
     tokens_per_s_bound: float | None = None
     stop_s: int = 5
     """How long `Instance.drain` waits. Servers of releases without this field were not set up to drain."""
+    replicas: int = 1
+    routing: str | None = None
+    """Set if a router is in front of the replicas. The router then holds the endpoint's own lease."""
+    replica: int | None = None
+    """In the copy that one of those replicas holds, its number from 1."""
+
+    @property
+    def part_token(self) -> str:
+        """Unlike `token`, this differs between the parts of one endpoint."""
+        return f"{self.token}-{self.replica}" if self.replica else self.token
 
 
 def current_user() -> str:
@@ -140,7 +150,7 @@ def new_lease(launch: Launch, lifetime: Lifetime | None) -> Lease:
         engine=launch.engine,
         job=model.job,
         dialect=launch.dialect,
-        port=launch.port,
+        port=(launch.front or launch).port,
         health_path=launch.health_path,
         terms=lifetime,
         expires_at=time.time() + lifetime.ttl_s if lifetime and lifetime.ttl_s else None,
@@ -148,11 +158,17 @@ def new_lease(launch: Launch, lifetime: Lifetime | None) -> Lease:
         revision=model.revision,
         tokenizer=str((model.tokenizer or model).path),
         random_weights=model.source == "no_weights",
-        gpus=tuple(gpu.key for gpu in launch.placement.gpus),
+        gpus=tuple(gpu.key for gpu in launch.gpus),
         warnings=launch.warnings,
         tokens_per_s_bound=launch.tokens_per_s_bound,
         stop_s=launch.stop_s,
+        replicas=launch.replicas,
+        routing=launch.routing,
     )
+
+
+def replica_lease(lease: Lease, member: Launch, number: int) -> Lease:
+    return msgspec.structs.replace(lease, replica=number, port=member.port, gpus=tuple(gpu.key for gpu in member.gpus))
 
 
 def claim(name: str, stack: ExitStack) -> socket.socket | None:

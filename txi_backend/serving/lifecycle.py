@@ -30,6 +30,7 @@ from txi_backend.serving.plan.network import with_api_key
 from txi_backend.serving.readiness import wait_until_healthy
 from txi_backend.serving.runtimes import observe, traits_for, traits_of
 from txi_backend.serving.runtimes.base import Runtime
+from txi_backend.serving.runtimes.fleet import start_fleet
 from txi_backend.serving.state import key_file, save_secrets, write_private
 
 
@@ -73,7 +74,8 @@ def launched(
             _announce(launch, reporter)
             # 3. Fetch the image and the model, and start the server under a watchdog.
             runtime = _fetch(config, launch, planner.runtimes, reporter, seconds)
-            reporter.say(f"Starting {launch.engine} ({launch.image or 'as a process'}) with {launch.model.name}")
+            what = f"{launch.replicas} replicas of {launch.engine}" if launch.replicas > 1 else launch.engine
+            reporter.say(f"Starting {what} ({launch.image or 'as a process'}) with {launch.model.name}")
             if traits_for(config).submits:  # The job takes these same steps on its node.
                 again = partial(launched, planner.config, demand=demand, model=planner.model)
                 launch = replace(launch, work=endpoint_work(again, lifetime))
@@ -83,7 +85,7 @@ def launched(
         for step, spent in server.bring_up(launch, config.connection_timeout, reporter).items():
             seconds[step] += spent
         with _timed(seconds, "ready"):
-            wait_until_healthy(server, config.connection_timeout, reporter)
+            wait_until_healthy(server, config.connection_timeout, reporter, every_replica=True)
         from_log = check_log(launch, recent_log(server))
         for notice in from_log:
             reporter.warn(notice)
@@ -156,7 +158,7 @@ class _Planner:
         taken: frozenset[str] = frozenset()
         while True:
             launch = self.plan(taken)
-            chosen = {gpu.key for gpu in launch.placement.gpus}
+            chosen = {gpu.key for gpu in launch.gpus}
             wanted = chosen - taken  # The user may name a GPU that is taken.
             held |= {key: won for key in sorted(wanted - held.keys()) if (won := claim(f"gpu {key}", stack))}
             # Check for servers after claiming: a launch that has just released its claim has a server by now.
@@ -175,7 +177,7 @@ class _Planner:
 def _check_lifetime(launch: Launch, lifetime: Lifetime | None) -> None:
     if not (lifetime and lifetime.idle_timeout_s):
         return
-    if launch.replicas > 1:
+    if launch.replicas > 1 and not launch.front:
         raise InputError("--idle-timeout cannot watch several replicas through one Service; use --ttl")
     if not (engine := ENGINES[launch.engine]).counts_requests:
         raise InputError(f"--idle-timeout needs request counters at /metrics, and {engine.title} has none; use --ttl")
@@ -196,7 +198,8 @@ def _fetch(
     if not (runtime := runtimes.get(launch.runtime)):
         raise traits_of(launch.runtime).load().unavailable()
     with _timed(seconds, "pull"):
-        stoppable(partial(runtime.prepare, launch, reporter), reporter)
+        for part in filter(None, (launch.front, launch)):
+            stoppable(partial(runtime.prepare, part, reporter), reporter)
     with _timed(seconds, fetch_step(launch.model)):
         stoppable(partial(fetch_model, config, launch.model, reporter, off_host=bool(launch.transfers)), reporter)
     make_workspace(launch)
@@ -221,7 +224,8 @@ def started(
             if launch.api_key:
                 write_private(key_file(lease.token), launch.api_key.encode())
             save_secrets(lease.token, launch.secret_env)
-            server = runtime.start(launch, lease, claims)
+            start = partial(start_fleet, runtime) if launch.members and not launch.work else runtime.start
+            server = start(launch, lease, claims)
             tell(watchdog.STARTED)
             yield server, partial(keep, server)
         finally:

@@ -12,6 +12,7 @@ from txi_backend.core.types import Reporter
 from txi_backend.errors import Cause, LaunchError
 from txi_backend.protocols import prometheus
 from txi_backend.protocols.servers import SERVERS
+from txi_backend.serving import router
 from txi_backend.serving.diagnosis import diagnose
 from txi_backend.serving.instance import Exit, Instance, recent_log
 from txi_backend.serving.state import read_key
@@ -33,16 +34,28 @@ def health(server: Instance, timeout_s: float) -> str | None:
     return None if status == 200 else f"HTTP {status}"
 
 
-def wait_until_healthy(server: Instance, timeout_s: float, reporter: Reporter) -> None:
+def healthy_replicas(server: Instance, timeout_s: float) -> int | None:
+    """How many replicas the router sends requests to. None if there is no router, or it does not answer."""
+    known = router.status(server.lasting_url() or server.url, timeout_s) if server.lease.routing else None
+    return sum(replica.is_healthy for replica in known) if known else None
+
+
+def _health_of_all(server: Instance, timeout_s: float) -> str | None:
+    if not (known := router.status(server.url, timeout_s)):
+        return "no answer from the router"
+    waiting = [str(number) for number, replica in enumerate(known, 1) if not replica.is_healthy]
+    return f"not healthy on replica {', '.join(waiting)}" if waiting else None
+
+
+def wait_until_healthy(server: Instance, timeout_s: float, reporter: Reporter, *, every_replica: bool = False) -> None:
     began = checked = time.monotonic()
-    while answer := stoppable(
-        lambda: health(server, min(30, max(0.1, began + timeout_s - time.monotonic()))), reporter
-    ):
+    ask = _health_of_all if every_replica and server.lease.routing else health
+    while answer := stoppable(lambda: ask(server, min(30, max(0.1, began + timeout_s - time.monotonic()))), reporter):
         waited = time.monotonic() - began
         if waited >= timeout_s or time.monotonic() - checked >= _EXIT_CHECK_S:
             checked = time.monotonic()
-            if ended := server.exit():
-                raise died(server, ended, f"after {waited:.0f} s, before {server.lease.health_path} answered")
+            if (every_replica or server.exit()) and (dead := server.dead_part()):
+                raise died(*dead, f"after {waited:.0f} s, before {server.lease.health_path} answered")
             reporter.progress(f"Waiting for {server.lease.engine}", waited, None)
         if waited >= timeout_s:
             lease = server.lease
@@ -56,12 +69,12 @@ def wait_until_healthy(server: Instance, timeout_s: float, reporter: Reporter) -
 
 def died(server: Instance, ended: Exit, when: str) -> LaunchError:
     """The error for a server that has exited, with the likely cause."""
-    engine, log = server.lease.engine, recent_log(server)
+    engine, log = router.PROGRAM if server.is_router else server.lease.engine, recent_log(server)
     if ended.code is None and not log:
-        return LaunchError(f"{engine} was removed {when}, by `txi down`, its time limit or something else.")
+        return LaunchError(f"{server.title} was removed {when}, by `txi down`, its time limit or something else.")
     found = diagnose(engine, ended.code, ended.oom_killed, log)
     code = "" if ended.code is None else f" with code {ended.code}"
-    message = f"{engine} exited{code} {when}.\n  Likely cause: {found.cause}\n  Next step: {found.remedy}"
+    message = f"{server.title} exited{code} {when}.\n  Likely cause: {found.cause}\n  Next step: {found.remedy}"
     return failure(server, message, log, found.evidence, found.kind)
 
 
@@ -94,14 +107,15 @@ def activity(url: str, api_key: str | None) -> tuple[dict[str, float], bool]:
     return prometheus.activity_counters(series), bool(prometheus.figures(series)["batch_size"])
 
 
-def idleness(api_key: str | None) -> Callable[[str | None], float]:
+def idleness(api_key: str | None) -> Callable[[Instance], float]:
     """A function that reads the server's counters, and returns the seconds since the server was last seen in use."""
     counters, active_at = None, time.monotonic()
 
-    def idle_for(url: str | None) -> float:
+    def idle_for(server: Instance) -> float:
         nonlocal counters, active_at
-        now, working = activity(url, api_key) if url else ({}, False)
-        if working or now != counters:
+        readings = [activity(member.url, api_key) for member in server.members()] if server.url else []
+        now = [each for each, _ in readings if each]
+        if any(working for _, working in readings) or now != counters:
             counters, active_at = now, time.monotonic()
         return time.monotonic() - active_at
 

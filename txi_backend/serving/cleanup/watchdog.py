@@ -137,7 +137,7 @@ def wait_for_expiry(
             server = server if server and server.tunnelled else found[0]  # Keep the object that holds the tunnel.
             if traits_of(server.runtime).enforces_lifetime:
                 server.tend(_RARE_CHECK_S)
-            elif idle_timeout_s and idle_for(server.url) >= idle_timeout_s:
+            elif idle_timeout_s and idle_for(server) >= idle_timeout_s:
                 why = f"its server had exited, and {idle}" if server.exit() else idle
                 break
             else:
@@ -179,7 +179,7 @@ def _main(spec: dict[str, Any]) -> None:
                 if KEEP in heard:
                     server.drain()
                 server.remove()
-                in_flight = False
+                in_flight = in_flight and bool(server.lease.routing)  # Another replica may be on its way.
             if not in_flight or time.monotonic() - began > _CREATE_IN_FLIGHT_S:
                 break
         time.sleep(0.1)

@@ -96,6 +96,7 @@ def _listed(root: Path) -> Inventory:
     gpus: list[Gpu] = []
     problems: list[str] = []
     hidden = 0
+    leaders: dict[int, object] = {}  # The first card of each group that NVLink joins.
     for number in range(count):
         try:
             handle = pynvml.nvmlDeviceGetHandleByIndex(number)
@@ -105,7 +106,11 @@ def _listed(root: Path) -> Inventory:
             else:
                 problems.append(f"NVIDIA GPU {number} does not answer ({error}); check nvidia-smi and the kernel log.")
             continue
+        group = next((first for first, other in leaders.items() if _has_nvlink(handle, other)), number)
+        leaders.setdefault(group, handle)
         card = _card(number - hidden, handle)
+        numa_node = sysfs.number(root / f"sys/bus/pci/devices/{card.pci_address}/numa_node")
+        card = replace(card, link_group=group, numa_node=numa_node)
         if not (ask("nvmlDeviceGetMigMode", handle) or [0])[0]:
             gpus.append(_with_details(root, card, handle))
             continue
@@ -118,6 +123,13 @@ def _listed(root: Path) -> Inventory:
     if hidden and hidden == count:
         problems.append("This user may open no NVIDIA GPU; get access to /dev/nvidia*, or under Slurm ask for --gres.")
     return Inventory(tuple(gpus), tuple(problems))
+
+
+def _has_nvlink(handle: object, other: object) -> bool:
+    import pynvml
+
+    status = ask("nvmlDeviceGetP2PStatus", handle, other, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
+    return bool(status == pynvml.NVML_P2P_STATUS_OK)
 
 
 def _card(index: int, handle: object) -> Gpu:

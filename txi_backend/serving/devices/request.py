@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from txi_backend.config.server import ServerConfig
 from txi_backend.errors import InputError
@@ -35,15 +35,21 @@ class GpuRequest:
     amd: bool
     cpu: bool
     needed: int
-    """How many GPUs the shards need."""
+    """How many GPUs the shards of all replicas need."""
+    replicas: int
     spread: bool
     """Whether the settings ask for shards or stages. On the CPU, only `engine_args` may."""
+
+
+def replicas_on_host(config: ServerConfig) -> int:
+    """How many replicas share the GPUs that the settings choose. On Kubernetes they choose those of one pod."""
+    return 1 if config.runtime == "kubernetes" else config.replicas
 
 
 def read_request(config: ServerConfig) -> GpuRequest:
     devices = tuple(config.devices or ())
     paths = [_paths(device) for device in devices]
-    nodes = [next((path for path in pair if re.fullmatch(r"/dev/dri(/renderD\d+)?", path)), "") for pair in paths]
+    nodes = map(_render_node, devices)
     kfd = any(KFD in pair for pair in paths)
     gpus, device_ids = _ask("gpus", config.gpus), _ask("device_ids", config.device_ids)
     none = gpus is not None and gpus.count == 0
@@ -62,9 +68,20 @@ def read_request(config: ServerConfig) -> GpuRequest:
         kfd=kfd,
         amd=kfd or config.device == "rocm",
         cpu=none or config.device == "cpu",
-        needed=layout_of(config).gpus,
+        needed=layout_of(config).gpus * replicas_on_host(config),
+        replicas=replicas_on_host(config),
         spread=is_spread(config),
     )
+
+
+def with_nodes(request: GpuRequest, nodes: Sequence[str | None]) -> GpuRequest:
+    """The request of a replica that gets only these render nodes."""
+    devices = tuple(device for device in request.devices if _render_node(device) in ("", *nodes))
+    return replace(request, devices=devices, render_nodes=tuple(node for node in request.render_nodes if node in nodes))
+
+
+def _render_node(device: str) -> str:
+    return next((path for path in _paths(device) if re.fullmatch(r"/dev/dri(/renderD\d+)?", path)), "")
 
 
 def _paths(device: str) -> list[str]:

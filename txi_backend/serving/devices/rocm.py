@@ -80,6 +80,8 @@ def _gpu(root: Path, index: int, folder: Path, node: dict[str, int], partitions:
         groups=tuple(groups),
         denied=denied,
         shares_power=sysfs.text(card / "device") in _MI250_PCI_IDS,
+        link_group=node.get("hive_id") or None,
+        numa_node=sysfs.number(card / "numa_node"),
     )
 
 

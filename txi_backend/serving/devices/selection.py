@@ -151,7 +151,7 @@ def _named(ask: Ask, pool: list[Gpu], inventory: Inventory) -> list[Gpu]:
 
 def _idle(request: GpuRequest, pool: list[Gpu], inventory: Inventory, claimed: frozenset[str]) -> list[Gpu]:
     # Shards cannot talk to each other across MIG instances.
-    usable = [gpu for gpu in _preferred(pool) if gpu.mig is None or request.needed == 1]
+    usable = [gpu for gpu in _preferred(pool) if gpu.mig is None or request.needed == request.replicas]
     groups = [group for group in _by_vendor(usable) if len(group) >= request.needed]
     if not groups:
         most = max(map(len, _by_vendor(usable)), default=0)
@@ -240,7 +240,7 @@ def _check_usable(config: ServerConfig, gpus: list[Gpu], claimed: frozenset[str]
         if not own_devices:
             raise LaunchError(denied)
         warnings.append(Notice("gpu_access", denied))
-    if len(gpus) > 1 and any(gpu.mig is not None for gpu in gpus):
+    if len(gpus) > config.replicas and any(gpu.mig is not None for gpu in gpus):
         warnings.append(Notice("gpu_mig", "Few servers can use a MIG instance with another GPU; name just one."))
     return warnings
 
@@ -252,6 +252,12 @@ def _checked(request: GpuRequest, placement: Placement, warnings: list[Notice]) 
 
 
 def _too_few(request: GpuRequest, count: int) -> str:
+    if request.replicas > 1:
+        each = request.needed // request.replicas
+        return (
+            f"{request.replicas} replicas need {request.needed} GPUs, {each} each, and would have {count} in all. "
+            f"Lower --replicas{' or the shards' * (each > 1)}, or give them more GPUs."
+        )
     return (
         f"There are more shards than GPUs: the shards need {request.needed}, and the server would have {count}. "
         "Lower num_shard, pipeline_parallel, data_parallel, expert_parallel or the parallel sizes in engine_args, "

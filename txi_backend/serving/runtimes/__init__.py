@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from txi_backend.config.server import SIF, ServerConfig
 from txi_backend.core.files import cache_dir
 from txi_backend.errors import InputError
+from txi_backend.serving.devices.cores import usable_cores
 from txi_backend.serving.devices.discovery import discover
 from txi_backend.serving.facts import Host, Inventory
 from txi_backend.serving.runtimes.base import Runtime
@@ -166,6 +167,9 @@ def observe(config: ServerConfig) -> tuple[Host, dict[str, Runtime]]:
         inventory = discover(config.host_root, os.environ)
         host = replace(host, inventory=inventory, free_port=free_port(), spare_port=free_port())
         host = replace(host, memory_bytes=os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+        if config.replicas > 1:
+            ports = tuple(free_port() for _ in range(2 * config.replicas))
+            host = replace(host, replica_ports=ports, cores=usable_cores())
         wanted.insert(0, PROCESS)  # Its servers may hold GPUs, and it is the fallback of `auto`.
     if config.runtime == "auto" and asks_for_image(config) and APPTAINER not in wanted:
         wanted.append(APPTAINER)

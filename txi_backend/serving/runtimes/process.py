@@ -19,11 +19,14 @@ import psutil
 from txi_backend.core.files import raise_open_files
 from txi_backend.core.types import Reporter
 from txi_backend.errors import LaunchError
+from txi_backend.serving import router
+from txi_backend.serving.devices.cores import confined_to
 from txi_backend.serving.facts import OPEN_FILES
 from txi_backend.serving.instance import Exit, Instance, Usage, followed, local_url
 from txi_backend.serving.launch import SCRATCH_VARIABLE, Launch, wrapped
 from txi_backend.serving.lease import Lease, ProcessId, claim, has_ended, identify, this_machine
 from txi_backend.serving.runtimes.base import Runtime
+from txi_backend.serving.runtimes.fleet import gathered
 from txi_backend.serving.runtimes.process_tree import (
     SERVER_MARK,
     ask_to_end,
@@ -80,7 +83,7 @@ class Process(Instance):
     def __init__(self, entry: _Entry, child: subprocess.Popen[bytes] | None = None) -> None:
         self.runtime, self.lease, self.started = entry.runtime, entry.lease, entry.process is not None
         self._entry, self._process, self._child = entry, entry.process, child
-        self._folder = _home() / entry.lease.token
+        self._folder = _home() / entry.lease.part_token
 
     @property
     def url(self) -> str:
@@ -139,12 +142,12 @@ class Process(Instance):
         ours = first and first.machine == this_machine() and identify(first.pid).born in (first.born, "")
         session, segments = first.pid if first and ours else None, set()
         if self._entry.earlier_segments is not None:
-            pids = [process.pid for process in find_tree(SERVER_MARK, self.lease.token, session)]
+            pids = [process.pid for process in find_tree(SERVER_MARK, self.lease.part_token, session)]
             segments = segments_mapped_by(pids, writable=True) - self._entry.earlier_segments
         if drain_s and session:
-            ask_to_end(SERVER_MARK, self.lease.token, session, drain_s)
+            ask_to_end(SERVER_MARK, self.lease.part_token, session, drain_s)
         grace_s = _ABANDONED_GRACE_S if self.lease.terms is None and has_ended(self.lease.owner) else _STOP_GRACE_S
-        left = end_tree(SERVER_MARK, self.lease.token, session, leader_grace_s=grace_s)
+        left = end_tree(SERVER_MARK, self.lease.part_token, session, leader_grace_s=grace_s)
         remove_segments(segments)
         if left:
             raise LaunchError(f"the server's processes {left} survived SIGKILL; they may be stuck in a driver.")
@@ -176,7 +179,12 @@ class ProcessRuntime(Runtime):
                     "the built-in server needs PyTorch and transformers. Install them from where you installed txi: "
                     "pip install 'txi-backend[builtin]', or in a checkout pip install '.[builtin]'"
                 )
-        elif not shutil.which(launch.program[0]):
+        elif launch.engine == router.PROGRAM and not _which(router.PROGRAM):
+            raise LaunchError(
+                "replicas need HAProxy 2.6 or later as their router, and haproxy is not on PATH. "
+                "Install it, as with `apt-get install haproxy`, or use --runtime docker"
+            )
+        elif not _which(launch.program[0]):
             raise LaunchError(f"{launch.program[0]} is not on PATH. Install {launch.engine}, or use --runtime docker")
 
     def command(self, launch: Launch, token: str, env: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
@@ -192,19 +200,19 @@ class ProcessRuntime(Runtime):
             return self._spawn(launch, lease, [*inherit, held.fileno()])
 
     def _spawn(self, launch: Launch, lease: Lease, inherit: Sequence[int]) -> Process:
-        folder = _home() / lease.token
-        url, scratch = local_url(launch.publish_host, launch.port), str(scratch_folder(lease.token))
+        folder = _home() / lease.part_token
+        url, scratch = local_url(launch.publish_host, launch.port), str(scratch_folder(lease.part_token))
         entry = _Entry(lease, url, None, set(shared_segments()), launch.runtime, scratch if launch.image else None)
         write_private(folder / "entry.json", msgspec.json.encode(entry))
-        own = {"PYTHONUNBUFFERED": "1", **launch.env, **launch.secret_env, SERVER_MARK: lease.token}
+        own = {"PYTHONUNBUFFERED": "1", **launch.env, **launch.secret_env, SERVER_MARK: lease.part_token}
         if not launch.image:
             own[SCRATCH_VARIABLE] = str(folder)
             launch = replace(launch, program=(_located(launch.program[0]), *launch.program[1:]))
-        (name, *args), env = self.command(wrapped(launch), lease.token, own)
+        (name, *args), env = self.command(wrapped(launch), lease.part_token, own)
         program = _located(name)
         raise_open_files(OPEN_FILES)
         try:
-            with (folder / "server.log").open("ab") as log:
+            with (folder / "server.log").open("ab") as log, confined_to(launch.placement.cpus):
                 child = subprocess.Popen(
                     [program, *args],
                     stdin=subprocess.DEVNULL,
@@ -221,17 +229,22 @@ class ProcessRuntime(Runtime):
         write_private(folder / "entry.json", msgspec.json.encode(entry))
         return Process(entry, child)
 
-    def instances(self, token: str | None = None) -> list[Process]:
+    def instances(self, token: str | None = None) -> list[Instance]:
         found = []
-        for path in _home().glob(f"{token or '*'}/entry.json"):
+        for path in _home().glob(f"{token or ''}*/entry.json"):
             with suppress(OSError, msgspec.DecodeError):
                 found.append(Process(msgspec.json.decode(path.read_bytes(), type=_Entry)))
-        return found
+        return gathered(found)
 
 
 def _located(program: str) -> str:
     """The program's absolute path, since the server has another working folder and may have another PATH."""
-    return str(Path(shutil.which(program) or program).absolute())
+    return str(Path(_which(program) or program).absolute())
+
+
+def _which(program: str) -> str | None:
+    """Packages put the router in a folder that only root has on PATH."""
+    return shutil.which(program) or shutil.which(program, path=router.FOLDERS)
 
 
 def _check_port(launch: Launch) -> None:

@@ -28,7 +28,7 @@ from txi_backend.serving.images import image_tag
 from txi_backend.serving.instance import local_url
 from txi_backend.serving.launch import Launch, Overlay
 from txi_backend.serving.lease import Lease
-from txi_backend.serving.runtimes.docker.container import TOKEN_LABEL, Container
+from txi_backend.serving.runtimes.docker.container import LEASE_LABEL, TOKEN_LABEL, Container
 from txi_backend.serving.runtimes.docker.daemon import DockerClient, explained
 from txi_backend.serving.runtimes.offhost import transfer
 from txi_backend.serving.runtimes.offhost.instance import OffHostInstance, allowance_s, pump
@@ -108,8 +108,9 @@ class RemoteContainer(Container, OffHostInstance):
     def bring_up(self, launch: Launch, timeout_s: float, reporter: Reporter) -> dict[str, float]:
         self.start_renewing()
         began = time.monotonic()
-        with explained("bring the model to the daemon's host"):
-            _fill_volumes(self.api, launch, {TOKEN_LABEL: self.lease.token}, reporter)
+        if launch.transfers:
+            with explained("bring the model to the daemon's host"):
+                _fill_volumes(self.api, launch, {TOKEN_LABEL: self.lease.token}, reporter)
         fetched = time.monotonic()
         with explained("start the container"):
             self.api.start(self.id)
@@ -130,7 +131,8 @@ class RemoteContainer(Container, OffHostInstance):
         with explained("list containers"):
             listings = self.api.containers(all=True, filters={"label": f"{TOKEN_LABEL}={self.lease.token}"})
         for listing in sorted(listings, key=lambda listing: listing["Id"] == self.id):  # Helpers first.
-            Container(self._client, self.lease, listing).remove()
+            if listing["Id"] == self.id or LEASE_LABEL not in listing["Labels"]:
+                Container(self._client, self.lease, listing).remove()
 
     def _close_ssh(self) -> None:
         if self._ssh:

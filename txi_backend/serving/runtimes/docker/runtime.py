@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import wait
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import msgspec
 from docker.errors import APIError, DockerException, ImageNotFound
@@ -35,6 +36,7 @@ from txi_backend.serving.runtimes.docker.daemon import (
     silent_daemon,
 )
 from txi_backend.serving.runtimes.docker.spec import deployment
+from txi_backend.serving.runtimes.fleet import gathered
 
 SILENCE_S = 600.0
 
@@ -59,8 +61,8 @@ class DockerRuntime(Runtime):
         with explained("reach the container engine"):
             gpus = bool(host.inventory.gpus or config.gpus or config.device_ids or config.device)
             daemon = describe(runtime.client, gpus=gpus)
-        inventory = Inventory() if daemon.remote else host.inventory
-        return replace(host, daemon=daemon, arch=daemon.arch, inventory=inventory), runtime
+        inventory, cores = (Inventory(), ()) if daemon.remote else (host.inventory, host.cores)
+        return replace(host, daemon=daemon, arch=daemon.arch, inventory=inventory, cores=cores), runtime
 
     @classmethod
     def known_instances(cls, unreachable: Unreachable) -> Sequence[Instance]:
@@ -88,8 +90,9 @@ class DockerRuntime(Runtime):
             self._create(remote.with_time_limit(self.client, launch, lease), lease)
         else:
             self._run(launch, lease)
-        for container in self.instances(lease.token):
-            return container
+        for container in self._containers(lease.token):
+            if container.lease.replica == lease.replica:
+                return container
         raise LaunchError("something else removed the container as it started. Try again.")
 
     def _run(self, launch: Launch, lease: Lease) -> None:
@@ -106,10 +109,16 @@ class DockerRuntime(Runtime):
 
     def _create(self, launch: Launch, lease: Lease) -> str:
         api, gpus = self.client.api, spec.gpu_request(launch)
+        # The daemon keeps names unique, so two `txi up` of one name cannot both succeed.
+        name = f"txi-{lease.name}-{hashlib.sha256(lease.user.encode()).hexdigest()[:6]}"
+        network: dict[str, Any] = {"port_bindings": {f"{launch.port}/tcp": (launch.publish_host, launch.publish_port)}}
+        if lease.replica:  # It joins the router's network, so no network has to be made or removed.
+            name, network = f"{name}-{lease.replica}", {"network_mode": f"container:{name}"}
         with explained("start the container"):
             # auto_remove is off, because it would delete the log of a crashed server.
             host_config = api.create_host_config(
-                port_bindings={f"{launch.port}/tcp": (launch.publish_host, launch.publish_port)},
+                **network,
+                cpuset_cpus=spec.cpu_list(launch),
                 mounts=[Mount(**spec.mount_fields(mount)) for mount in launch.mounts],
                 device_requests=[DeviceRequest(**gpus)] if gpus else None,
                 **spec.host_options(launch),
@@ -117,22 +126,23 @@ class DockerRuntime(Runtime):
                 ulimits=[Ulimit(name="nofile", soft=files, hard=files)] if (files := launch.open_files) else None,
                 log_config=LogConfig(type="json-file", config={"max-size": "256m"}),
             )
-            # The daemon keeps names unique, so two `txi up` of one name cannot both succeed.
-            user = hashlib.sha256(lease.user.encode()).hexdigest()[:6]
             created = api.create_container(
                 str(launch.image),
                 list(launch.args),
                 entrypoint=list(launch.program) or None,
-                name=f"txi-{lease.name}-{user}",
+                name=name,
                 environment={**launch.env, **launch.secret_env},
                 labels={TOKEN_LABEL: lease.token, LEASE_LABEL: msgspec.json.encode(lease).decode()},
-                ports=[launch.port],
+                ports=None if lease.replica else [launch.port],
                 host_config=host_config,
                 use_config_proxy=False,
             )
         return str(created["Id"])
 
-    def instances(self, token: str | None = None) -> list[Container]:
+    def instances(self, token: str | None = None) -> list[Instance]:
+        return gathered(self._containers(token))
+
+    def _containers(self, token: str | None) -> list[Container]:
         with explained("list containers"):
             label = f"{TOKEN_LABEL}={token}" if token else TOKEN_LABEL
             listings = self.client.api.containers(all=True, filters={"label": label})

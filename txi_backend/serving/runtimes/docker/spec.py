@@ -53,6 +53,10 @@ def host_options(launch: Launch) -> dict[str, Any]:
     }
 
 
+def cpu_list(launch: Launch) -> str | None:
+    return ",".join(map(str, launch.placement.cpus)) or None
+
+
 def gpu_request(launch: Launch) -> dict[str, Any]:
     """The request for NVIDIA GPUs: a `driver`, with `device_ids` or a `count` (-1 is all). Empty for other devices."""
     ids, count = launch.placement.request_ids, launch.placement.count

@@ -18,6 +18,7 @@ from txi_backend.config.server import SIF, ServerConfig
 from txi_backend.core.secrets import mask, remembered
 from txi_backend.core.types import Notice, Reporter
 from txi_backend.errors import InputError, LaunchError
+from txi_backend.serving import router
 from txi_backend.serving.devices.request import read_request
 from txi_backend.serving.facts import Host
 from txi_backend.serving.launch import LONGEST_WORK_S, Launch
@@ -72,8 +73,8 @@ class SlurmRuntime(Runtime):
                 raise InputError(f"Pyxis cannot run a {SIF} file. Drop slurm.container, or name another image.")
             if node.uses_pyxis(launch):
                 node.pyxis_command(launch, [])  # This refuses a path that it cannot mount.
-        if files.JOB_VARIABLE in host.environ:
-            return launch  # The rest was checked and said on the login node.
+        if files.JOB_VARIABLE in host.environ or launch.engine == router.PROGRAM:
+            return launch  # The rest was checked and said on the login node, and for the replicas.
         warnings = list(launch.warnings)
         if not _in_allocation(host.environ):
             _check_gpus(launch, config)
@@ -113,7 +114,7 @@ class SlurmRuntime(Runtime):
         if _in_allocation(os.environ):
             job.save(id=os.environ["SLURM_JOB_ID"], step=identify(_start_step(own, folder)))
         else:
-            gpus = launch.placement.count
+            gpus = launch.gpu_count
             alone = work.is_one_of_several and not gpus  # Servers without GPUs of their own would disturb each other.
             asked = scheduler.sbatch_options(launch.runtime_config, gpus, work.expected_s, alone=alone)
             job.save(id=scheduler.submit(asked, [*own, "--no-requeue"], folder / files.SCRIPT))
@@ -131,7 +132,7 @@ class SlurmRuntime(Runtime):
 
 def _check_gpus(launch: Launch, config: ServerConfig) -> None:
     """Refuse a choice of GPUs that the job could not follow."""
-    asked, count = read_request(config), launch.placement.count
+    asked, count = read_request(config), launch.gpu_count
     if launch.placement.vendor is None and (option := scheduler.gpu_option(config.slurm)):
         raise InputError(f"slurm.options has {option}, but the server is not asked to use a GPU. Add --gpus N.")
     for ask in filter(None, (asked.gpus, asked.device_ids) if count else ()):
