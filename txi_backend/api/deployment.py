@@ -107,6 +107,8 @@ def _explain(launch: Launch, runtime: Traits, name: str, served_name: str | None
         f"Clients reach {launch.engine} at {place}, on port {launch.publish_port}. The model's name is {model}."
     )
     needed = [*launch.secret_env, *explained_args(launch)]
+    if launch.front:
+        reporter.say(f"That is HAProxy, in front of {launch.replicas} replicas.")
     if runtime.submits and launch.api_key:
         reporter.say("The job takes its API key from API_KEY. Without one, it makes a key and saves it beside its log.")
         needed = [key for key in needed if launch.secret_env.get(key) != launch.api_key]

@@ -130,7 +130,7 @@ def plan(
     from txi_backend.serving.plan import render
 
     form = "json" if as_json else form
-    variants = variants_of(given, form)
+    variants = variants_of(given)
     check_variants(variants, resume=resume)
     tolerance_for(variants, verify, tolerance)
     groups = plan_servers(variants, form, assume_gpu)

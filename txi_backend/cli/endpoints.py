@@ -43,6 +43,7 @@ def up(
     from txi_backend.cli.settings import deployed_run
     from txi_backend.config.server import ServerConfig
     from txi_backend.running.ready_server import keeping_log
+    from txi_backend.serving.readiness import healthy_replicas
     from txi_backend.serving.state import key_file
 
     config = deployed_run(given).server
@@ -64,6 +65,10 @@ def up(
         return
     ends = f"ends {_end(lease)}" if _end(lease) else "has no time limit"
     say(f"{lease.name} is {'ready' if new else 'already running'} and {ends}. Remove it with: txi down {lease.name}")
+    if (healthy := healthy_replicas(server, 5)) is not None and healthy < lease.replicas:
+        say(
+            f"warning: only {healthy} of its {lease.replicas} replicas serve. See `txi logs`; --replace starts it again."
+        )
     if server.tunnelled:
         if server.address:
             say(f"Inside the cluster it is {server.address}")
@@ -89,14 +94,27 @@ def _time_limit(flag: str, text: str) -> float | None:
 
 def _row(server: "Instance", state: str) -> dict[str, Any]:
     """An endpoint as `--json` prints it."""
+    from txi_backend.serving.readiness import healthy_replicas
+
     lease, url = server.lease, server.lasting_url()
     expires_at = (
         datetime.fromtimestamp(lease.expires_at, UTC).isoformat(timespec="seconds") if lease.expires_at else None
     )
     row = {"name": lease.name, "url": url, "model": lease.model, "engine": lease.engine, "state": state}
     row |= {"reason": server.pending_reason()} if state == "pending" else {}
+    row |= {"replicas": lease.replicas}
+    if lease.routing and state != "removed":
+        row["healthy_replicas"] = healthy_replicas(server, 5) or 0
     idle_s = lease.terms.idle_timeout_s if lease.terms else None
     return row | {"expires_at": expires_at, "idle_timeout_s": idle_s, "runtime": server.runtime, "user": lease.user}
+
+
+def _state(row: dict[str, Any]) -> str:
+    if "reason" in row:
+        return f"pending ({row['reason']})"
+    if "healthy_replicas" in row:
+        return f"{row['state']} ({row['healthy_replicas']} of {row['replicas']} replicas)"
+    return str(row["state"])
 
 
 def _end(lease: "Lease") -> str | None:
@@ -134,7 +152,7 @@ def ps(
     else:
         keys = ["name", "state", "url", "model", "engine", "runtime", *(["user"] if all_users else [])]
         left = [_end(server.lease) for server in servers]
-        rows = [row | {"state": f"pending ({row['reason']})"} if "reason" in row else row for row in rows]
+        rows = [row | {"state": _state(row)} for row in rows]
         cells = [[*(row[key] for key in keys), ends] for row, ends in zip(rows, left, strict=True)]
         show_table([*map(str.upper, keys), "ENDS"], cells)
 

@@ -43,7 +43,7 @@ def export(
 
     if out and given.config and out.resolve() == given.config.resolve():
         raise InputError(f"{out} is the config, and would be lost; give --out another file")
-    run = single_run(given, form)
+    run = single_run(given)
     with reporting() as reporter:
         text = export_server(run, form, reporter, name=name, assume_gpu=assume_gpu, source=given.config)
     if out:

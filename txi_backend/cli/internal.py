@@ -33,5 +33,5 @@ def idle(seconds: float, host: str, port: int) -> None:
     from txi_backend.serving.readiness import idleness
 
     idle_for = idleness(os.environ.get("TXI_API_KEY"))
-    while idle_for(local_url(host, port)) < seconds:
+    while idle_for([local_url(host, port)]) < seconds:
         time.sleep(1)

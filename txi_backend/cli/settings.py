@@ -1,30 +1,20 @@
 """Turns the command line into config settings. Flags win over --set, which wins over the config file."""
 
-from dataclasses import replace
 from typing import Any
 
 from txi_backend.cli.options import Given
 from txi_backend.cli.output import say
 from txi_backend.config.loading import LoadedConfig, load_config
-from txi_backend.config.reading import overlaid, parse_assignment, parse_value
+from txi_backend.config.reading import parse_assignment, parse_value
 from txi_backend.config.run import RunConfig
-from txi_backend.core.display import value_at
 from txi_backend.core.secrets import is_secret_name
 from txi_backend.errors import InputError
 from txi_backend.running.variants import Variant, expand
 
 
-def variants_of(given: Given, form: str | None = None) -> list[Variant]:
-    """The variants of the config that the command line describes. `form` is the format of an export."""
-    config = loaded_config(given)
-    if form != "kubernetes" or not value_at(config.tree, "server.replicas"):
-        return expand(*config)
-    # The format implies the runtime that replicas need. The config's own still says whose GPUs are meant.
-    own = {"runtime": value_at(config.tree, "server.runtime") or "auto"}
-    return [
-        replace(each, run=each.run.model_copy(update={"server": each.run.server.model_copy(update=own)}))
-        for each in expand(*config._replace(tree=overlaid(config.tree, {"server.runtime": form})))
-    ]
+def variants_of(given: Given) -> list[Variant]:
+    """The variants of the config that the command line describes."""
+    return expand(*loaded_config(given))
 
 
 def loaded_config(given: Given) -> LoadedConfig:
@@ -40,9 +30,9 @@ def deployed_run(given: Given) -> RunConfig:
     return deployed(single_run(given), given.config)
 
 
-def single_run(given: Given, form: str | None = None) -> RunConfig:
+def single_run(given: Given) -> RunConfig:
     """The config for a command that uses one server."""
-    variants = variants_of(given, form)
+    variants = variants_of(given)
     if any(variant.run.server != variants[0].run.server for variant in variants):
         raise InputError("this command takes one server, but the config's matrix has several; pin it with --set")
     for notice in variants[0].notices:

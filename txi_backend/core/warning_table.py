@@ -104,6 +104,8 @@ WARNINGS: dict[Subject, list[Meaning]] = {
                 "The message says why. Choose GPUs with `--device-ids`, or the CPU with `--device cpu`.",
                 formerly=("unused_gpus", "cpu_only_image")),
         Meaning("gpu_busy", Effect.SKEWS, "Other programs used the GPU", "Stop them, or choose another GPU."),
+        Meaning("cores_shared", Effect.SKEWS, "Replicas on the CPU share cores",
+                "Run fewer replicas than there are cores, on a runtime that can confine each to its own."),
         Meaning("gpu_access", Effect.NONE, "You may not open the GPU's device files",
                 "The container may still open them. If it cannot, ask for access as the message says."),
         Meaning("gpu_mig", Effect.NONE, "A MIG instance was chosen together with another GPU",

@@ -13,7 +13,7 @@ from txi_backend.core.types import Reporter
 from txi_backend.serving.instance import Instance
 from txi_backend.serving.launch import LONGEST_WORK_S, Work
 from txi_backend.serving.lease import Lifetime
-from txi_backend.serving.readiness import idleness
+from txi_backend.serving.readiness import idleness, member_urls
 from txi_backend.serving.runtimes.process import ProcessRuntime
 
 Launcher = Callable[[Reporter], AbstractContextManager[Any]]
@@ -51,7 +51,7 @@ def _hold(
                 return int(ended.code or 1)
             if idle_s and now - looked_at >= min(5, idle_s / 10):
                 looked_at = now
-                if idle_for(server) >= idle_s:
+                if idle_for(member_urls(server)) >= idle_s:
                     break
     return None
 

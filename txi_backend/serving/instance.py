@@ -98,7 +98,9 @@ class Instance(ABC):
 
         numbers = range(1, self.lease.replicas + 1)
         urls = {number: router.replica_url(str(self.url), number) for number in numbers}
-        return [Member(f"replica {number}", url, (), no_usage, partial(exit_of, number)) for number, url in urls.items()]
+        return [
+            Member(f"replica {number}", url, (), no_usage, partial(exit_of, number)) for number, url in urls.items()
+        ]
 
     def dead_part(self) -> "tuple[Instance, Exit] | None":
         """A part that has ended, even if the others still serve, and how it ended."""

@@ -164,6 +164,12 @@ def wrapped(launch: Launch) -> Launch:
     return replace(launch, wrapper=(), program=(*launch.wrapper, *launch.program))
 
 
+def health_script(launch: Launch) -> str:
+    """A Bash command that succeeds if the server is healthy, and needs no HTTP client."""
+    request = f"GET {launch.health_path} HTTP/1.0\\r\\nHost: localhost\\r\\n\\r\\n"
+    return f'{{ printf "{request}" >&3 && head -n 1 <&3 | grep -q " 200"; }} 3<>/dev/tcp/127.0.0.1/{launch.port}'
+
+
 def make_workspace(launch: Launch) -> None:
     """Create the folders and the overlay that the launch needs on this machine."""
     for folder in launch.folders:

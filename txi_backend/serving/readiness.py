@@ -4,7 +4,7 @@ Only the HTTP answer decides whether a server is ready; words in its log never d
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from txi_backend.core.deadline import stoppable
 from txi_backend.core.http import NoAnswer, TimedOut, get, request_headers
@@ -36,7 +36,7 @@ def health(server: Instance, timeout_s: float) -> str | None:
 
 def healthy_replicas(server: Instance, timeout_s: float) -> int | None:
     """How many replicas the router sends requests to. None if there is no router, or it does not answer."""
-    known = router.status(server.lasting_url() or server.url, timeout_s) if server.lease.routing else None
+    known = router.status(server.url, timeout_s) if server.lease.routing else None
     return sum(replica.is_healthy for replica in known) if known else None
 
 
@@ -107,13 +107,17 @@ def activity(url: str, api_key: str | None) -> tuple[dict[str, float], bool]:
     return prometheus.activity_counters(series), bool(prometheus.figures(series)["batch_size"])
 
 
-def idleness(api_key: str | None) -> Callable[[Instance], float]:
-    """A function that reads the server's counters, and returns the seconds since the server was last seen in use."""
+def member_urls(server: Instance) -> list[str]:
+    return [member.url for member in server.members()] if server.url else []
+
+
+def idleness(api_key: str | None) -> Callable[[Sequence[str]], float]:
+    """A function that reads the counters at the replicas' URLs, and returns the seconds since any was seen in use."""
     counters, active_at = None, time.monotonic()
 
-    def idle_for(server: Instance) -> float:
+    def idle_for(urls: Sequence[str]) -> float:
         nonlocal counters, active_at
-        readings = [activity(member.url, api_key) for member in server.members()] if server.url else []
+        readings = [activity(url, api_key) for url in urls]
         now = [each for each, _ in readings if each]
         if any(working for _, working in readings) or now != counters:
             counters, active_at = now, time.monotonic()

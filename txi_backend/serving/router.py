@@ -5,10 +5,10 @@ It checks no API key, since every request reaches a replica, which does.
 
 import csv
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from txi_backend.core.http import SESSION_HEADER, NoAnswer, get
-from txi_backend.serving.launch import SCRATCH_VARIABLE
+from txi_backend.serving.launch import SCRATCH_VARIABLE, Launch
 
 PROGRAM = "haproxy"
 IMAGE = "docker.io/library/haproxy:3.2.21"
@@ -17,7 +17,7 @@ FOLDERS = "/usr/local/sbin:/usr/sbin"
 PORT = 8000
 """Where it listens in a container."""
 THREADS = 2
-_STATUS_PATH, _REPLICA_PATH = "/txi/router", "/txi/replicas"
+STATUS_PATH, _REPLICA_PATH = "/txi/router", "/txi/replicas"
 _BUFFER_BYTES = 2**20
 """How much of a request it reads to recognize a conversation. A longer one is recognized by this much of its start."""
 
@@ -80,6 +80,13 @@ def wrapper(routing: str, listen: str, pool: Pool, health_path: str, drain_s: in
     return ("sh", "-c", _SCRIPT, "sh", configuration(routing, listen, pool, health_path, drain_s))
 
 
+def front_with(launch: Launch, pool: Pool) -> Launch:
+    """The launch's router, in a container with a network of its own, for replicas at other addresses."""
+    assert launch.front and launch.routing
+    script = wrapper(launch.routing, f"0.0.0.0:{launch.front.port}", pool, launch.health_path, launch.drain_s)
+    return replace(launch.front, wrapper=script)
+
+
 def configuration(routing: str, listen: str, pool: Pool, health_path: str, drain_s: int) -> str:
     """A request goes to another replica only if it could not connect, so none is ever sent twice.
 
@@ -121,7 +128,7 @@ global
   timeout server 24h
 frontend front
   bind {listen}
-  use_backend status if {{ path_beg {_STATUS_PATH} }}
+  use_backend status if {{ path_beg {STATUS_PATH} }}
 {routes}  default_backend replicas
 backend replicas
   balance leastconn
@@ -136,7 +143,7 @@ backend replicas
   default-server check inter 5s fastinter 250ms downinter 250ms fall 3 rise 1 observe layer4 error-limit 1
   {listed(servers)}
 {reads}{alone}backend status
-  stats uri {_STATUS_PATH}
+  stats uri {STATUS_PATH}
   stats scope replicas
 """
 
@@ -155,7 +162,7 @@ class ReplicaStatus:
 def status(url: str | None, timeout_s: float = 5) -> list[ReplicaStatus] | None:
     """What the router at this URL knows of each replica, or None if it does not answer."""
     try:
-        code, page = get(f"{url}{_STATUS_PATH};csv", {}, timeout_s, 2**22) if url else (0, b"")
+        code, page = get(f"{url}{STATUS_PATH};csv", {}, timeout_s, 2**22) if url else (0, b"")
     except NoAnswer:
         return None
     if code != 200:

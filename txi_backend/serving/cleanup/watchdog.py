@@ -120,7 +120,7 @@ def wait_for_expiry(
 ) -> None:
     """Wait until the endpoint has expired, has been idle for too long, or is gone, and keep the reason."""
     from txi_backend.serving.cleanup.sweep import note_end
-    from txi_backend.serving.readiness import idleness
+    from txi_backend.serving.readiness import idleness, member_urls
     from txi_backend.serving.runtimes import traits_of
 
     idle_for, server, why = idleness(read_key(token)), None, ""
@@ -137,7 +137,7 @@ def wait_for_expiry(
             server = server if server and server.tunnelled else found[0]  # Keep the object that holds the tunnel.
             if traits_of(server.runtime).enforces_lifetime:
                 server.tend(_RARE_CHECK_S)
-            elif idle_timeout_s and idle_for(server) >= idle_timeout_s:
+            elif idle_timeout_s and idle_for(member_urls(server)) >= idle_timeout_s:
                 why = f"its server had exited, and {idle}" if server.exit() else idle
                 break
             else:

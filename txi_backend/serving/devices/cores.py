@@ -9,6 +9,9 @@ from pathlib import Path
 from txi_backend.serving.devices import sysfs
 from txi_backend.serving.facts import Core
 
+THREAD_COUNTS = ("OMP_NUM_THREADS", "LLAMA_ARG_THREADS")
+"""Without these, PyTorch and llama.cpp may start a thread for every core of the machine, wherever they are confined."""
+
 
 def usable_cores(root: Path = Path("/")) -> tuple[Core, ...]:
     """The cores that this thread may use, socket by socket. It is empty on a system that does not say."""

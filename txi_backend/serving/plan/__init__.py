@@ -7,13 +7,14 @@ from txi_backend.config.deployed import with_chosen
 from txi_backend.config.server import ServerConfig
 from txi_backend.core.types import Demand, Notice
 from txi_backend.errors import InputError
+from txi_backend.serving.devices.request import replicas_on_host
 from txi_backend.serving.engines.base import Draft
 from txi_backend.serving.facts import Host, ModelInfo
 from txi_backend.serving.launch import DOWNLOADS, Launch, Mount
 from txi_backend.serving.models.budget import with_flags
 from txi_backend.serving.models.fit import context_length, estimate, room_for_context
 from txi_backend.serving.mounts import ModelMounts, with_volumes
-from txi_backend.serving.plan import command, gpus
+from txi_backend.serving.plan import command, gpus, replicas
 from txi_backend.serving.plan.choice import choose_engine, choose_image
 from txi_backend.serving.plan.needs import settings_for
 from txi_backend.serving.plan.network import check_connections, published
@@ -27,12 +28,29 @@ def plan(
 
     A `portable` launch is for `txi export`: it runs without txi, so the server itself downloads a Hub model.
     """
+    if replicas_on_host(config) == 1:
+        return replicas.without_router(_plan_server(config, host, model, demand, portable), config)
+    runtime = choose_engine(command.with_model_kwargs(config), host, model).runtime
+    each, shares = replicas.demand_of_one(demand, config.replicas), replicas.divide(config, host, runtime, portable)
+    members = [_plan_server(config, host, model, each, portable, share) for share in shares]
+    return replicas.with_router(members, config, host, runtime)
+
+
+def _plan_server(
+    config: ServerConfig,
+    host: Host,
+    model: ModelInfo,
+    demand: Demand | None,
+    portable: bool,
+    share: replicas.Share | None = None,
+) -> Launch:
+    """Plan a single server, or the replica that has this share of the host."""
     # 1. Choose the engine and the runtime, then the GPUs, then an image that suits those GPUs.
     config = command.with_model_kwargs(config)
     choice = choose_engine(config, host, model)
     if config.engine != "auto":
         gpus.refuse_shards(config, choice.engine)
-    placement = gpus.place(config, host, choice.runtime, portable)
+    placement = share.placement if share else gpus.place(config, host, choice.runtime, portable)
     config = gpus.with_layout(config, placement)
     hardware = gpus.hardware_of(host, placement)
     generic = replace(hardware, gpu_archs=frozenset()) if host.has_generic_images else hardware
@@ -46,11 +64,13 @@ def plan(
 
     # 2. The engine writes its flags and variables into a draft, and takes each setting that it honours.
     address, port = published(config)
+    share = share or replicas.whole_host(config, host, runtime, engine.port, placement)
     cache = (host.local_cache or host.cache) / "engines" / engine.name
     seen, transfers = (model, ()) if runtime.shares_files or portable else relocated(model)
     here = ModelMounts(model, runtime.uses_image, host.cache, portable)
     user_flags = command.flag_values(config.engine_args, engine)
     memory = host.memory_bytes if runtime.shares_files and not placement.vendor else None
+    memory = memory and memory // config.replicas
     room = room_for_context(estimate(resolved, engine.memory, model, placement, None, user_flags), memory)
 
     def described(config: ServerConfig, demand: Demand | None, room: int | None) -> Draft:
@@ -65,10 +85,10 @@ def plan(
             gpus=placement.gpus,
             room_tokens=room,
             in_container=runtime.uses_image,
-            own_network=runtime.own_network,
-            address="0.0.0.0" if runtime.own_network else address,
-            port=engine.port if runtime.own_network else port or host.free_port,
-            spare_port=host.spare_port,
+            own_network=runtime.own_network and replicas_on_host(config) == 1,
+            address=share.address,
+            port=share.port,
+            spare_port=share.spare_port,
             cache=PurePosixPath(engine.cache_target if runtime.uses_image else cache),
             user_flags=command.flag_values(config.engine_args, engine),
             user_env=command.variable_values(config.environment, host.environ),
@@ -111,7 +131,7 @@ def plan(
         raise InputError(f"{choice.refusal} Also: {fit.refusal}" if fit.refusal else choice.refusal)
     if fit.shorter_context and config.check_fit:
         shorter = config.model_copy(update={"max_total_tokens": fit.shorter_context})
-        launch = plan(shorter, host, model, demand, portable=portable)
+        launch = _plan_server(shorter, host, model, demand, portable, share)
         note = f"max_total_tokens is {fit.shorter_context}, the longest that fits. The model's whole context does not."
         sized = {**launch.sized, "max_total_tokens": fit.shorter_context}
         return replace(launch, notes=(*launch.notes, note), sized=sized)

@@ -13,9 +13,10 @@ from txi_backend.core.files import cache_dir
 from txi_backend.core.secrets import is_secret_name
 from txi_backend.core.types import Demand, Notice, TaskKind
 from txi_backend.errors import InputError
+from txi_backend.serving import router
 from txi_backend.serving.devices.discovery import discover
 from txi_backend.serving.devices.layout import layout_of
-from txi_backend.serving.devices.request import read_request
+from txi_backend.serving.devices.request import read_request, replicas_on_host, with_nodes
 from txi_backend.serving.facts import Daemon, Host, Inventory, ModelInfo
 from txi_backend.serving.images import is_ours
 from txi_backend.serving.launch import Launch
@@ -23,6 +24,7 @@ from txi_backend.serving.models.cards import assumed_gpus, find_card
 from txi_backend.serving.models.sources import inspect_model
 from txi_backend.serving.plan import plan
 from txi_backend.serving.plan.network import published, with_api_key
+from txi_backend.serving.plan.replicas import front_of, gpus_of_each
 from txi_backend.serving.runtimes import Traits, observe, traits_of
 
 PORT = 8000
@@ -41,8 +43,7 @@ def plan_assumed(
     if request.cpu or (request.amd and gpus[0].vendor != "amd"):
         asked = "the CPU" if request.cpu else "an AMD GPU"
         raise InputError(f"--assume-gpu is {text}, but device, devices or gpus asks for {asked}. Drop one of them.")
-    has_shards = layout_of(config).shards or config.sharded is False
-    if not (request.gpus or request.device_ids or request.render_nodes or has_shards):
+    if not (request.gpus or request.device_ids or request.render_nodes or _has_shards(config)):
         config = config.model_copy(update={"gpus": len(gpus)})
     card = find_card(gpus[0].name)
     arch = "arm64" if card and card.key == "gh200" else "amd64"  # A GH200 comes with its own Arm CPU.
@@ -88,9 +89,12 @@ def plan_lasting(
     config: ServerConfig, runtime: Traits, assume_gpu: str | None = None, traffic: Traffic | None = None
 ) -> Launch:
     """Plan for this runtime, whichever the config names, with the GPUs of this machine or those of `assume_gpu`."""
-    if config.replicas > 1 and (runtime.submits or not runtime.scheduled):
-        raise InputError("replicas needs --format kubernetes. For one server, add --set server.replicas=1.")
-    uses_gpus_here = traits_of(config.runtime).sees_gpus
+    uses_gpus_here, given = traits_of(config.runtime).sees_gpus, config
+    is_service = runtime.scheduled and runtime.own_network
+    if needs_router := is_service and replicas_on_host(config) > 1:  # It was measured behind one.
+        config = _of_one_pod(config, assume_gpu)
+    elif not is_service and config.replicas > replicas_on_host(config):
+        config = _of_all_pods(config)
     config = with_api_key(config.model_copy(update={"runtime": runtime.name}))
     address, port = published(config)
     port = port or PORT
@@ -98,7 +102,6 @@ def plan_lasting(
     if model.source == "merge" and not model.path.is_dir():
         raise InputError("the models are not merged yet, and an export cannot do that. Run `txi check` on them first.")
     by_name = [entry for entry in config.environment if "=" not in entry]
-    is_service = runtime.scheduled and runtime.own_network
     settings = {
         "no_weights": False,
         "environment": _environment(config, model),
@@ -116,7 +119,41 @@ def plan_lasting(
     launch = planned(lasting)
     launch = replace(launch, publish_port=port, warnings=(*launch.warnings, *_doubts(config, launch, runtime)))
     launch = _from_environment(launch, by_name)
-    return _portable(launch, config) if runtime.portable else launch
+    launch = _portable(launch, config) if runtime.portable else launch
+    if needs_router:
+        pool = router.Pool([f"replicas:{launch.port}"])  # The deployment gives them their name.
+        front = front_of(launch, given, runtime, f"0.0.0.0:{router.PORT}", pool)
+        launch = replace(launch, front=front, routing=given.routing)
+    return launch
+
+
+def _of_one_pod(config: ServerConfig, assume_gpu: str | None) -> ServerConfig:
+    """The config for Kubernetes, whose GPUs are those of one replica. Fewer GPUs than replicas can only mean that."""
+    request = read_request(config)
+    ask = request.gpus or request.device_ids
+    present = assumed_gpus(assume_gpu) if assume_gpu else discover(config.host_root, os.environ).gpus
+    if (ask and ask.every) or "/dev/dri" in request.render_nodes:
+        total = len(present)
+    elif ask or request.render_nodes:
+        total = len(request.render_nodes) or (ask.count or len(ask.ids) if ask else 0)
+    else:
+        total = len(present) if assume_gpu and not _has_shards(config) else 0
+    update: dict[str, object] = {"routing": "auto", "router_image": None}
+    if total >= config.replicas:
+        update |= {"gpus": gpus_of_each(total, config.replicas), "device_ids": None}
+        update |= {"devices": list(with_nodes(request, ()).devices) or None}
+    return config.model_copy(update=update)
+
+
+def _of_all_pods(config: ServerConfig) -> ServerConfig:
+    """A config for Kubernetes as one for a single host, whose GPUs are those of all replicas."""
+    request = read_request(config)
+    each = (ask := request.gpus or request.device_ids) and (ask.count or len(ask.ids))
+    return config.model_copy(update={"gpus": each * config.replicas, "device_ids": None}) if each else config
+
+
+def _has_shards(config: ServerConfig) -> bool:
+    return bool(layout_of(config).shards or config.sharded is False)
 
 
 def _environment(config: ServerConfig, model: ModelInfo) -> list[str]:
@@ -132,7 +169,8 @@ def _from_environment(launch: Launch, names: list[str]) -> Launch:
     """The launch without this machine's values of the variables that the config only names."""
     plain = [name for name in names if name in launch.env and not is_secret_name(name)]
     env = {name: value for name, value in launch.env.items() if name not in plain}
-    return replace(launch, env=env, optional_env=tuple(plain))
+    members = tuple(_from_environment(member, names) for member in launch.members)
+    return replace(launch, env=env, optional_env=tuple(plain), members=members)
 
 
 def _portable(launch: Launch, config: ServerConfig) -> Launch:
@@ -142,9 +180,15 @@ def _portable(launch: Launch, config: ServerConfig) -> Launch:
     token = ("HF_TOKEN",) if downloads and "HF_TOKEN" not in launch.secret_env else ()
     request = read_request(config)
     is_named = any(ask and (ask.ids or ask.every) for ask in (request.gpus, request.device_ids))
+    placement = launch.placement if is_named else replace(launch.placement, request_ids=())
+    if not is_named and replicas_on_host(config) > 1 and launch.placement.request_ids:
+        # A count would give every replica the first GPUs.
+        numbers = tuple(gpu.number for gpu in placement.gpus)
+        placement = replace(placement, request_ids=numbers or launch.placement.request_ids)
     return replace(
         launch,
-        placement=launch.placement if is_named else replace(launch.placement, request_ids=()),
+        placement=placement,
+        members=tuple(_portable(member, config) for member in launch.members),
         optional_env=(*launch.optional_env, *token),
         startup_timeout_s=config.connection_timeout + download_s,
     )

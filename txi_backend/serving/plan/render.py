@@ -8,6 +8,9 @@ from txi_backend.core.secrets import MASK, mask
 from txi_backend.serving.devices.selection import gpu_json
 from txi_backend.serving.launch import Launch, by_flag, masked_args, masked_env
 
+_OWN = ("args", "env", "devices", "gpu_ids", "cpus", "port")
+"""The keys that differ between replicas. At the top level they are the first one's."""
+
 
 def plan_json(launch: Launch) -> dict[str, Any]:
     placement, args = launch.placement, masked_args(launch)
@@ -30,6 +33,12 @@ def plan_json(launch: Launch) -> dict[str, Any]:
         "gpu_ids": [gpu.number for gpu in placement.gpus] or spelled_out,
         "gpus": [gpu_json(gpu) for gpu in placement.gpus],
         "groups": list(placement.groups),
+        "replicas": launch.replicas,
+        "routing": launch.routing,
+        "router": launch.front
+        and {"image": launch.front.image and mask(launch.front.image), "port": launch.front.port},
+        "members": [{key: facts[key] for key in _OWN} for facts in map(plan_json, launch.members)],
+        "cpus": list(placement.cpus),
         "port": launch.port,
         "publish": {"host": launch.publish_host, "port": launch.publish_port},
         "shm_size": launch.shm_size,
@@ -49,6 +58,9 @@ def plan_text(launch: Launch) -> str:
         "engine": [launch.engine],
         "runtime": [launch.runtime],
         "image": [facts["image"]] if launch.image else [],
+        "replicas": [f"{launch.replicas}; the command, variables and devices are the first one's"]
+        * bool(launch.members),
+        "router": [mask(launch.front.image or launch.front.engine)] if launch.front else [],
         "command": [shlex.join(words) for words in by_flag([*launch.program, *facts["args"]])],
         "env": [f"{name}={value}" for name, value in facts["env"].items()],
         "unset": facts["unset_env"],

@@ -11,6 +11,7 @@ from txi_backend.core.types import Demand, Notice
 from txi_backend.errors import InputError
 from txi_backend.serving import router
 from txi_backend.serving.devices import selection
+from txi_backend.serving.devices.cores import THREAD_COUNTS
 from txi_backend.serving.devices.request import on_gpus, read_request, with_nodes
 from txi_backend.serving.facts import Gpu, Host, Placement
 from txi_backend.serving.launch import Launch
@@ -18,8 +19,6 @@ from txi_backend.serving.plan import gpus
 from txi_backend.serving.plan.network import published
 from txi_backend.serving.runtimes import Traits
 
-_THREAD_COUNTS = ("OMP_NUM_THREADS", "LLAMA_ARG_THREADS")
-"""PyTorch and llama.cpp would start a thread for every core of the machine, wherever they are confined."""
 _CLOSEST_FIRST: tuple[Callable[[Gpu], Hashable], ...] = (
     lambda gpu: gpu.pci_address,  # Partitions of one card.
     lambda gpu: gpu.link_group,
@@ -30,12 +29,20 @@ _CLOSEST_FIRST: tuple[Callable[[Gpu], Hashable], ...] = (
 
 @dataclass(frozen=True)
 class Share:
-    """One replica's part of the host."""
+    """One server's part of the host."""
 
     placement: Placement
     address: str
     port: int
     spare_port: int
+
+
+def whole_host(config: ServerConfig, host: Host, runtime: Traits, own_port: int, placement: Placement) -> Share:
+    """The share of a server that needs no router. `own_port` is where its engine listens in a container."""
+    if runtime.own_network:
+        return Share(placement, "0.0.0.0", own_port, host.spare_port)
+    address, port = published(config)
+    return Share(placement, address, port or host.free_port, host.spare_port)
 
 
 def divide(config: ServerConfig, host: Host, runtime: Traits, portable: bool) -> list[Share]:
@@ -57,17 +64,22 @@ def demand_of_one(demand: Demand | None, replicas: int) -> Demand | None:
     return replace(demand, concurrency=min(demand.concurrency, 2 * math.ceil(demand.concurrency / replicas)))
 
 
+def gpus_of_each(count: int, replicas: int) -> int:
+    each, over = divmod(count, replicas)
+    if over:
+        raise InputError(
+            f"{count} GPUs do not divide among {replicas} replicas. "
+            f"Choose {each * replicas} or {(each + 1) * replicas} GPUs, or another number of replicas."
+        )
+    return each
+
+
 def _gpu_shares(config: ServerConfig, host: Host, runtime: Traits, whole: Placement) -> list[Placement]:
     request, replicas = read_request(config), config.replicas
     ask = request.gpus or request.device_ids
     if not whole.gpus and ((ask and ask.every) or "/dev/dri" in request.render_nodes):
         raise InputError("txi cannot see that machine's GPUs, so it cannot divide all of them. Say how many: --gpus N.")
-    each, over = divmod(whole.count, replicas)
-    if over:
-        raise InputError(
-            f"{whole.count} GPUs do not divide among {replicas} replicas. "
-            f"Choose {each * replicas} or {(each + 1) * replicas} GPUs, or another number of replicas."
-        )
+    each = gpus_of_each(whole.count, replicas)
     starts = range(0, whole.count, each)
     if runtime.scheduled:  # The job's GPUs are divided when it has them.
         return [replace(whole, gpus=whole.gpus[at : at + each], count=each, request_ids=()) for at in starts]
@@ -117,7 +129,7 @@ def _cpu_shares(config: ServerConfig, host: Host, runtime: Traits, whole: Placem
     if runtime.scheduled or runtime.submits:
         return [whole] * replicas
     each = len(host.cores) // replicas
-    threads = dict.fromkeys(_THREAD_COUNTS, str(max(each, 1))) if host.cores else {}
+    threads = dict.fromkeys(THREAD_COUNTS, str(max(each, 1))) if host.cores else {}
     part = replace(whole, container_env=threads, process_env={**whole.process_env, **threads})
     if not host.cores or (daemon and daemon.in_vm):
         reason = "txi cannot see the cores of their machine"
@@ -132,6 +144,17 @@ def _cpu_shares(config: ServerConfig, host: Host, runtime: Traits, whole: Placem
     return [replace(part, warnings=(*whole.warnings, shared))] * replicas
 
 
+def without_router(launch: Launch, config: ServerConfig) -> Launch:
+    """The launch with a word on the router's settings, if the config has any."""
+    given = " and ".join(["routing"] * (config.routing != "auto") + ["router_image"] * bool(config.router_image))
+    if given and config.replicas > 1:
+        unused = f"Without a router, {given} can have no effect: the cluster's Service spreads the connections."
+        return replace(launch, warnings=(*launch.warnings, Notice("ignored_setting", unused)))
+    return (
+        replace(launch, notes=(*launch.notes, f"One server needs no router, and so no {given}.")) if given else launch
+    )
+
+
 def with_router(members: Sequence[Launch], config: ServerConfig, host: Host, runtime: Traits) -> Launch:
     """The launch of the whole endpoint. Only the router is published."""
     first = members[0]
@@ -139,7 +162,11 @@ def with_router(members: Sequence[Launch], config: ServerConfig, host: Host, run
     listen = f"{'0.0.0.0' if runtime.own_network else first.publish_host}:{port}"
     pool = router.Pool([f"127.0.0.1:{member.port}" for member in members])
     front = runtime.load().adapt(front_of(first, config, runtime, listen, pool), config, host)
-    how = "keeps a conversation on its replica, and sends other requests" if config.routing == "auto" else "sends requests"
+    how = (
+        "keeps a conversation on its replica, and sends other requests"
+        if config.routing == "auto"
+        else "sends requests"
+    )
     notes = [f"{len(members)} replicas run behind HAProxy, which {how} to the least busy."]
     notes += [f"Replica {n} takes {share}." for n, member in enumerate(members, 1) if (share := _share_of(member))]
     return replace(

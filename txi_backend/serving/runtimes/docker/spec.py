@@ -5,7 +5,7 @@ An export contains only the names of secrets, and takes their values from the en
 
 import math
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import Any
 from txi_backend.config.server import ServerConfig
 from txi_backend.core.secrets import mask
 from txi_backend.errors import InputError
+from txi_backend.serving import router
 from txi_backend.serving.facts import OPEN_FILES, Daemon, Host, Placement
 from txi_backend.serving.launch import (
     DOWNLOADS,
@@ -22,6 +23,7 @@ from txi_backend.serving.launch import (
     by_flag,
     csv_row,
     exported_args,
+    health_script,
     make_workspace,
     masked_env,
     wrapped,
@@ -111,6 +113,8 @@ def export(form: str, launches: Sequence[Launch]) -> str:
 
 def docker_command(launch: Launch, lifetime: Sequence[Sequence[str]] = ()) -> str:
     """The launch as a `docker run` command for a POSIX shell. The options in `lifetime` replace `--rm`."""
+    if launch.front:
+        raise InputError("one `docker run` cannot hold replicas and their router. Use --format compose.")
     image, settings, program = _image(launch), host_options(launch), wrapped(launch).program
     options = [*lifetime, ("--publish", _port_binding(launch))]
     options += [("--mount", _mount_option(mount)) for mount in launch.mounts]
@@ -131,13 +135,29 @@ def docker_command(launch: Launch, lifetime: Sequence[Sequence[str]] = ()) -> st
 
 
 def compose_file(launches: Sequence[Launch]) -> str:
-    """The launches as a Compose file, with one service per launch."""
+    """The launches as a Compose file, with one service per server and per router."""
     services: dict[str, Any] = {}
     for launch in launches:
         stem = default_name(launch.model.name)
         names = (stem, *(f"{stem}-{number}" for number in range(2, len(launches) + 1)))
-        services[next(name for name in names if name not in services)] = compose_service(launch)
+        services |= _services(launch, next(name for name in names if name not in services), compose_service)
     return compose_yaml(services, launches)
+
+
+def _services(launch: Launch, name: str, service_of: Callable[[Launch], dict[str, Any]]) -> dict[str, Any]:
+    """The service of this name is the one that clients reach. Replicas are found by name, so each can restart alone."""
+    if not launch.front:
+        return {name: service_of(launch)}
+    members = {f"{name[-50:].strip('-')}-replica-{n}": member for n, member in enumerate(launch.members, 1)}
+    replicas = {own: service_of(member) for own, member in members.items()}
+    first = next(iter(replicas))
+    for own, service in replicas.items():
+        del service["ports"]
+        if own != first and "healthcheck" in service and launch.model.source == "hub":  # The first one downloads it.
+            service["depends_on"] = {first: {"condition": "service_healthy"}}
+    pool = router.Pool([f"{own}:{member.port}" for own, member in members.items()], uses_dns=True)
+    # Compose stops a service before those that it depends on, so the router finishes the open requests first.
+    return {name: service_of(router.front_with(launch, pool)) | {"depends_on": list(replicas)}, **replicas}
 
 
 def compose_yaml(services: Mapping[str, Any], launches: Sequence[Launch]) -> str:
@@ -158,6 +178,7 @@ def compose_service(launch: Launch) -> dict[str, Any]:
         "ports": [_port_binding(launch)],
         "volumes": [mount_fields(mount) for mount in launch.mounts],
         **host_options(launch),
+        "cpuset": cpu_list(launch),
         "ulimits": launch.open_files and {"nofile": launch.open_files},
         "devices": [device if ":" in device else f"{device}:{device}" for device in launch.placement.devices],
     }
@@ -216,14 +237,17 @@ def deployment(form: str, launch: Launch, name: str) -> str:
         "retries": 6,
         "start_period": f"{math.ceil(launch.startup_timeout_s)}s",
     }
-    if form == "compose":
-        service = compose_service(launch) | {
+
+    def lasting(part: Launch) -> dict[str, Any]:
+        return compose_service(part) | {
             "restart": _RESTART,
-            "stop_grace_period": f"{launch.stop_s}s",
-            "healthcheck": {"test": ["CMD-SHELL", probe], **times},
-            "logging": {"driver": "json-file", "options": _LOG_LIMITS},
+            "stop_grace_period": f"{part.stop_s}s",
+            "healthcheck": {"test": ["CMD-SHELL", _health_command(part)], **times},
+            "logging": {"driver": "json-file", "options": dict(_LOG_LIMITS)},
         }
-        return compose_yaml({name: service}, [launch])
+
+    if form == "compose":
+        return compose_yaml(_services(launch, name, lasting), [launch])
     options = [("--name", name), ("--restart", _RESTART), ("--stop-timeout", str(launch.stop_s))]
     options += [("--health-cmd", probe)]
     options += [(f"--health-{key.replace('_', '-')}", str(value)) for key, value in times.items()]
@@ -233,6 +257,8 @@ def deployment(form: str, launch: Launch, name: str) -> str:
 
 def _health_command(launch: Launch) -> str:
     """Every engine's image has curl or Python. Neither may go through a proxy that was set for the download."""
+    if launch.engine == router.PROGRAM:  # The router's has neither.
+        return f"bash -c {shlex.quote(health_script(launch))}"
     url = f"http://127.0.0.1:{launch.port}{launch.health_path}"
     python = shlex.quote(f'import urllib.request as u; u.urlopen("{url}")')
     return f"export no_proxy=127.0.0.1; curl -fsS {url} || python3 -c {python}"

@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 
 import msgspec
 
@@ -15,7 +16,7 @@ from txi_backend.core.channel import Channel
 from txi_backend.core.display import counted
 from txi_backend.core.types import Reporter
 from txi_backend.errors import LaunchError
-from txi_backend.serving.instance import Exit, local_url
+from txi_backend.serving.instance import Exit, Member, local_url, no_usage
 from txi_backend.serving.launch import Launch
 from txi_backend.serving.lease import Lease
 from txi_backend.serving.readiness import died, failure
@@ -23,7 +24,7 @@ from txi_backend.serving.runtimes.kubernetes import known_clusters, manifests, w
 from txi_backend.serving.runtimes.kubernetes.api import Cluster, Object
 from txi_backend.serving.runtimes.kubernetes.manifests import LOAD, ROLE, SERVER, STAGE, TOKEN
 from txi_backend.serving.runtimes.offhost import transfer
-from txi_backend.serving.runtimes.offhost.instance import OffHostInstance
+from txi_backend.serving.runtimes.offhost.instance import OffHostInstance, Tunnel
 from txi_backend.serving.runtimes.offhost.transfer import explain_upload
 
 REMOVAL_TIMEOUT_S = 120.0
@@ -44,6 +45,7 @@ class KubernetesInstance(OffHostInstance):
         self.made_at = time.time()
         self._selector = f"{TOKEN}={self.lease.token}"
         self._pod: str | None = None
+        self._tunnels: dict[str, Tunnel] = {}
 
     @property
     def url(self) -> str | None:
@@ -63,6 +65,25 @@ class KubernetesInstance(OffHostInstance):
 
     def exit(self) -> Exit | None:
         return _exit(found) if (found := self._pods()) else Exit(None)
+
+    def members(self) -> list[Member]:
+        if self.lease.replicas == 1:
+            return super().members()
+        names = sorted(pod["metadata"]["name"] for pod in self._pods())
+        for name in set(names) - self._tunnels.keys():
+            self._tunnels[name] = Tunnel(partial(self._carry_to, name))
+        return [Member(name, self._tunnels[name].url, (), no_usage, partial(self._exit_of, name)) for name in names]
+
+    def _carry_to(self, pod: str, near: socket.socket) -> None:
+        self.cluster.carry(near, pod, self.lease.port)
+
+    def _exit_of(self, name: str) -> Exit | None:
+        return _exit(found) if (found := [p for p in self._pods() if p["metadata"]["name"] == name]) else Exit(None)
+
+    def disconnect(self) -> None:
+        super().disconnect()
+        for tunnel in self._tunnels.values():
+            tunnel.close()
 
     def logs(self, *, tail: int | None = None, follow: bool = False) -> Iterator[bytes]:
         """The log of each replica in turn, with any that failed last. `follow` follows the last one."""

@@ -116,7 +116,8 @@ class SlurmRuntime(Runtime):
         else:
             gpus = launch.gpu_count
             alone = work.is_one_of_several and not gpus  # Servers without GPUs of their own would disturb each other.
-            asked = scheduler.sbatch_options(launch.runtime_config, gpus, work.expected_s, alone=alone)
+            settings, servers = launch.runtime_config, launch.replicas
+            asked = scheduler.sbatch_options(settings, gpus, work.expected_s, alone=alone, servers=servers)
             job.save(id=scheduler.submit(asked, [*own, "--no-requeue"], folder / files.SCRIPT))
             job.asked = mask(shlex.join(asked))
         job.keep_alive()

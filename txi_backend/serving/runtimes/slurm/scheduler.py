@@ -141,7 +141,9 @@ def _said(done: subprocess.CompletedProcess[str]) -> str:
     return "\n".join(f"  {mask(line)}" for line in (done.stderr or done.stdout).strip().splitlines()[-8:])
 
 
-def sbatch_options(settings: SlurmConfig, gpus: int, expected_s: float | None, *, alone: bool = False) -> list[str]:
+def sbatch_options(
+    settings: SlurmConfig, gpus: int, expected_s: float | None, *, alone: bool = False, servers: int = 1
+) -> list[str]:
     """txi's options, less those that the user's replace, and then the user's. `alone` asks for a whole node."""
 
     def unless(replacing: Collection[str], option: str) -> list[str]:
@@ -151,7 +153,8 @@ def sbatch_options(settings: SlurmConfig, gpus: int, expected_s: float | None, *
     options += [f"--time={settings.time or _time_within_partition(settings, expected_s or _USUAL_TIME_S)}"]
     options += unless(("--nodes", "-N"), "--nodes=1") + unless(("--ntasks", "-n"), "--ntasks=1")
     # Slurm's default is one core, which the server and the load would have to share.
-    options += unless(("--cpus-per-task", "-c", "--cpus-per-gpu"), f"--cpus-per-task={_CPUS_PER_GPU * max(gpus, 1)}")
+    cpus = _CPUS_PER_GPU * max(gpus, servers)
+    options += unless(("--cpus-per-task", "-c", "--cpus-per-gpu"), f"--cpus-per-task={cpus}")
     if gpus:
         options += unless(_GPU_FLAGS, f"--gres=gpu:{gpus}")
     if alone:
