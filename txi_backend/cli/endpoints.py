@@ -67,7 +67,7 @@ def up(
     say(f"{lease.name} is {'ready' if new else 'already running'} and {ends}. Remove it with: txi down {lease.name}")
     if (healthy := healthy_replicas(server, 5)) is not None and healthy < lease.replicas:
         say(
-            f"warning: only {healthy} of its {lease.replicas} replicas serve. See `txi logs`; --replace starts it again."
+            f"warning: only {healthy} of its {lease.replicas} replicas serve. See `txi logs`, or use --replace."
         )
     if server.tunnelled:
         if server.address:
@@ -100,9 +100,9 @@ def _row(server: "Instance", state: str) -> dict[str, Any]:
     expires_at = (
         datetime.fromtimestamp(lease.expires_at, UTC).isoformat(timespec="seconds") if lease.expires_at else None
     )
-    row = {"name": lease.name, "url": url, "model": lease.model, "engine": lease.engine, "state": state}
+    row: dict[str, Any] = {"name": lease.name, "url": url, "model": lease.model, "engine": lease.engine}
     row |= {"reason": server.pending_reason()} if state == "pending" else {}
-    row |= {"replicas": lease.replicas}
+    row |= {"state": state, "replicas": lease.replicas}
     if lease.routing and state != "removed":
         row["healthy_replicas"] = healthy_replicas(server, 5) or 0
     idle_s = lease.terms.idle_timeout_s if lease.terms else None

@@ -57,7 +57,7 @@ def _hold(
 
 
 def _is_whole(server: Instance) -> bool:
-    """Whether every part has started. A replica that does not exist yet counts as dead, with the endpoint as the part."""
+    """Whether every part has started. While a replica is missing, the endpoint gives itself as its dead part."""
     dead = server.dead_part()
     return server.started and not (server.lease.routing and dead and dead[0] is server)
 

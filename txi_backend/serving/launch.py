@@ -1,4 +1,4 @@
-"""The plan for one server, or for replicas of it. Engines describe it, runtimes perform it, and neither knows the other."""
+"""The plan for a server or its replicas. Engines describe it, runtimes perform it, and neither knows the other."""
 
 import csv
 import io

@@ -21,11 +21,13 @@ STATUS_PATH, _REPLICA_PATH = "/txi/router", "/txi/replicas"
 _BUFFER_BYTES = 2**20
 """How much of a request it reads to recognize a conversation. A longer one is recognized by this much of its start."""
 
-# HAProxy ends open requests at SIGTERM and finishes them at SIGUSR1.
+# HAProxy ends open requests at SIGTERM and finishes them at SIGUSR1. It reserves memory for every file that it may open,
+# and a request takes two.
 _SCRIPT = f"""PATH=$PATH:{FOLDERS}
 file=$(mktemp "${{{SCRATCH_VARIABLE}:-/tmp}}/txi-XXXXXXXX") && printf %s "$1" > "$file" || exit
 shift
-"$@" -f "$file" &
+files=$(ulimit -Hn) && [ "$files" -lt 131072 ] 2>/dev/null || files=131072
+"$@" -n $((files * 4 / 10)) -f "$file" &
 router=$!
 stop() {{
   trap "" TERM INT USR1
@@ -110,8 +112,6 @@ def configuration(routing: str, listen: str, pool: Pool, health_path: str, drain
     return f"""\
 global
   nbthread {THREADS}
-  maxconn 65536
-  no strict-limits
   noreuseport
   tune.bufsize {_BUFFER_BYTES}
   tune.maxrewrite 1024
@@ -162,7 +162,7 @@ class ReplicaStatus:
 def status(url: str | None, timeout_s: float = 5) -> list[ReplicaStatus] | None:
     """What the router at this URL knows of each replica, or None if it does not answer."""
     try:
-        code, page = get(f"{url}{STATUS_PATH};csv", {}, timeout_s, 2**22) if url else (0, b"")
+        code, page = get(f"{url}{STATUS_PATH}?stats;csv", {}, timeout_s, 2**22) if url else (0, b"")
     except NoAnswer:
         return None
     if code != 200:

@@ -26,7 +26,8 @@ _GPU_SHARE = """take_share() {
   [ -n "$found" ] || export CUDA_VISIBLE_DEVICES="$(seq -s, $(($1 * each)) $(($1 * each + each - 1)))"
 }
 """
-_CPU_SHARE = f"""cpus=($(taskset -cp $$ | sed 's/.*: //' | tr , '\\n' | while IFS=- read -r a b; do seq "$a" "${{b:-$a}}"; done))
+_CPU_SHARE = f"""ranges=$(taskset -cp $$ | sed 's/.*: //' | tr , '\\n')
+cpus=($(echo "$ranges" | while IFS=- read -r a b; do seq "$a" "${{b:-$a}}"; done))
 take_share() {{
   local each=$((${{#cpus[@]}} / replicas)) pid=$BASHPID
   ((each == 0)) || taskset -cp "$(IFS=,; echo "${{cpus[*]:$1*each:each}}")" "$pid" >/dev/null
