@@ -124,6 +124,7 @@ global
   option abortonclose
   retries 0
   timeout connect 10s
+  timeout http-keep-alive 20s
   timeout client 24h
   timeout server 24h
 frontend front

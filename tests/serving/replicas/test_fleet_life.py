@@ -47,8 +47,8 @@ def marked(stand):
 
 
 def test_replicas_are_one_endpoint_that_outlives_one_of_them(stand, routed):
-    settings = {"replicas": 2, "api_key": "sesame-street", **routed(stand), **marked(stand)}
-    done = txi("up", *stand.args(**settings), "--json")
+    settings = {"replicas": 2, **routed(stand), **marked(stand)}
+    done = txi("up", *stand.args(**settings), "--api-key=sesame-street", "--json")
     assert done.returncode == 0, done.stderr
     url = json.loads(done.stdout)["url"]
     [row] = map(json.loads, txi("ps", "--json").stdout.splitlines())

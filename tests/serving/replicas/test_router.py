@@ -192,4 +192,5 @@ def test_it_streams_takes_the_least_busy_outlives_a_replica_and_drains(tmp_path)
         assert rig.process.poll() is None
         rig.release.set()
         assert b"last" in stream.read()
+        connection.close()
         assert rig.process.wait(30) == 0
