@@ -66,9 +66,7 @@ def up(
     ends = f"ends {_end(lease)}" if _end(lease) else "has no time limit"
     say(f"{lease.name} is {'ready' if new else 'already running'} and {ends}. Remove it with: txi down {lease.name}")
     if (healthy := healthy_replicas(server, 5)) is not None and healthy < lease.replicas:
-        say(
-            f"warning: only {healthy} of its {lease.replicas} replicas serve. See `txi logs`, or use --replace."
-        )
+        say(f"warning: only {healthy} of its {lease.replicas} replicas serve. See `txi logs`, or use --replace.")
     if server.tunnelled:
         if server.address:
             say(f"Inside the cluster it is {server.address}")

@@ -276,6 +276,11 @@ class ServerConfig(Section):
         return self.runtime in ("kubernetes", "slurm")
 
     @property
+    def replicas_on_host(self) -> int:
+        """How many replicas share the GPUs that the settings choose. On Kubernetes they choose those of one pod."""
+        return 1 if self.runtime == "kubernetes" else self.replicas
+
+    @property
     def remote_code(self) -> bool:
         """Whether the model's own code may run. As in optimum-benchmark, a value in `model_kwargs` wins."""
         return bool(self.model_kwargs.get("trust_remote_code", self.trust_remote_code))

@@ -33,7 +33,7 @@ stop() {{
   trap "" TERM INT USR1
   kill -USR1 $router
   wait $router
-  exit
+  exit $?
 }}
 trap stop TERM INT USR1
 wait $router

@@ -161,7 +161,7 @@ def test_random_weights_are_not_deployed():
     ("settings", "problem"),
     [
         ({"form": "helm"}, "use one of docker, compose, kubernetes"),
-        ({"runtime": "kubernetes", "replicas": 2}, "replicas needs --format kubernetes"),
+        ({"replicas": 2}, "2 replicas need 2 GPUs"),
         ({"engine": "tgi", "tokenizer": "acme/embedder"}, "separate tokenizer"),
         ({"engine": "tgi", "served_name": "chat"}, "TGI cannot honour"),
         ({"engine": "trtllm", "served_name": "chat"}, "cannot give its model another name"),

@@ -135,7 +135,9 @@ def test_vllms_own_exception_is_found_behind_its_wrappers(exception, expected):
 
 def test_the_line_with_the_cause_is_shown_above_the_end_of_the_log():
     log = vllm_log("KeyError: 'novel'").encode()
-    server = SimpleNamespace(lease=SimpleNamespace(engine="vllm", token="0" * 32), logs=lambda **_: [log])
+    server = SimpleNamespace(
+        lease=SimpleNamespace(engine="vllm", token="0" * 32), is_router=False, title="vllm", logs=lambda **_: [log]
+    )
     tail = str(died(server, Exit(1), "at once")).partition("End of the server log:")[2].splitlines()
     assert [line.strip() for line in tail[1:3]] == ["KeyError: 'novel'", "..."]
 

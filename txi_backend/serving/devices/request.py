@@ -41,11 +41,6 @@ class GpuRequest:
     """Whether the settings ask for shards or stages. On the CPU, only `engine_args` may."""
 
 
-def replicas_on_host(config: ServerConfig) -> int:
-    """How many replicas share the GPUs that the settings choose. On Kubernetes they choose those of one pod."""
-    return 1 if config.runtime == "kubernetes" else config.replicas
-
-
 def read_request(config: ServerConfig) -> GpuRequest:
     devices = tuple(config.devices or ())
     paths = [_paths(device) for device in devices]
@@ -68,8 +63,8 @@ def read_request(config: ServerConfig) -> GpuRequest:
         kfd=kfd,
         amd=kfd or config.device == "rocm",
         cpu=none or config.device == "cpu",
-        needed=layout_of(config).gpus * replicas_on_host(config),
-        replicas=replicas_on_host(config),
+        needed=layout_of(config).gpus * config.replicas_on_host,
+        replicas=config.replicas_on_host,
         spread=is_spread(config),
     )
 

@@ -7,7 +7,6 @@ from txi_backend.config.deployed import with_chosen
 from txi_backend.config.server import ServerConfig
 from txi_backend.core.types import Demand, Notice
 from txi_backend.errors import InputError
-from txi_backend.serving.devices.request import replicas_on_host
 from txi_backend.serving.engines.base import Draft
 from txi_backend.serving.facts import Host, ModelInfo
 from txi_backend.serving.launch import DOWNLOADS, Launch, Mount
@@ -28,10 +27,11 @@ def plan(
 
     A `portable` launch is for `txi export`: it runs without txi, so the server itself downloads a Hub model.
     """
-    if replicas_on_host(config) == 1:
-        return replicas.without_router(_plan_server(config, host, model, demand, portable), config)
+    each = replicas.demand_of_one(demand, config.replicas)
+    if config.replicas_on_host == 1:
+        return replicas.without_router(_plan_server(config, host, model, each, portable), config)
     runtime = choose_engine(command.with_model_kwargs(config), host, model).runtime
-    each, shares = replicas.demand_of_one(demand, config.replicas), replicas.divide(config, host, runtime, portable)
+    shares = replicas.divide(config, host, runtime, portable)
     members = [_plan_server(config, host, model, each, portable, share) for share in shares]
     return replicas.with_router(members, config, host, runtime)
 
@@ -85,7 +85,7 @@ def _plan_server(
             gpus=placement.gpus,
             room_tokens=room,
             in_container=runtime.uses_image,
-            own_network=runtime.own_network and replicas_on_host(config) == 1,
+            own_network=runtime.own_network and config.replicas_on_host == 1,
             address=share.address,
             port=share.port,
             spare_port=share.spare_port,

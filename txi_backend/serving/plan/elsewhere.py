@@ -16,7 +16,7 @@ from txi_backend.errors import InputError
 from txi_backend.serving import router
 from txi_backend.serving.devices.discovery import discover
 from txi_backend.serving.devices.layout import layout_of
-from txi_backend.serving.devices.request import read_request, replicas_on_host, with_nodes
+from txi_backend.serving.devices.request import read_request, with_nodes
 from txi_backend.serving.facts import Daemon, Host, Inventory, ModelInfo
 from txi_backend.serving.images import is_ours
 from txi_backend.serving.launch import Launch
@@ -91,9 +91,9 @@ def plan_lasting(
     """Plan for this runtime, whichever the config names, with the GPUs of this machine or those of `assume_gpu`."""
     uses_gpus_here, given = traits_of(config.runtime).sees_gpus, config
     is_service = runtime.scheduled and runtime.own_network
-    if needs_router := is_service and replicas_on_host(config) > 1:  # It was measured behind one.
+    if needs_router := is_service and config.replicas_on_host > 1:  # It was measured behind one.
         config = _of_one_pod(config, assume_gpu)
-    elif not is_service and config.replicas > replicas_on_host(config):
+    elif not is_service and config.replicas > config.replicas_on_host:
         config = _of_all_pods(config)
     config = with_api_key(config.model_copy(update={"runtime": runtime.name}))
     address, port = published(config)
@@ -181,7 +181,7 @@ def _portable(launch: Launch, config: ServerConfig) -> Launch:
     request = read_request(config)
     is_named = any(ask and (ask.ids or ask.every) for ask in (request.gpus, request.device_ids))
     placement = launch.placement if is_named else replace(launch.placement, request_ids=())
-    if not is_named and replicas_on_host(config) > 1 and launch.placement.request_ids:
+    if not is_named and config.replicas_on_host > 1 and launch.placement.request_ids:
         # A count would give every replica the first GPUs.
         numbers = tuple(gpu.number for gpu in placement.gpus)
         placement = replace(placement, request_ids=numbers or launch.placement.request_ids)

@@ -7,7 +7,6 @@ from txi_backend.core.types import Notice
 from txi_backend.errors import InputError
 from txi_backend.serving.devices import selection
 from txi_backend.serving.devices.layout import is_spread, layout_of, with_parallel_sizes
-from txi_backend.serving.devices.request import replicas_on_host
 from txi_backend.serving.engines.base import Draft, Engine, Hardware
 from txi_backend.serving.facts import Host, Placement
 from txi_backend.serving.runtimes import Traits
@@ -72,7 +71,7 @@ def explain(config: ServerConfig, runtime: Traits, placement: Placement, draft: 
             draft.warnings.append(Notice("gpu_unused", advice))
         return
     named = config.device_ids is not None or config.gpus is not None or config.devices
-    is_alone = replicas_on_host(config) == 1  # Otherwise each replica's GPUs have a note.
+    is_alone = config.replicas_on_host == 1  # Otherwise each replica's GPUs have a note.
     for gpu in placement.gpus if is_alone else ():
         draft.notes.append(f"It takes {selection.describe(gpu)}{'' if named else ', which is idle'}.")
     if is_alone and not placement.gpus:
@@ -89,7 +88,7 @@ def explain(config: ServerConfig, runtime: Traits, placement: Placement, draft: 
     layout = layout_of(config)
     if (used := draft.shards * layout.stages * layout.copies) < placement.count:
         idle = f"The launch holds {placement.count} GPUs, but {draft.title} uses only {used}. Name fewer in device_ids."
-        if not placement.count % used and config.runtime != "kubernetes":
+        if not placement.count % used and not (runtime.scheduled and runtime.own_network):
             held = placement.count * config.replicas
             idle = f"The launch holds {held} GPUs, but {draft.title} uses only {used * config.replicas}. "
             idle += f"Use them all with --replicas {held // used}, or name fewer in device_ids."

@@ -55,7 +55,7 @@ def check_connections(config: ServerConfig, runtime: Traits, engine: Engine, dra
     )
     if draft.demand.concurrency is None:
         draft.notes.append(f"The load has no cap on open requests. {limit}")
-    elif (each := draft.demand.concurrency // config.replicas) > _SAFE_CONNECTIONS:
+    elif (each := draft.demand.concurrency // min(config.replicas, 2)) > _SAFE_CONNECTIONS:  # See `demand_of_one`.
         draft.warnings.append(Notice("open_files", f"The load opens up to {each:,} connections per server. {limit}"))
 
 
