@@ -21,8 +21,8 @@ STATUS_PATH, _REPLICA_PATH = "/txi/router", "/txi/replicas"
 _BUFFER_BYTES = 2**20
 """How much of a request it reads to recognize a conversation. A longer one is recognized by this much of its start."""
 
-# HAProxy ends open requests at SIGTERM and finishes them at SIGUSR1. It reserves memory for every file that it may open,
-# and a request takes two.
+# HAProxy ends open requests at SIGTERM and finishes them at SIGUSR1. It reserves memory for every file that it
+# may open, and a request takes two.
 _SCRIPT = f"""PATH=$PATH:{FOLDERS}
 file=$(mktemp "${{{SCRATCH_VARIABLE}:-/tmp}}/txi-XXXXXXXX") && printf %s "$1" > "$file" || exit
 shift
