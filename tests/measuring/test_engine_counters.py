@@ -2,10 +2,12 @@
 
 import pytest
 
+from txi_backend.config.run import RunConfig
 from txi_backend.measuring.figures.counters import growth
 from txi_backend.measuring.figures.resources import add_cache_hits, pool_cache_hits
+from txi_backend.measuring.figures.speculation import pooled_speculation, speculation_of
 from txi_backend.measuring.store.records import Sample, StageLoad
-from txi_backend.measuring.store.results import ClientFacts, Requests, Stage, Tokens
+from txi_backend.measuring.store.results import ClientFacts, Requests, Speculation, Stage, Tokens
 from txi_backend.protocols import prometheus
 
 
@@ -86,3 +88,38 @@ def test_the_misses_of_a_steady_stages_opening_are_left_out():
     stage, pooled = with_hits(pages, method="steady", client=ClientFacts(window_s=(1, 2))), Stage(StageLoad())
     pool_cache_hits(pooled, [stage, with_hits(pages)])
     assert (stage.cache.hit_share, pooled.cache.hit_share) == (0.9, pytest.approx((0.9 + 0.45) / 2))
+
+
+def speculating(*pages, config=None, accepted=None, **fields):
+    stage = Stage(StageLoad(), requests=Requests(10), **fields)
+    run = RunConfig.model_validate({"server": {"model": "m", **(config or {})}})
+    found = speculation_of(stage, accepted, [sample(*each) for each in enumerate(pages)], run)
+    return found and found.accepted_length
+
+
+@pytest.mark.parametrize(
+    ("page", "readings", "length"),
+    [
+        (
+            "vllm:spec_decode_num_drafts_total {}\nvllm:spec_decode_num_accepted_tokens_total {}",
+            [(5, 1), (15, 16)],
+            2.5,
+        ),
+        ("vllm:spec_decode_num_drafts_total {}\nvllm:generation_tokens_total {}", [(0, 1), (0, 99)], 1),
+        ("sglang:spec_verify_calls_total {}\nsglang:generation_tokens_total {}", [(5, 6), (15, 36)], 3),
+        ("sglang:spec_accept_length {}", [(0,), (2,), (3,)], 2.5),
+        ("sglang:spec_accept_length {}", [(0,), (0,)], None),
+        ("tgi_request_skipped_tokens_count {}\ntgi_request_skipped_tokens_sum {}", [(5, 1), (15, 6)], 1.5),
+        ("tgi_request_skipped_tokens_count {}\ntgi_request_skipped_tokens_sum {}", [(5, 0), (15, 0)], None),
+    ],
+)
+def test_the_accepted_length_is_that_of_the_stage_alone(page, readings, length):
+    assert speculating(*(page.format(*each) for each in readings)) == length
+
+
+def test_the_accepted_length_of_llamacpp_comes_from_its_replies():
+    assert speculating(tokens=Tokens(output=110), accepted=75) == 4
+    assert speculating(tokens=Tokens(output=110), accepted=0, config={"speculation": "ngram"}) == 1
+    assert speculating(tokens=Tokens(output=110), accepted=0) is None
+    stages = [Stage(StageLoad(), tokens=Tokens(output=60), speculation=Speculation(each)) for each in (2, 6)]
+    assert pooled_speculation(stages) == Speculation(3)

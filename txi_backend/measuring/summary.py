@@ -12,6 +12,7 @@ from txi_backend.measuring.figures.resources import (
     pool_cache_hits,
     resources,
 )
+from txi_backend.measuring.figures.speculation import pooled_speculation, speculation_of
 from txi_backend.measuring.figures.stage import stage_figures
 from txi_backend.measuring.figures.tally import Tally
 from txi_backend.measuring.store.folder import (
@@ -54,6 +55,7 @@ def summarize(
     stage = stage_figures(load, tally, duration_s, throughput, config)
     stage.client, stage.method = client, client.method
     add_cache_hits(stage, samples)
+    stage.speculation = speculation_of(stage, tally.accepted_tokens, samples, config)
     stage.resources = resources(samples, stage, config.load.price_per_hour)
     stage.queue_growth = queue_growth(stage, backlog)
     set_warnings(stage, check_stage(stage, tally, backlog, samples, config, prefix_caching))
@@ -97,6 +99,7 @@ def pool(stages: Sequence[Stage], records: Iterable[Record], config: RunConfig) 
     set_warnings(pooled, check_pooled(pooled, stages, tally, config))
     pooled.valid &= 2 * sum(stage.valid for stage in stages) > len(stages)
     pool_cache_hits(pooled, stages)
+    pooled.speculation = pooled_speculation(stages)
     share_bottleneck(pooled, stages)
     return pooled
 

@@ -23,6 +23,8 @@ _TEI_BATCHES = ("te_batch_next_size_sum", "te_batch_next_size_count")
 # TEI also records a batch each time it finds its queue empty. Only those batches fall in the lowest bucket of tokens.
 _TEI_EMPTY_BATCHES = re.compile(rb'\nte_batch_next_tokens_bucket\{[^\n]*\ble="1(?:\.0)?"[^\n]*\}[ \t]+(\d+)')
 _NAMES = (*(name for names in _GAUGES.values() for name in names), *_COUNTERS, *_LOOKUPS, PROCESS_START, *_TEI_BATCHES)
+_SPECULATION = [facts.speculation for facts in SERVERS.values() if facts.speculation]
+_NAMES += tuple(name for each in _SPECULATION for name in (each.steps, each.tokens, each.recent_length) if name)
 # A page is mostly histogram buckets, and a full parser would hold the interpreter for milliseconds over them.
 # A literal newline, unlike ^, lets the search skip from line to line.
 _WANTED_LINE = re.compile(rf"\n({'|'.join(_NAMES)})(\{{[^\n]*\}})?[ \t]+(\S+)".encode())
@@ -77,7 +79,18 @@ def context(series: Series) -> dict[str, float]:
         found["work"] = sum(counters.values())
     if PROCESS_START in series:
         found["process_start_s"] = max(series[PROCESS_START])
-    return found
+    return found | _speculation(series)
+
+
+def _speculation(series: Series) -> dict[str, float]:
+    for names in _SPECULATION:
+        steps = sum(series.get(names.steps, ()))
+        accepted = max(sum(series.get(names.tokens, ())) - steps * names.includes_own_token, 0)
+        if names.steps in series and (accepted or not names.always_counts):
+            return {"speculation_steps": steps, "accepted_tokens": accepted}
+        if lengths := [length for length in series.get(names.recent_length, ()) if length >= 1]:
+            return {"accepted_length": sum(lengths) / len(lengths)}
+    return {}
 
 
 def activity_counters(series: Series) -> dict[str, float]:

@@ -23,6 +23,8 @@ class Reply(Struct, gc=False):
     input_tokens: int | None = None
     output_tokens: int | None = None
     cached_tokens: int | None = None
+    accepted_tokens: int | None = None
+    """How many of the output tokens speculation guessed."""
     finish_reason: str | None = None
     reasoning_tokens: int = 0
     """How many of the output tokens were reasoning."""
@@ -66,6 +68,7 @@ class Timings(Struct, gc=False):
     """The timings that llama.cpp adds to a reply."""
 
     cache_n: int | None = None
+    draft_n_accepted: int | None = 0
 
 
 class Message(Struct, gc=False):
@@ -196,6 +199,8 @@ def read_usage(reply: Reply, completion: Completion) -> None:
             reply.reasoning_tokens = 0 if counted_apart else reasoning
     if (timings := completion.timings) and timings.cache_n is not None and 0 <= timings.cache_n < 2**40:
         reply.cached_tokens = timings.cache_n
+    if timings and 0 <= (timings.draft_n_accepted or 0) < 2**40:
+        reply.accepted_tokens = timings.draft_n_accepted
 
 
 def text_of_parts(parts: list[Any]) -> str:

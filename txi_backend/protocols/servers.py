@@ -9,6 +9,20 @@ from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
+class SpeculationSeries:
+    """An engine's counters of the steps that verified a request's guesses, and of the guesses that they accepted."""
+
+    steps: str
+    tokens: str
+    includes_own_token: bool = False
+    """`tokens` also counts the token that each step gives without any guess."""
+    always_counts: bool = False
+    """It counts its steps even if it does not speculate."""
+    recent_length: str = ""
+    """A gauge of the accepted length, for versions without the counters."""
+
+
+@dataclass(frozen=True)
 class WireFacts:
     """What txi must know to talk to an engine. The defaults are safe for any OpenAI-style server."""
 
@@ -55,6 +69,7 @@ class WireFacts:
     """Its counter of the prompt tokens of which `prefix_cache_hits` is a share."""
     activity_counters: tuple[str, ...] = ()
     """Series that change whenever it serves a request. An idle timeout needs at least one."""
+    speculation: SpeculationSeries | None = None
 
 
 FIGURES = ("queue_size", "batch_size", "kv_cache_use", "prefix_cache_hits", "preemptions")
@@ -66,6 +81,9 @@ SERVERS: dict[str, WireFacts] = {
     "tgi": WireFacts(
         gauges={"queue_size": ("tgi_queue_size",), "batch_size": ("tgi_batch_current_size",)},
         activity_counters=_TGI_COUNTERS,
+        speculation=SpeculationSeries(
+            "tgi_request_skipped_tokens_count", "tgi_request_skipped_tokens_sum", always_counts=True
+        ),
     ),
     "tei": WireFacts(gauges={"queue_size": ("te_queue_size",)}, activity_counters=_TEI_COUNTERS),
     "vllm": WireFacts(
@@ -86,6 +104,9 @@ SERVERS: dict[str, WireFacts] = {
         },
         prefix_cache_lookups=("vllm:prefix_cache_queries_total", "vllm:gpu_prefix_cache_queries_total"),
         activity_counters=("vllm:prompt_tokens_total", "vllm:generation_tokens_total"),
+        speculation=SpeculationSeries(
+            "vllm:spec_decode_num_drafts_total", "vllm:spec_decode_num_accepted_tokens_total"
+        ),
     ),
     "sglang": WireFacts(
         owned_by="sglang",
@@ -110,6 +131,12 @@ SERVERS: dict[str, WireFacts] = {
             "sglang:prompt_tokens_total",
             "sglang:generation_tokens_total",
             "sglang:realtime_tokens_total",
+        ),
+        speculation=SpeculationSeries(
+            "sglang:spec_verify_calls_total",
+            "sglang:generation_tokens_total",
+            includes_own_token=True,
+            recent_length="sglang:spec_accept_length",
         ),
     ),
     "llamacpp": WireFacts(

@@ -43,6 +43,8 @@ class Tally:
         """The first message of each cause of failure."""
         self.tokens: Counter[str] = Counter()
         """Keyed by the fields of `Tokens`. A count that no record has is absent."""
+        self.accepted_tokens: int | None = None
+        """The output tokens that speculation guessed, if the replies say so."""
         self.work: dict[str, float] = {}
         """What arrived inside the window, keyed by the fields of `Throughput`. An unknown amount is absent."""
         self.sends_s = array("d")
@@ -190,6 +192,8 @@ class Tally:
             "asked_input": [r.asked_input_tokens for r in inputs if r.asked_input_tokens is not None],
             "cached": [r.cached_tokens for r in measured if r.cached_tokens is not None],
         }
+        if accepted := [r.accepted_tokens for r in measured if r.accepted_tokens is not None]:
+            self.accepted_tokens = (self.accepted_tokens or 0) + sum(accepted)
         self.tokens.update({name: sum(column) for name, column in counts.items() if column})
         self.estimated += sum([r.estimated for r in measured])
         for r in outputs:

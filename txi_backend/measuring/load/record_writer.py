@@ -80,6 +80,7 @@ class RecordWriter:
             record.first_token_s, record.last_token_s = (c.first - zero) / 1e6, (c.last - zero) / 1e6
         if isinstance(outcome, Reply):
             record.finish_reason, record.cached_tokens = outcome.finish_reason, outcome.cached_tokens
+            record.accepted_tokens = outcome.accepted_tokens
             record.input_tokens, record.gaps_us = outcome.input_tokens or item.input_tokens, c.gaps
             if item.shape not in _GENERATION:
                 record.estimated = not outcome.input_tokens

@@ -123,6 +123,8 @@ def _tiles(group: Group) -> list[tuple[str, str, str]]:
     if stage.cache.ideal_share and stage.cache.hit_share is not None:
         caption = f"of the input was cached; the ideal is {tables.share(stage.cache.ideal_share)}"
         tiles.append((tables.share(stage.cache.hit_share), "", caption))
+    if stage.speculation:
+        tiles.append((number(stage.speculation.accepted_length), "", "tokens accepted per step of speculation"))
     if entry.cost is not None:
         tiles.append((wording.dollars(entry.cost), "", f"per million {wording.priced_tokens(entry.report)}"))
     if (joules := entry.figure("resources.joules_per_token")) is not None:

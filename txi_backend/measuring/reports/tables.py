@@ -55,6 +55,7 @@ def report_tables(report: Report) -> list[Table]:
     if wording.job(report) == "generate":
         throughput["Input\ntokens/s"] = column("throughput.input_tokens_per_s")
         throughput["Output\ntokens/s"] = column("throughput.output_tokens_per_s")
+        throughput |= filled({"Accepted\nlength": column("speculation.accepted_length")})
         shown = [(metric, statistic) for metric in METRICS.values() for statistic in ("p50", "p99")]
     else:
         throughput["Inputs\n/s"] = column("throughput.inputs_per_s")

@@ -64,6 +64,8 @@ class Record(msgspec.Struct, gc=False):
     """How many tools the reply called, if it was checked."""
     first_chunk_tokens: int = 1
     """How many of the timed tokens came in the first chunk, and so took none of the time after it."""
+    accepted_tokens: int | None = None
+    """How many of the output tokens speculation guessed, if the reply says so."""
 
 
 class Sample(msgspec.Struct, omit_defaults=True):
@@ -78,7 +80,8 @@ class Sample(msgspec.Struct, omit_defaults=True):
     engine: dict[str, float | None] = {}
     """`queue_size`, `batch_size`, `kv_cache_use` (a share), and the counters `prefix_cache_hits` and `preemptions`.
 
-    Where the engine has them, also the counters `prefix_cache_lookups` and `work`, and `process_start_s`.
+    Where the engine has them, also the counters `prefix_cache_lookups` and `work`, and `process_start_s`. One that
+    speculates has the counters `speculation_steps` and `accepted_tokens`, or a recent `accepted_length`.
     """
     host: dict[str, float | None] = {}
     """`cpu_percent` (100 is all cores) and `memory_bytes`."""

@@ -140,6 +140,11 @@ class CacheShares(Struct):
     """What a cache that never evicts would have held. It is known only for conversations."""
 
 
+class Speculation(Struct):
+    accepted_length: float
+    """The tokens that a request gained in one step, on average: its own, and the guesses that were accepted."""
+
+
 class TurnFigures(Struct):
     """The measured requests that were one turn of their conversations. Turns count from 1."""
 
@@ -198,6 +203,8 @@ class Stage(Struct):
     """If the server cannot keep up with the arrivals, the seconds by which their wait grows in each second."""
     representative: bool = True
     """False if the measured requests lack the workload's mix of turns, or their rate was too brief to be judged."""
+    speculation: Speculation | None = None
+    """None unless the server speculates, and says how it fares."""
 
     def figure(self, path: str) -> float | None:
         """Return a figure by its dotted name, such as `ttft_ms.p99`."""
