@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 
+from benchmarks.fit import compare
 from tests.serving.engines.cases import codes, host, planned, value
 from tests.support.current_models import MODELS
 from tests.support.models import LLAMA_70B, gguf_file, model_folder, sparse_weights, write_json
@@ -47,9 +48,10 @@ def test_the_arithmetic_is_shown(large):
     assert result.lines == (
         "Weights: 70,553,706,496 parameters x 2 bytes = 131.4 GiB",
         "KV cache: 2 x 80 layers x 8 KV heads x 128 values x 2 bytes = 320.0 KiB per token",
-        "GPU memory: 2 x (73.6 GiB free within a share of 92% - 1.8 GiB of overhead) = 143.7 GiB",
-        "Left: 143.7 GiB - 131.4 GiB = 12.3 GiB, room for about 40,250 tokens of KV cache",
-        "Requests: about 34 fit at once, with 1,152 tokens each",
+        "Overhead on each GPU, beside the engine's own: 768.0 MiB for links between GPUs",
+        "GPU memory: 2 x (73.6 GiB free within a share of 92% - 2.5 GiB of overhead) = 142.2 GiB",
+        "Left: 142.2 GiB - 131.4 GiB = 10.8 GiB, room for about 35,335 tokens of KV cache",
+        "Requests: about 30 fit at once, with 1,152 tokens each",
         "Speed: memory bandwidth bounds one stream at 48 tokens/s. This is not a prediction.",
     )
     assert (result.refusal, result.warnings) == (None, ())
@@ -82,7 +84,7 @@ def test_a_context_that_would_stop_vllm_becomes_the_longest_that_fits(measured):
 
 @pytest.mark.parametrize("engine", ["tgi", "sglang", "trtllm"])
 def test_other_engines_start_without_room_for_the_whole_context(large, engine):
-    result = fit(large, gpus(2), engine=engine)
+    result = fit(large, gpus(2, total=84 * GIB), engine=engine)
     assert (result.refusal, result.warnings, result.kv_tokens < 131_072) == (None, (), True)
 
 
@@ -96,8 +98,8 @@ def test_what_fits_only_in_the_best_case_is_a_warning(inspect, tmp_path):
 def test_a_load_that_the_cache_cannot_hold_is_warned_about(large):
     result = fit(large, gpus(2), Demand(1000, total_tokens=1152), engine="tgi")
     assert codes(result) == ["load_exceeds_kv_cache"]
-    assert "1,000 requests of up to 1,152 tokens open, but the KV cache holds about 28" in result.warnings[0].message
-    for demand in (Demand(28, total_tokens=1152), Demand(None, total_tokens=1152), Demand(1000)):
+    assert "1,000 requests of up to 1,152 tokens open, but the KV cache holds about 24" in result.warnings[0].message
+    for demand in (Demand(24, total_tokens=1152), Demand(None, total_tokens=1152), Demand(1000)):
         assert not fit(large, gpus(2), demand, engine="tgi").warnings
     assert not fit(large, gpus(2), Demand(1000, total_tokens=1152), engine="tgi", max_batch_size=16).warnings
 
@@ -123,11 +125,11 @@ def test_only_the_memory_that_the_server_may_use_counts(large):
     def usable(placement, **settings):
         return (fit(large, placement, engine="sglang", **settings).room_bytes + 2 * PARAMETERS) / GIB
 
-    assert usable(gpus(2, used=20 * GIB)) == 120
-    assert usable(gpus(2), gpu_memory_fraction=0.5) == 80
-    assert usable(gpus(4), num_shard=1) == pytest.approx(66.4)
-    assert usable(gpus(4), num_shard=2, pipeline_parallel=2) == pytest.approx(262.08)
-    assert usable(Placement("nvidia", gpus().gpus + gpus(used=50 * GIB).gpus, 2)) == 60
+    assert usable(gpus(2, used=20 * GIB)) == 120 - 2 * 1.25
+    assert usable(gpus(2), gpu_memory_fraction=0.5) == 80 - 2 * 1.25
+    assert usable(gpus(4), num_shard=1) == pytest.approx(66.4 - 0.5)
+    assert usable(gpus(4), num_shard=2, pipeline_parallel=2) == pytest.approx(262.08 - 4 * 2)
+    assert usable(Placement("nvidia", gpus().gpus + gpus(used=50 * GIB).gpus, 2)) == 60 - 2 * 1.25
 
 
 def test_tensorrt_llm_takes_the_fraction_from_what_the_weights_leave(large):
@@ -144,7 +146,7 @@ def test_engine_args_count_and_those_that_cannot_be_allowed_for_prevent_a_refusa
 
 
 def test_no_room_for_one_request_is_a_warning_where_the_engine_still_starts(large):
-    result = fit(large, gpus(2), max_total_tokens=100_000, engine="sglang")
+    result = fit(large, gpus(2, total=84 * GIB), max_total_tokens=100_000, engine="sglang")
     assert (result.refusal, codes(result)) == (None, ["tight_fit"])
 
 
@@ -194,3 +196,26 @@ def test_a_quantized_checkpoint_weighs_what_its_files_do_and_may_ask_for_a_narro
 def test_a_gguf_model_that_is_too_large_is_only_warned_about(inspect, tmp_path):
     result = fit(replace(inspect(gguf_file(tmp_path / "m.gguf")), sizes={"m.gguf": 90 * GIB}), gpus())
     assert (result.refusal, result.cache.bytes_per_token, codes(result)) == (None, 2 * 2 * 32 * 2, ["may_not_fit"])
+
+
+def test_the_estimate_agrees_with_other_peoples_logs(shared):
+    outcomes = list(compare(shared / "truth/startup_logs.csv"))
+    assert outcomes and [each for each in outcomes if not each.is_right] == []
+
+
+def test_large_experts_get_more_overhead_and_a_warning_but_no_refusal_for_it(inspect, tmp_path):
+    experts = inspect(MODELS["Qwen3-Next-80B-A3B"].write(tmp_path))
+    results = [fit(experts, gpus(2, total=gib * GIB), engine="vllm", max_total_tokens=999) for gib in (84, 96, 110)]
+    assert [(each.refusal, codes(each)) for each in results] == [
+        (None, ["may_not_fit"]),
+        (None, ["tight_fit"]),
+        (None, []),
+    ]
+
+
+def test_data_parallel_ranks_share_only_the_experts(inspect, tmp_path):
+    experts = inspect(MODELS["Qwen3-30B-A3B"].write(tmp_path))
+    sharded, ranks = (fit(experts, gpus(4), engine="sglang", **more) for more in ({}, {"data_parallel": 4}))
+    others = sharded.weights.size_bytes - 48 * 128 * 3 * 2048 * 768 * 2
+    assert sharded.room_bytes - ranks.room_bytes == pytest.approx(3 * others, abs=10)
+    assert ranks.requests(40960) == 4 * (ranks.room_bytes // 4 // (40960 * 96 * 1024))

@@ -156,7 +156,7 @@ def test_a_model_with_experts_is_bound_by_those_that_a_token_uses(setups):
 def test_the_fewest_gpus_that_hold_the_load_are_found(setups):
     assert [(s.precision, s.gpus) for s in setups("Llama-3.3-70B", "h100")] == [("16-bit", 2), ("fp8", 1), ("4-bit", 1)]
     busy = setups("Llama-3.3-70B", "h100", tokens=8192, concurrency=32)[0]
-    assert (busy.gpus, busy.requests, busy.longest_request_tokens) == (4, 61, 131_072)
+    assert (busy.gpus, busy.requests, busy.longest_request_tokens) == (4, 59, 131_072)
     assert [s.gpus for s in setups("Llama-3.3-70B", "h100:1", "mi210:4")] == [None, 1, 1, 4, 4]
 
 
@@ -179,7 +179,7 @@ def test_the_command_prints_a_table_or_json(tmp_path):
     folder = MODELS["Llama-3.3-70B"].write(tmp_path)
     text = run_command(folder).stdout
     assert all(f"\n{card.key} " in text for card in CARDS)
-    assert "2 GPUs*, 9 requests, <= 48 tokens/s" in text
+    assert "2 GPUs*, 8 requests, <= 48 tokens/s" in text
     assert "the bound that memory bandwidth puts" in text
     result = json.loads(run_command(folder, "--gpu", "48g:4", "--json").stdout)
     assert (result["engine"], result["tokens"], result["parameters"]) == ("vllm", 4096, 70_553_706_496)

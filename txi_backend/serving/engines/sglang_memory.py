@@ -39,5 +39,5 @@ def _share(config: ServerConfig, gpu: Gpu, count: int) -> float:
     return fraction * 0.85 if gpu.vendor == "amd" and is_long else fraction
 
 
-MEMORY = EngineMemory(own_share=_share, largest_share=0.95, overhead_gib=0)
-"""Its activations and CUDA graphs are outside its share."""
+MEMORY = EngineMemory(own_share=_share, largest_share=0.95, shares_activations=False)
+"""Its activations and CUDA graphs are outside its share, but its libraries are within it."""

@@ -18,7 +18,8 @@ _GIB = 2**30
 class EngineMemory:
     """How an engine uses a GPU's memory. The shares are from each engine's source.
 
-    Only vLLM's overhead was measured, with version 0.26 on an H200 and a model of 7.4 billion parameters.
+    Only vLLM's overhead was measured, with version 0.26 on an H200 and a model of 7.4 billion parameters. `overhead.py`
+    adds what larger models and layouts need.
     """
 
     share: float = 1
@@ -35,6 +36,8 @@ class EngineMemory:
     """What it needs on each GPU, within its share, for activations and its libraries."""
     graphs_gib: float = 0
     """What CUDA graphs add to that."""
+    shares_activations: bool = True
+    """Its activations come out of its share, so that a model with large ones gets a smaller cache."""
     must_hold: Literal["context", "max_total_tokens", "nothing"] = "nothing"
     """The engine exits at start-up unless its cache holds one request of this length."""
     frees_windows: bool = True
@@ -63,7 +66,7 @@ class Budget:
     usable: int
     """What is left of the engine's share after its overhead."""
     best_case: int
-    """The same with the engine's largest share."""
+    """The same with the engine's largest share, and with no more than the engine's own overhead."""
     cache_share: float
     arithmetic: str
 
@@ -71,8 +74,10 @@ class Budget:
         return int((self.usable - weights) * self.cache_share)
 
 
-def memory_budget(config: ServerConfig, engine: EngineMemory, gpus: Sequence[Gpu], count: int) -> Budget | None:
-    """Return the budget on `count` GPUs like `gpus`, or None if their memory is not known."""
+def memory_budget(
+    config: ServerConfig, engine: EngineMemory, gpus: Sequence[Gpu], count: int, extra: int = 0
+) -> Budget | None:
+    """Return the budget on `count` GPUs like `gpus`, or None if their memory is not known. `extra` is more overhead."""
     sizes = [(gpu.memory_bytes, gpu.used_bytes or 0) for gpu in gpus if gpu.memory_bytes]
     if not sizes or len(sizes) < len(gpus):
         return None
@@ -89,10 +94,10 @@ def memory_budget(config: ServerConfig, engine: EngineMemory, gpus: Sequence[Gpu
     def within(share: float) -> int:
         return max(0, min(min(total - used, int(total * share)) for total, used in sizes))
 
-    usable, best_case = (max(0, within(part) - overhead) * count for part in (share, largest))
+    usable, best_case = max(0, within(share) - overhead - extra) * count, max(0, within(largest) - overhead) * count
     arithmetic = (
         f"{count} x ({show_bytes(within(share))} free{f' within a share of {share:.0%}' if share < 1 else ''}"
-        f" - {show_bytes(overhead)} of overhead) = {show_bytes(usable)}"
+        f" - {show_bytes(overhead + extra)} of overhead) = {show_bytes(usable)}"
     )
     return Budget(within(1) * count, usable, best_case, cache_share, arithmetic)
 

@@ -14,6 +14,7 @@ from txi_backend.serving.models.budget import Budget, EngineMemory, Flags, memor
 from txi_backend.serving.models.cards import find_card
 from txi_backend.serving.models.kv_cache import KvCache, cache_bits, kv_cache
 from txi_backend.serving.models.layers import Config, config_fault, language_config
+from txi_backend.serving.models.overhead import Overhead, model_overhead
 from txi_backend.serving.models.quantization import stored_quantization
 from txi_backend.serving.models.weights import FLOAT_BYTES, Weights, is_quantized, size_weights
 
@@ -51,6 +52,8 @@ class Fit:
     """The weights of a draft model. Its layers are among those of `cache`."""
     ranks: int = 1
     """The data-parallel ranks. `room_bytes` is their sum, and a request stays on one of them."""
+    is_marginal: bool = False
+    """So little is left that servers of such models have run out of memory."""
 
     @property
     def loaded_bytes(self) -> int:
@@ -96,11 +99,19 @@ def estimate(
     if not placement.vendor:
         return fit
     fit = replace(fit, ranks=config.data_parallel or 1)
-    budget = memory_budget(config, engine, placement.gpus[: shards * groups], shards * groups)
+    gpus, overhead = placement.gpus[: shards * groups], Overhead({})
+    if fit.weights and gpus:
+        splits = 1 if config.expert_parallel else shards * fit.ranks
+        overhead = model_overhead(model, fit.weights, gpus, splits, with_activations=engine.shares_activations)
+    budget = memory_budget(config, engine, gpus, shards * groups, sum(overhead.parts.values()))
     if fit.weights and budget:
-        fit = _check_weights(fit, fit.weights, budget, config, model, shards)
+        weights = fit.weights
+        if parts := [f"{show_bytes(size)} for {purpose}" for purpose, size in overhead.parts.items()]:
+            fit = _noted(fit, f"Overhead on each GPU, beside the engine's own: {', '.join(parts)}")
+        fit = _check_weights(fit, weights, budget, config, model, shards)
         if fit.cache and not fit.refusal and not fit.warnings:
             fit = _check_cache(fit, fit.cache, budget, config, engine, model, demand)
+            fit = _check_margin(fit, overhead, len(gpus))
     elif fit.weights:
         fit = _noted(fit, "GPU memory: unknown, so nothing was checked against it")
     if unknown_flags and budget:
@@ -228,6 +239,20 @@ def _check_cache(
     if is_sure and needed > room + (budget.best_case - budget.usable) // fit.ranks:
         return replace(fit, refusal=problem)
     return _warned(fit, "tight_fit", problem)
+
+
+def _check_margin(fit: Fit, overhead: Overhead, gpus: int) -> Fit:
+    left = (fit.room_bytes or 0) // gpus
+    fit = replace(fit, is_marginal=left < overhead.doubt_bytes)
+    if not fit.is_marginal or fit.refusal or any(notice.code == "tight_fit" for notice in fit.warnings):
+        return fit
+    return _warned(
+        fit,
+        "tight_fit",
+        f"About {show_bytes(left)} is left on each GPU for the KV cache, but servers of models with such experts have "
+        f"needed up to {show_bytes(overhead.doubt_bytes)} more than this estimate. If it runs out of memory, add "
+        "shards, lower max_batch_size or max_batch_tokens, or set cuda_graphs: 0.",
+    )
 
 
 def _check_load(fit: Fit, config: ServerConfig, model: ModelInfo, demand: Demand | None) -> Fit:

@@ -40,6 +40,8 @@ class Candidate:
     longest_request_tokens: int | None = None
     tokens_per_s_bound: float | None = None
     """The most that memory bandwidth allows one stream. It is a bound, not a prediction."""
+    is_marginal: bool = False
+    """So little is left that servers of such models have run out of memory."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ def size_model(
         raise InputError(f"txi does not know the KV cache type {config.kv_cache_dtype!r}. Use one like fp8 or q8_0.")
     model = inspect_model(config, cache_dir())
     engine = _engine(config, model)
-    config = config.model_copy(update={"engine": engine.name})
+    config = config.model_copy(update={"engine": engine.name, "data_parallel": None})  # It chooses the layout itself.
     context = context_length(model)
     if tokens and context and tokens > context:
         raise InputError(f"{model.name} takes at most {context:,} tokens per request. Lower --tokens.")
@@ -88,6 +90,9 @@ def size_model(
         for precision, quantize in _precisions(config, model, assumed[0]).items():
             quantized = config.model_copy(update={"quantize": quantize})
             setups.append(_fewest(quantized, model, assumed[0], counts, precision, tokens, concurrency))
+    if marginal := [f"{each.gpus} x {each.gpu} ({each.precision})" for each in setups if each.is_marginal]:
+        problem = "Models with such experts often need more memory than the estimate, and little is left on"
+        warnings.append(Notice("tight_fit", f"{problem} {', '.join(marginal)}. Be ready to use more GPUs."))
     return Sizing(
         model=model.name,
         task=model.task,
@@ -150,5 +155,6 @@ def _fewest(
                 requests=requests,
                 longest_request_tokens=longest and min(longest, context_length(model) or longest),
                 tokens_per_s_bound=fit.tokens_per_s_bound,
+                is_marginal=fit.is_marginal,
             )
     return setup
