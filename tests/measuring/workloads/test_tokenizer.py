@@ -16,7 +16,6 @@ from txi_backend.measuring.workloads.tokenizer import find_tokenizer
 for name in sys.argv[1:]:
     tokenizer, warnings = find_tokenizer(None, None, name)
     print(warnings[0].message if warnings else "found")
-print("huggingface_hub" in sys.modules)
 """
 
 
@@ -30,8 +29,10 @@ def find(hub, home, *names):
 
 def test_cached_models_and_names_that_are_no_hub_id_are_never_looked_up(tmp_path, tokenizers):
     shutil.copytree(tokenizers()[1], tmp_path / "hub/models--acme--tiny/snapshots/abc")
+    shutil.copytree(tokenizers()[1], tmp_path / "hub/models--ownerless/snapshots/abc")
     names = [
         "acme/tiny",
+        "ownerless",
         "default",
         "/models/llm",
         "llama3:8b",
@@ -42,8 +43,8 @@ def test_cached_models_and_names_that_are_no_hub_id_are_never_looked_up(tmp_path
         "~no/x",
     ]
     with Scripted() as hub:
-        cached, *others, imported = find(hub, tmp_path, *names)
-    assert (cached, imported, hub.connections) == ("found", "False", 0)
+        pinned, ownerless, *others = find(hub, tmp_path, *names)
+    assert (pinned, ownerless, hub.connections) == ("found", "found", 0)
     assert ["counted in words" in line for line in others] == [True] * 8
 
 
@@ -57,7 +58,7 @@ def test_a_model_on_the_hub_is_downloaded_and_a_missing_or_silent_one_falls_back
         return [600] if "silent" in call.path else [response(b"", 404)]
 
     with Scripted(script_get=script) as hub:
-        found, missing, silent, _ = find(hub, tmp_path, "acme/tiny", "acme/missing", "acme/silent")
+        found, missing, silent = find(hub, tmp_path, "acme/tiny", "acme/missing", "acme/silent")
     assert found == "found"
     assert "HF_TOKEN" in missing
     assert "counted in words" in silent

@@ -1,6 +1,6 @@
-"""The part of Hydra that benchmark configs use: a defaults list, sweeper parameters and interpolation.
+"""The part of Hydra that benchmark configs use: a defaults list and sweeper parameters. OmegaConf interpolates.
 
-Hydra itself could not compose these files without the schemas of the tool that they were written for.
+Hydra itself needs the schemas and plugins of the tool that the files were written for, and reads only UTF-8.
 """
 
 import itertools
@@ -11,6 +11,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
 from txi_backend.config.reading import Tree, overlaid, parse_value, read_file, read_text
 from txi_backend.core.display import value_at
 from txi_backend.errors import InputError
@@ -19,7 +22,7 @@ _SCHEMAS = ("benchmark", "experiment", "inference_config")
 _GROUPS = ("backend", "scenario", "launcher", "benchmark")
 _DEEPEST = 20
 _MOST_JOBS = 1000
-_REFERENCE = re.compile(r"\$\{([^${}]*)\}")
+_REFERENCE = re.compile(r"\$\{([\w.]+)\}")
 _ITEM = re.compile(r"""(?:'[^']*'|"[^"]*"|\[[^\]]*\]|\{[^}]*\}|[^,])+""")
 
 
@@ -29,11 +32,15 @@ class HydraRun:
     def __init__(self, tree: Tree) -> None:
         self.tree = tree
         self._taken: set[str] = set()
+        self._config: DictConfig | None = None
 
     def take(self, name: str, default: Any = None) -> Any:
         """The value at a dotted name, or the default if it is absent or null."""
         self._taken.add(name)
-        value = self._resolved(value_at(self.tree, name), name, ())
+        value = value_at(self.tree, name)
+        if "${" in str(value) or "???" in str(value):
+            self._taken.update(_REFERENCE.findall(str(value)))
+            value = self._resolved(name)
         return default if value is None else value
 
     def keys(self, name: str) -> list[str]:
@@ -57,39 +64,24 @@ class HydraRun:
     def _entered(self, name: str) -> bool:
         return any(taken.startswith(f"{name}.") for taken in self._taken)
 
-    def _resolved(self, value: Any, name: str, trail: tuple[str, ...]) -> Any:
-        if isinstance(value, dict):
-            return {key: self._resolved(inner, f"{name}.{key}", trail) for key, inner in value.items()}
-        if isinstance(value, list):
-            return [self._resolved(inner, f"{name}.{index}", trail) for index, inner in enumerate(value)]
-        if value == "???":
-            raise InputError(f"{name} is ???, which stands for a required value; write one, or give it with --set")
-        for _ in range(_DEEPEST):  # Innermost first, for ${a.${b}}.
-            if not isinstance(value, str) or not _REFERENCE.search(value):
-                return value
-            if whole := _REFERENCE.fullmatch(value):
-                return self._referent(whole[1].strip(), name, trail)
-            value = _REFERENCE.sub(lambda found: str(self._referent(found[1].strip(), name, trail)), value)
-        raise InputError(f"the interpolations in {name} never end; write the value itself")
-
-    def _referent(self, reference: str, name: str, trail: tuple[str, ...]) -> Any:
-        resolver, colon, arguments = reference.partition(":")
-        if colon and resolver in ("oc.env", "env"):
-            variable, comma, default = (part.strip() for part in arguments.partition(","))
-            if variable not in os.environ and not comma:
-                raise InputError(f"{name} reads the variable {variable}, which is not set; set it")
-            return os.environ[variable] if variable in os.environ else parse_value(default)
-        if colon or reference.startswith("hydra."):
-            raise InputError(f"{name} uses ${{{reference}}}, which exists only under Hydra; write the value itself")
-        if ups := len(reference) - len(reference.lstrip(".")):
-            reference = ".".join([*name.split(".")[:-ups], reference[ups:]])
-        if reference in trail or len(trail) > _DEEPEST:
-            raise InputError(f"{name} refers to itself through ${{{reference}}}; write the value itself")
-        parent, _, key = reference.rpartition(".")
-        if key not in (self.keys(parent) if parent else self.tree):
-            raise InputError(f"{name} refers to ${{{reference}}}, which no file sets; set it, or correct the name")
-        self._taken.add(reference)
-        return self._resolved(value_at(self.tree, reference), reference, (*trail, reference))
+    def _resolved(self, name: str) -> Any:
+        try:
+            if self._config is None:
+                self._config = OmegaConf.create(self.tree, flags={"allow_objects": True})
+            value = OmegaConf.select(self._config, name, throw_on_missing=True)
+            return (
+                OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+                if OmegaConf.is_config(value)
+                else value
+            )
+        except MissingMandatoryValue:
+            raise InputError(f"{name} is ???, a required value; write one, or give it with --set") from None
+        except (OmegaConfBaseException, RecursionError) as error:
+            reason = str(error).splitlines()[0].rstrip(".")
+            raise InputError(
+                f"cannot work out {name}: {reason}; set what it refers to, or write the value itself. "
+                "${hydra.*} and ${now:*} exist only under Hydra"
+            ) from None
 
 
 def jobs(path: Path, overrides: Mapping[str, Any]) -> list[HydraRun]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -53,18 +54,20 @@ def _locate(name: str, ask_hub: bool) -> Path:
 
 
 def _in_hub_cache(name: str) -> Path | None:
-    """The cached file, from any revision. The Hub client looks at one only, and txi downloads by commit."""
-    environ = os.environ
-    home = environ.get("HF_HOME") or Path(environ.get("XDG_CACHE_HOME") or "~/.cache") / "huggingface"
-    cache = environ.get("HF_HUB_CACHE") or environ.get("HUGGINGFACE_HUB_CACHE") or Path(home) / "hub"
-    repository = Path(cache).expanduser() / f"models--{name.replace('/', '--')}"
-    try:
-        files = [file for file in repository.glob(f"snapshots/*/{_FILE}") if file.is_file()]
-        main = repository / "refs" / "main"
-        commit = main.read_text().strip() if main.is_file() else None
-        return max(files, key=lambda file: (file.parent.name == commit, file.lstat().st_mtime), default=None)
-    except OSError:
-        return None
+    """The cached file of the main branch, or else of the latest commit, since a launch may have pinned one."""
+    import huggingface_hub as hub
+
+    with suppress(OSError, ValueError):  # This call refuses a name without an owner, such as gpt2.
+        if isinstance(file := hub.try_to_load_from_cache(name, _FILE), str):
+            return Path(file)
+    with suppress(OSError, ValueError, hub.CacheNotFound):  # The time-out of a very large cache is an OSError too.
+        repos = in_thread(hub.scan_cache_dir).result(_ANSWER_S).repos
+        commits = [
+            each for repo in repos if (repo.repo_type, repo.repo_id) == ("model", name) for each in repo.revisions
+        ]
+        commits.sort(key=lambda commit: ("main" in commit.refs, commit.last_modified), reverse=True)
+        return next((file for commit in commits if (file := commit.snapshot_path / _FILE).is_file()), None)
+    return None
 
 
 def _download(name: str) -> Path:
