@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -17,6 +17,7 @@ _UNIX_TIMES = 1e9, 4e9
 NESTING = 32
 _TIME_ADVICE = "write a number, or a time like 2024-05-31 23:59:59.123"
 _MISSING = {"", "null", "none", "nan", "n/a", "na", "#n/a", "-"}
+_SPELLINGS_OF_MISSING = {spelled for text in _MISSING for spelled in (text, text.upper(), text.title(), "NaN")}
 
 
 @lru_cache(maxsize=4096)
@@ -31,8 +32,19 @@ def is_missing(value: object) -> bool:
     return value is None or value != value
 
 
+def without_missing(names: Iterable[str], values: Iterable[Any]) -> dict[str, Any]:
+    """The values that are not missing, by name. A log has millions, so this does what `is_missing` does in place."""
+    return {
+        name: value
+        for name, value in zip(names, values, strict=True)
+        if (value not in _SPELLINGS_OF_MISSING if type(value) is str else value is not None)
+    }
+
+
 def read_label(value: object) -> str | None:
     """The name of a session, a user or a model. pandas writes the id 7 as 7.0 where others are missing."""
+    if value is None or (type(value) is str and len(value) > 8):
+        return value
     return None if is_missing(value) else str(int(value) if type(value) is float and value.is_integer() else value)
 
 
@@ -83,7 +95,7 @@ def read_count(name: str, value: object) -> int:
 
 def read_seconds(name: str, value: object, unit_s: float) -> float:
     """Seconds, from a number of `unit_s`."""
-    if type(value) is int and abs(value) < 2**63:
+    if (type(value) is int or type(value) is float) and abs(value) < 2**63:
         return value * unit_s
     if (number := _number(name, value, whole=False)) is None:
         raise ValueError(f"{name} is {shown(value)}; {_TIME_ADVICE}")
@@ -99,7 +111,7 @@ def read_time(name: str, value: Any, unit_s: float = 1) -> float:
 
     A number that is a recent date in Unix time has the unit that makes it one.
     """
-    if is_date(value):
+    if ":" in value if type(value) is str else isinstance(value, datetime):
         try:  # Traces have millions of times, and this is far faster than dateutil.
             moment = datetime.fromisoformat(value) if type(value) is str else value
         except ValueError:

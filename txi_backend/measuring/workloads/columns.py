@@ -36,10 +36,6 @@ def keys_by_part(names: tuple[str, ...]) -> dict[str, list[str]]:
     return {part: keys for part, keys in found.items() if keys}
 
 
-def usual_name(part: str) -> str:
-    return _NAMES[part].split()[0]
-
-
 def is_column(name: str) -> bool:
     """Whether a line with this name can be a table's header."""
     return bool(keys_by_part((name,)).keys() & {"text", "messages", "ids", "input_tokens", "output_tokens", "time"})

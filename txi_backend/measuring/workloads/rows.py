@@ -69,7 +69,8 @@ def written_rows(
                 if model and not row.skipped and not row.is_for(model):
                     row.skipped = f"{OTHER_MODELS} than {model}"
                 if row.fields or row.messages:
-                    check_depth([row.fields, row.messages, row.reply, row.later_turns])
+                    talk = (*(row.messages or ()), row.reply or {}, *(row.later_turns or ()))
+                    check_depth([row.fields, *(m for m in talk if len(m) > 2 or type(m.get("content")) is list)])
                 yield row
     except InputError:
         raise
@@ -114,7 +115,7 @@ def _entries(file: File, progress: Progress | None) -> Iterator[Entry]:
                 values = {"prompt": values}
             if not isinstance(values, dict):
                 raise ValueError(f'{shown(values)} is not a row; write an object such as {{"prompt": "..."}}')
-            yield Entry(line, values, file)
+            yield Entry(line, values, file, with_parts=not (file.is_log or file.columns))
 
 
 def _unwrapped(value: dict[str, Any], mapped_names: set[str]) -> list[Any]:
@@ -137,26 +138,29 @@ def _candidates(keys: tuple[str, ...]) -> list[Format]:
     """The formats that a row with these keys can have."""
     names = {plain_name(name) for key in keys for name in (key, key.partition(".")[0])}
     names |= {"genai" for name in names if name.startswith("genai")}
-    return [each for each in FORMATS if not each.signs or any(names.issuperset(s.split()) for s in each.signs)]
+    formats = (each for each in FORMATS if not each.parts or keys_by_part(keys).keys() & each.parts)
+    return [each for each in formats if not each.signs or any(names.issuperset(s.split()) for s in each.signs)]
 
 
 def _by_format(found: Iterator[Entry]) -> Iterator[tuple[Format, Iterator[Entry]]]:
     """Each run of entries that have one format. The first entry says whether the whole file is, say, a log."""
     for first in islice(found, 1):
-        whole = next((f for f in _candidates(tuple(first.values)) if f.whole_file and f.fits(first)), None)
+        log = next((each for each in _candidates(first.keys) if each.is_log), None)
         run: Iterator[Entry] = chain([first], found)
-        if whole and whole.takes_columns:
-            yield whole, run
+        if log:
+            first.file.is_log = True
+            yield log, run
             return
         if first.file.columns:
-            run = map(mapped.renamed, run)
+            first, run = mapped.renamed(first), map(mapped.renamed, run)
+        whole = next((each for each in _candidates(first.keys) if each.whole_file and each.fits(first)), None)
         yield from [(whole, run)] if whole else groupby(run, _format_of)
 
 
 def _format_of(entry: Entry, inner: bool = False) -> Format:
     refuse_other_rows(entry.values)
-    for each in _candidates(tuple(entry.values)):
-        if not (inner and each.whole_file) and each.fits(entry):
+    for each in _candidates(entry.keys):
+        if not (each.is_log or (inner and each.whole_file)) and each.fits(entry):
             return each
     raise ValueError(f"the row has {shown(', '.join(entry.values))}, but no prompt, messages or lengths. {_ADVICE}")
 

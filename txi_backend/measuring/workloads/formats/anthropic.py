@@ -4,18 +4,19 @@ import json
 from typing import Any
 
 from txi_backend.measuring.workloads.cells import read_json, read_object
-from txi_backend.measuring.workloads.formats.chat import read_conversation, turns_of
+from txi_backend.measuring.workloads.formats.chat import TEXT_PARTS, read_conversation, turns_of
 from txi_backend.measuring.workloads.formats.entry import Entry, Format, one_by_one
 from txi_backend.measuring.workloads.row import Row
 
 HOSTED_TOOLS = "had tools that only their provider runs, which were left out"
 _BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking")
+_KEYS = frozenset(("stop_sequences", "anthropic_version", "output_config", "system", "tools", "tool_choice"))
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
 def objects(value: Any) -> list[dict[str, Any]]:
     """The objects in a list, which may be stored as text."""
-    items = read_json(value)
+    items = read_json(value) if type(value) is str else value
     return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
 
 
@@ -23,7 +24,9 @@ def _fits(entry: Entry) -> bool:
     if not (found := turns_of(entry)):
         return False
     values = entry.values
-    contents = (turn["content"] for turn in objects(found[1]) if isinstance(turn.get("content"), list))
+    contents = [turn["content"] for turn in objects(found[1]) if isinstance(turn.get("content"), list)]
+    if not contents and _KEYS.isdisjoint(values):
+        return False
     return (
         bool(values.get("stop_sequences") or values.get("anthropic_version") or values.get("output_config"))
         or any("text" in block for block in objects(values.get("system")))
@@ -102,4 +105,4 @@ def _part(block: dict[str, Any]) -> dict[str, Any]:
     return block
 
 
-FORMAT = Format("Anthropic's Messages", one_by_one(_read), fits=_fits)
+FORMAT = Format("Anthropic's Messages", one_by_one(_read), parts=TEXT_PARTS, fits=_fits)

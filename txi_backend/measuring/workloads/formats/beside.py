@@ -42,7 +42,7 @@ def completed(row: Row, entry: Entry, read_keys: Iterable[str]) -> Row:
         _attach_images(row, parts["images"][1], entry.file.path.parent)
     if "output_tokens" in parts:
         row.output_tokens = read_count(*parts["output_tokens"])
-    elif not row.answer and "output_tokens" in keys_by_part(tuple(values)):
+    elif not row.answer and "output_tokens" in keys_by_part(entry.keys):
         row.repaired = "had an empty output length, and got the default"
     if "delay" in parts:
         row.delay_s = read_seconds(*parts["delay"], 0.001)
@@ -69,13 +69,12 @@ def _read_measured(row: Row, entry: Entry) -> None:
     parts = entry.parts
     if "time" in parts:
         name, value = parts["time"]
-        unit_s = _unit_s(tuple(entry.values), type(entry.values) is Cells)
-        if plain_name(name) in _TIME_UNITS_S and not is_date(value):
-            row.time_s = read_seconds(name, value, unit_s or 1)
-        else:
-            row.time_s = read_time(name, value, unit_s or 0.001)
+        unit_s = _unit_s(entry.keys, type(entry.values) is Cells)
+        row.time_s = read_time(name, value, unit_s or 0.001)
         if not unit_s and row.time_s < 1e9 and type(value) is not int and not is_date(value):
             row.unclear_time = bool(read_seconds(name, value, 1) % 1)
+        elif unit_s and unit_s < 1 and not is_date(value):  # The name states milliseconds, however many they are.
+            row.time_s = read_seconds(name, value, unit_s)
         if "end_time" in parts:
             row.end_s = read_time(*parts["end_time"], unit_s or 0.001)
     if "input_tokens" in parts:

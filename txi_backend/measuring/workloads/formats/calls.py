@@ -14,6 +14,7 @@ from txi_backend.measuring.workloads.cells import (
     read_label,
     read_object,
     read_time,
+    without_missing,
 )
 from txi_backend.measuring.workloads.formats import mapped
 from txi_backend.measuring.workloads.formats.entry import Entry, Format
@@ -43,7 +44,7 @@ _INPUT_KEYS = ("messages", "prompt", "input", "query")
 
 
 class Call(msgspec.Struct, gc=False):
-    """One call as a log has it. Times, counts and names are the log's own values, which may be text or missing."""
+    """One call as a log has it. Times, counts and names are the log's own values, which may be text."""
 
     time: Any = None
     end_time: Any = None
@@ -81,13 +82,13 @@ def log_format(name: str, signs: tuple[str, ...], calls: Callable[[dict[str, Any
                 yield from repeats.add(_row(call, entry), read_label(call.id), read_label(call.trace), call.logger)
         yield from repeats.waiting()
 
-    return Format(name, read, signs, whole_file=True, takes_columns=True)
+    return Format(name, read, signs, whole_file=True, is_log=True)
 
 
 def by_plain_name(values: dict[str, Any]) -> dict[str, Any]:
-    """An entry by its plain names. Columns such as `usage.input`, of a flattened table, are an object again."""
+    """The values that are not missing, by plain name. Flattened columns, as `usage.input`, are an object again."""
     names, dotted = _plain_names(tuple(values))
-    plain = dict(zip(names, values.values(), strict=True))
+    plain = without_missing(names, values.values())
     for key, (*outer, last) in dotted:
         inner = plain
         for name in outer:
@@ -104,16 +105,16 @@ def _plain_names(keys: tuple[str, ...]) -> tuple[list[str], list[tuple[str, list
 
 
 def first(values: dict[str, Any], *names: str) -> Any:
-    """The first of these values that is not missing."""
+    """The value under the first of these names that is there."""
     for name in names:
-        if (value := values.get(name)) is not None and not is_missing(value):
-            return value
+        if name in values:
+            return values[name]
     return None
 
 
 def request_of(logged: Any) -> dict[str, Any]:
     """A request's body, from the input that was logged: the body itself, its messages, or a prompt."""
-    if not logged or logged == "{}" or is_missing(logged):
+    if not logged or logged == "{}":
         return {}
     value = read_json(logged)
     if isinstance(value, list) and value and isinstance(value[0], dict):
@@ -136,21 +137,21 @@ def _apply_columns(call: Call, entry: Entry) -> None:
 def _row(call: Call, entry: Entry) -> Row:
     if call.left_out:
         return Row(entry.line, skipped=call.left_out, is_logged=True)
-    tokens = None if is_missing(call.input_tokens) else read_length("the input's length", call.input_tokens) or None
+    tokens = None if call.input_tokens is None else read_length("the input's length", call.input_tokens) or None
     row = _with_text(call, entry, tokens) if call.request else Row(entry.line, input_tokens=tokens)
     if not (tokens or row.texts or row.messages or row.ids):
         row.skipped = "with no text and no count of tokens"
     row.logged_tokens, row.is_logged = tokens, True
-    if not is_missing(call.output_tokens):
+    if call.output_tokens is not None:
         output = read_count("the output's length", call.output_tokens)
         row.output_tokens = output if tokens or output else None if row.answer else row.output_tokens
     elif row.answer:  # The reply's own length says more than the request's limit.
         row.output_tokens = None
-    if not is_missing(call.cached_tokens):
+    if call.cached_tokens is not None:
         row.cached_tokens = read_count("the count of cached tokens", call.cached_tokens)
-    if not is_missing(call.time):
+    if call.time is not None:
         row.time_s = read_time("the start time", call.time)
-    if not is_missing(call.end_time):
+    if call.end_time is not None:
         row.end_s = read_time("the end time", call.end_time)
     row.session, row.user = read_label(call.session), read_label(call.user)
     row.model, row.model_alias = read_label(call.model), read_label(call.model_alias)

@@ -10,6 +10,7 @@ from txi_backend.measuring.workloads.messages import has_media, message_text, re
 from txi_backend.measuring.workloads.other_forms import refuse_other_parts
 from txi_backend.measuring.workloads.row import Row
 
+TEXT_PARTS = ("messages", "text")
 _LIST_OR_OBJECT = re.compile(r"""\s*(\[\s*)?\{\s*["']""").match
 _HAS_A_ROLE = re.compile(r"""["'](role|from|type)["']\s*:\s*["'](system|developer|user|human)["']""", re.I).search
 _HAS_CONTENT = re.compile(r"""["'](content|value|parts)["']\s*:""").search
@@ -78,5 +79,9 @@ def read_conversation(entry: Entry) -> Row:
     return completed(row, entry, [name])
 
 
-AS_TEXT = Format("messages stored as text", one_by_one(_read_stored), fits=lambda entry: bool(_stored(entry)))
-FORMAT = Format("OpenAI's messages and ShareGPT", one_by_one(read_conversation), fits=lambda e: bool(turns_of(e)))
+AS_TEXT = Format(
+    "messages stored as text", one_by_one(_read_stored), parts=TEXT_PARTS, fits=lambda entry: bool(_stored(entry))
+)
+FORMAT = Format(
+    "OpenAI's messages and ShareGPT", one_by_one(read_conversation), parts=TEXT_PARTS, fits=lambda e: bool(turns_of(e))
+)

@@ -23,6 +23,7 @@ class File:
     line: int = 0
     """The line that a reader's `ValueError` is about. A reader that lags behind its entries sets it."""
     sessions: int = 0
+    is_log: bool = False
 
     def new_session(self) -> str:
         """A name for a conversation to which the file gives none."""
@@ -33,24 +34,17 @@ class File:
 class Entry:
     """A JSON object, or a table's row by column."""
 
-    __slots__ = ("_parts", "file", "line", "values")
+    __slots__ = ("file", "keys", "line", "parts", "values")
 
-    def __init__(self, line: int, values: dict[str, Any], file: File) -> None:
-        self.line, self.values, self.file = line, values, file
-        self._parts: dict[str, tuple[str, Any]] | None = None
-
-    @property
-    def parts(self) -> dict[str, tuple[str, Any]]:
-        """The key and the value of each part of `columns.py` that the entry has."""
-        if self._parts is None:
-            self._parts = {}
-            for part, keys in keys_by_part(tuple(self.values)).items():
-                for key in keys:
-                    value = self.values[key]
-                    if (type(value) is int and part != "messages") or _holds(part, key, value):
-                        self._parts[part] = key, value
-                        break
-        return self._parts
+    def __init__(self, line: int, values: dict[str, Any], file: File, with_parts: bool = True) -> None:
+        self.line, self.values, self.file, self.keys = line, values, file, tuple(values)
+        self.parts: dict[str, tuple[str, Any]] = {}
+        """The key and the value of each part of `columns.py` that the entry has. The readers of logs need none."""
+        for part, keys in keys_by_part(self.keys).items() if with_parts else ():
+            for key in keys:
+                if (type(value := values[key]) is int and part != "messages") or _holds(part, key, value):
+                    self.parts[part] = key, value
+                    break
 
     def read(self, request: dict[str, Any]) -> Row:
         """The row of a request that this entry holds, in whichever format that is."""
@@ -71,17 +65,19 @@ Reader = Callable[[Iterator[Entry]], Iterator[Row]]
 
 @dataclass(frozen=True, eq=False)
 class Format:
-    """An entry has a format if it has all the keys of one of the `signs`, and `fits`."""
+    """An entry has a format if its keys satisfy `signs` and `parts`, and it `fits`."""
 
     name: str
     read: Reader
     signs: tuple[str, ...] = ()
     """Each lists keys in lower case and without underscores, with spaces between them. Without signs, any keys do."""
+    parts: tuple[str, ...] = ()
+    """If there are any, a row must have a key for one of these parts of `columns.py`."""
     fits: Callable[[Entry], bool] = lambda _: True
     whole_file: bool = False
     """Whether the first entry settles the format of all."""
-    takes_columns: bool = False
-    """Whether the reader applies `--column` itself. For the others, those fields get their usual names first."""
+    is_log: bool = False
+    """A log's reader applies `--column` itself. For the others, those fields get their usual names first."""
 
 
 def one_by_one(read: Callable[[Entry], Row]) -> Reader:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from txi_backend.measuring.workloads.cells import is_missing, is_true, read_count, read_object
+from txi_backend.measuring.workloads.cells import is_true, read_count, read_object
 from txi_backend.measuring.workloads.formats.anthropic import objects
 from txi_backend.measuring.workloads.formats.calls import (
     FAILED,
@@ -28,17 +28,14 @@ def _calls(values: dict[str, Any]) -> list[Call]:
     if is_true(read_object(row.get("metadata")).get("cache_hit")):  # LiteLLM's callback writes this.
         return [Call(left_out=FROM_CACHE)]
     usage = read_object(row.get("usagedetails"))
-    usage = {name: read_count(f"the usage {name!r}", count) for name, count in usage.items() if not is_missing(count)}
-    if usage:  # Each token counts under one name only, so that cached tokens are not part of "input".
-        given = sum(count for name, count in usage.items() if "input" in name or name == "prompt_tokens")
-        generated = sum(n for name, n in usage.items() if "output" in name or name.startswith(("completion", "reason")))
-    else:
+    given, generated = _totals(usage)
+    if not given:
         older = read_object(row.get("usage"))
         given = first(row, "inputusage", "prompttokens", "inputtokens") or first(older, "input", "promptTokens")
         generated = first(row, "outputusage", "completiontokens", "outputtokens")
         generated = generated or first(older, "output", "completionTokens")
     request = read_object(row.get("modelparameters")) | request_of(row.get("input"))
-    if tools := [each for each in objects(request.get("messages")) if _is_tool(each)]:
+    if request and (tools := [each for each in objects(request.get("messages")) if _is_tool(each)]):
         request["messages"] = [each for each in request["messages"] if each not in tools]
         request["tools"] = [each["content"] for each in tools]
     call = Call(
@@ -58,6 +55,17 @@ def _calls(values: dict[str, Any]) -> list[Call]:
         logger=str(row.get("name")),
     )
     return [call]
+
+
+def _totals(usage: dict[str, Any]) -> tuple[Any, Any]:
+    """The input and output tokens. Each token counts under one name only, so cached ones are not part of "input"."""
+    given = generated = None
+    for name, count in usage.items():
+        if "input" in name or name == "prompt_tokens":
+            given = (given or 0) + read_count(f"the usage of {name}", count or 0)
+        elif "output" in name or name in ("completion_tokens", "reasoning_tokens"):
+            generated = (generated or 0) + read_count(f"the usage of {name}", count or 0)
+    return given, generated
 
 
 def _is_tool(message: dict[str, Any]) -> bool:

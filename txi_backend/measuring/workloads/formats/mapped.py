@@ -2,18 +2,20 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import chain, islice
 from typing import Any
 
 from txi_backend.errors import InputError
 from txi_backend.measuring.workloads.cells import is_missing, plain_name, read_json, read_object, read_time, shown
-from txi_backend.measuring.workloads.columns import keys_by_part, usual_name
+from txi_backend.measuring.workloads.columns import keys_by_part
 from txi_backend.measuring.workloads.formats.entry import Entry
 
 _SEARCHED_ENTRIES = 200
 _ABSENT = object()
 _UNITS_S = {"ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 _UNIT = re.compile(r"[\W_](ms|us|ns)\W*$|[a-z](Ms|Us|Ns)$")
+_USUAL_NAMES = {"time": "timestamp_s", "end_time": "end_timestamp", "session": "session_id", "user": "user_id"}
 _INPUTS = ("text", "texts", "messages", "ids")
 
 
@@ -38,10 +40,7 @@ def value_of(values: dict[str, Any], name: str, field: str) -> Any:
     value = find(values, field)
     if value is _ABSENT or (name not in ("prompt", "messages") and is_missing(value)):
         return None
-    if name in ("time", "end_time"):
-        unit = _UNIT.search(field)
-        return read_time(field, value, _UNITS_S[(unit[1] or unit[2]).lower()] if unit else 1)
-    return value
+    return read_time(field, value, _unit_s(field)) if name in ("time", "end_time") else value
 
 
 def checked(entries: Iterator[Entry]) -> Iterator[Entry]:
@@ -62,17 +61,24 @@ def checked(entries: Iterator[Entry]) -> Iterator[Entry]:
 def renamed(entry: Entry) -> Entry:
     """The entry with each named field under the usual name of its part, in place of any other key for that part."""
     values, columns = entry.values, entry.file.columns
-    keys, moved = keys_by_part(tuple(values)), dict[str, Any]()
-    dropped = {plain_name(name) for field in columns.values() for name in (field, field.partition(".")[0])}
+    moved = type(values)([(key, values[key]) for key in _other_keys(entry.keys, tuple(columns.items()))])
     for name, field in columns.items():
         value = value_of(values, name, field)
-        if name in ("prompt", "messages"):
-            is_list = name == "messages" and isinstance(read_json(value), list)
-            moved["messages" if is_list else "prompt"] = value
-            dropped.update(plain_name(key) for part in _INPUTS for key in keys.get(part, ()))
-        else:
-            moved[{"time": "timestamp_s", "model": "model"}.get(name) or usual_name(name)] = value
-            dropped.update(plain_name(key) for key in keys.get(name, ()))
-    kept = type(values)((key, value) for key, value in values.items() if plain_name(key) not in dropped)
-    kept.update(moved)
-    return Entry(entry.line, kept, entry.file)
+        is_prompt = name == "messages" and not isinstance(read_json(value), list)
+        moved["prompt" if is_prompt else _USUAL_NAMES.get(name, name)] = value
+    return Entry(entry.line, moved, entry.file)
+
+
+@lru_cache(maxsize=256)
+def _other_keys(keys: tuple[str, ...], columns: tuple[tuple[str, str], ...]) -> list[str]:
+    replaced = {plain_name(name) for _, field in columns for name in (field, field.partition(".")[0])}
+    for name, _ in columns:
+        parts = _INPUTS if name in ("prompt", "messages") else (name,)
+        replaced.update(plain_name(key) for part in parts for key in keys_by_part(keys).get(part, ()))
+    return [key for key in keys if plain_name(key) not in replaced]
+
+
+@lru_cache(maxsize=16)
+def _unit_s(field: str) -> float:
+    unit = _UNIT.search(field)
+    return _UNITS_S[(unit[1] or unit[2]).lower()] if unit else 1

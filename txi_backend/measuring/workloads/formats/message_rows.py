@@ -52,7 +52,7 @@ def _keys(keys: tuple[str, ...]) -> dict[str, list[str]]:
 
 
 def _parts(entry: Entry) -> dict[str, Any]:
-    values, keys = entry.values, _keys(tuple(entry.values))
+    values, keys = entry.values, _keys(entry.keys)
     parts = {part: next((values[k] for k in names if not is_missing(values[k])), None) for part, names in keys.items()}
     parts["role"] = next(filter(None, (read_role(values[key]) for key in keys["role"])), parts["role"])
     parts["content"] = next((values[key] for key in keys["content"] if values[key] not in (None, "")), "")
@@ -60,7 +60,7 @@ def _parts(entry: Entry) -> dict[str, Any]:
 
 
 def _fits(entry: Entry) -> bool:
-    has_content = _keys(tuple(entry.values))["content"] and "messages" not in entry.parts
+    has_content = _keys(entry.keys)["content"] and "messages" not in entry.parts
     return bool(has_content and read_role(_parts(entry)["role"]))
 
 
@@ -115,38 +115,42 @@ def _parents(messages: list[_Said], session: str | None) -> list[int | None]:
 
 
 def _requests(messages: list[_Said], session: str | None, only_user: bool) -> Iterator[Row]:
-    parents = _parents(messages, session)
-    following: dict[int | None, list[_Said]] = {}
-    for said, parent in zip(messages, parents, strict=True):
-        following.setdefault(parent, []).append(said)
+    following: dict[int | None, list[int]] = {}
+    for place, parent in enumerate(_parents(messages, session)):
+        following.setdefault(None if only_user else parent, []).append(place)
     names: dict[int, str] = {}
     in_a_request = set[int]()
-    for place, said in enumerate(messages):
-        entry, after = said.entry, following.get(place, [])
-        reply = next((each for each in after if each.message["role"] == "assistant"), None)
-        if said.message["role"] not in ("user", "tool") or (after and not reply and not only_user):
+    for path in _paths(following):
+        said, after = messages[path[-1]], following.get(path[-1], [])
+        entry, reply = said.entry, next((at for at in after if messages[at].message["role"] == "assistant"), None)
+        if said.message["role"] not in ("user", "tool") or (after and reply is None):
             continue
-        entry.file.line, path = entry.line, [place]
-        while not only_user and (parent := parents[path[-1]]) is not None:
-            if len(path) > len(messages):
-                raise ValueError("the message is its own ancestor; correct its parent's id")
-            path.append(parent)
-        read = {key for keys in _keys(tuple(entry.values)).values() for key in keys}
+        held = path if reply is None else [*path, reply]
+        entry.file.line = entry.line
+        read = {key for keys in _keys(entry.keys).values() for key in keys}
         request = {key: value for key, value in entry.values.items() if key not in read}
         if only_user and isinstance(said.message["content"], str):
             request["prompt"] = said.message["content"]
         else:
-            request["messages"] = [each.message for each in (*(messages[at] for at in path[::-1]), reply) if each]
-        if reply and "output_tokens" in reply.entry.parts:
-            request.update([reply.entry.parts["output_tokens"]])
+            request["messages"] = [messages[at].message for at in held]
+        if reply is not None and "output_tokens" in messages[reply].entry.parts:
+            request.update([messages[reply].entry.parts["output_tokens"]])
         row = entry.read(request)
-        row.session = session or names.setdefault(path[-1], entry.file.new_session())
-        row.time_s, row.end_s = said.time_s, reply.time_s if reply else None
-        in_a_request.update(id(each) for each in (*(messages[at] for at in path), reply))
+        row.session = session or names.setdefault(path[0], entry.file.new_session())
+        row.time_s, row.end_s = said.time_s, None if reply is None else messages[reply].time_s
+        in_a_request.update(held)
         yield row
-    for said in messages:
-        if id(said) not in in_a_request:
+    for place, said in enumerate(messages):
+        if place not in in_a_request:
             yield Row(said.entry.line, skipped="with a message that no request holds, such as a second answer")
+
+
+def _paths(following: dict[int | None, list[int]]) -> Iterator[list[int]]:
+    """For each message, the places of those that lead to it and its own. A message comes before those that follow."""
+    pending = [[place] for place in reversed(following.get(None, []))]
+    while pending:
+        yield (path := pending.pop())
+        pending += [[*path, place] for place in reversed(following.get(path[-1], []))]
 
 
 FORMAT = Format("one message per row", _read, signs=tuple(_NAMES["role"].split()), fits=_fits, whole_file=True)

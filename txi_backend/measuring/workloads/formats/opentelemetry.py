@@ -6,13 +6,13 @@ from functools import lru_cache
 from typing import Any
 
 from txi_backend.measuring.workloads.cells import (
-    is_missing,
     is_true,
     plain_name,
     read_json,
     read_object,
     read_seconds,
     read_time,
+    without_missing,
 )
 from txi_backend.measuring.workloads.formats.anthropic import objects
 from txi_backend.measuring.workloads.formats.calls import FAILED, FROM_CACHE, NO_CALL, Call, first, log_format
@@ -24,7 +24,8 @@ _SIGNS = (
 )
 _HOLDERS = re.compile(r"^(?:spanattributes|resourceattributes|resource|attributes|tags|context)+")
 _NESTING = ("attributes", "spanattributes", "resourceattributes", "resource", "context", "status", "tags", "genai")
-_OTHER_OPERATIONS = ("agent", "tool", "workflow", "retriev", "chain", "task", "step")
+_OTHER_OPERATIONS = re.compile("agent|tool|workflow|retriev|chain|task|step")
+_TEXT_NAMES = ("genaiinputmessages", "genaiprompt", "genaitooldefinitions", "llmrequestfunctions")
 _ERRORS = ("2", "error", "status_code_error", "statuscode.error")
 _DURATIONS_S = {"durationms": 1e-3, "durationns": 1e-9, "durationnano": 1e-9, "genailatencye2e": 1}
 _REAL_ID = 20
@@ -44,15 +45,16 @@ def _calls(values: dict[str, Any]) -> Iterator[Call]:
 def _call(values: dict[str, Any]) -> Call:
     written: dict[str, Any] = {}
     _flatten(values, "", written)
-    span = dict(zip(_names(tuple(written)), written.values(), strict=True))
+    names, has_text = _names(tuple(written))
+    span = without_missing(names, written.values())
     given = first(span, "genaiusageinputtokens", "genaiusageprompttokens")
-    operation = str(first(span, "genaioperationname") or "").lower()
-    request = request_in(span, objects(values.get("events")))
+    operation = str(span.get("genaioperationname") or "").lower()
+    request = request_in(span, objects(values.get("events"))) if has_text or values.get("events") else None
     model = first(span, "genairequestmodel", "genairesponsemodel")
     # The span of an agent or a workflow has the sum of its calls' tokens.
-    if any(name in operation for name in _OTHER_OPERATIONS) or (given is None and not (model or request)):
+    if _OTHER_OPERATIONS.search(operation) or (given is None and not (model or request)):
         return Call(left_out=NO_CALL)
-    if str(first(span, "statuscode", "statusstatuscode", "status")).lower() in _ERRORS or first(span, "errortype"):
+    if str(first(span, "statuscode", "statusstatuscode", "status")).lower() in _ERRORS or span.get("errortype"):
         return Call(left_out=FAILED)
     if is_true(span.get("litellmcachehit")):
         return Call(left_out=FROM_CACHE)
@@ -60,9 +62,9 @@ def _call(values: dict[str, Any]) -> Call:
     end = first(span, "endtimeunixnano", "endtime", "end")
     if start is not None and end is None:
         units = _DURATIONS_S | ({"duration": 1e-9} if "spanname" in span else {})  # ClickHouse's table of spans.
-        if name := next((name for name in units if not is_missing(span.get(name))), None):
+        if name := next((name for name in units if name in span), None):
             end = read_time("the start time", start) + read_seconds("the duration", span[name], units[name])
-    reply_id, span_id = str(first(span, "genairesponseid", "genairequestid")), first(span, "spanid")
+    reply_id, span_id = str(first(span, "genairesponseid", "genairequestid")), span.get("spanid")
     return Call(
         time=start,
         end_time=end,
@@ -87,7 +89,7 @@ def _call(values: dict[str, Any]) -> Call:
 def _flatten(values: dict[str, Any], prefix: str, into: dict[str, Any]) -> None:
     """Gather a span's own fields and its attributes, whether they are pairs, an object, or an object as text."""
     for key, value in values.items():
-        if not prefix and plain_name(key) in _NESTING:
+        if not prefix and (type(value) is not str or value[:1] in "[{") and plain_name(key) in _NESTING:
             value, inner = read_json(value), "" if plain_name(key) not in ("status", "genai") else f"{key}."
             if isinstance(value, list):
                 into.update((str(pair.get("key")), _typed(pair.get("value"))) for pair in objects(value))
@@ -98,7 +100,7 @@ def _flatten(values: dict[str, Any], prefix: str, into: dict[str, Any]) -> None:
         if prefix and isinstance(value, dict):
             _flatten(value, f"{prefix}{key}.", into)
         else:
-            into[f"{prefix}{key}"] = value
+            into[f"{prefix}{key}" if prefix else key] = value
 
 
 def _typed(value: Any) -> Any:
@@ -114,9 +116,10 @@ def _typed(value: Any) -> Any:
 
 
 @lru_cache(maxsize=256)
-def _names(keys: tuple[str, ...]) -> list[str]:
-    """Each name without its case, dots and underscores, and without the name of what held it in a flattened table."""
-    return [_HOLDERS.sub("", plain_name(key).replace(".", "")) for key in keys]
+def _names(keys: tuple[str, ...]) -> tuple[list[str], bool]:
+    """Each name without case, dots, underscores and the prefix of a flattened table; and whether any is for text."""
+    names = [_HOLDERS.sub("", plain_name(key).replace(".", "")) for key in keys]
+    return names, any(name.startswith(_TEXT_NAMES) for name in names)
 
 
 FORMAT = log_format("OpenTelemetry's GenAI spans", _SIGNS, _calls)

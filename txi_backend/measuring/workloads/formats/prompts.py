@@ -38,5 +38,10 @@ def _read(entry: Entry) -> Row:
     return completed(row, entry, used)
 
 
-TOKEN_IDS = Format("token ids", one_by_one(_read_ids), fits=_has_ids)
-FORMAT = Format("prompts", one_by_one(_read), fits=lambda entry: "text" in entry.parts or "texts" in entry.parts)
+TOKEN_IDS = Format("token ids", one_by_one(_read_ids), parts=("ids", "text"), fits=_has_ids)
+FORMAT = Format(
+    "prompts",
+    one_by_one(_read),
+    parts=("text", "texts"),
+    fits=lambda entry: "text" in entry.parts or "texts" in entry.parts,
+)

@@ -1,7 +1,7 @@
 """Finds the calls that a log holds twice, in memory that does not grow with the log."""
 
 import mmap
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from hashlib import blake2b
 
 from txi_backend.measuring.workloads.row import Row
@@ -22,7 +22,7 @@ class Repeats:
 
     def __init__(self) -> None:
         self._marks = memoryview(mmap.mmap(-1, 4 * _SLOTS)).cast("I")  # A page takes memory only once it is used.
-        self._traced: OrderedDict[object, deque[tuple[set[str], float, float, int]]] = OrderedDict()
+        self._traced: OrderedDict[object, list[tuple[set[str], float, float, int]]] = OrderedDict()
         self._waiting: OrderedDict[int, Row] = OrderedDict()
         self._count = 0
 
@@ -58,7 +58,7 @@ class Repeats:
         key, start_s = (trace, row.logged_tokens, row.output_tokens), row.time_s or 0.0
         end_s = row.end_s or start_s
         if (calls := self._traced.get(key)) is None:
-            calls = self._traced[key] = deque(maxlen=_CALLS_PER_TRACE)
+            calls = self._traced[key] = []
             if len(self._traced) > _TRACES:
                 self._traced.popitem(last=False)
         for loggers, began_s, ended_s, number in calls:
@@ -67,6 +67,7 @@ class Repeats:
                 if kept := self._waiting.get(number):
                     _complete(kept, row)
                 return True
+        del calls[:-_CALLS_PER_TRACE]
         calls.append(({logger}, start_s, end_s, self._count))
         return False
 

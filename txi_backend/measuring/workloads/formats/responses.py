@@ -4,11 +4,12 @@ from typing import Any
 
 from txi_backend.measuring.workloads.cells import read_object, shown
 from txi_backend.measuring.workloads.formats.anthropic import HOSTED_TOOLS, objects
-from txi_backend.measuring.workloads.formats.chat import read_conversation, turns_of
+from txi_backend.measuring.workloads.formats.chat import TEXT_PARTS, read_conversation, turns_of
 from txi_backend.measuring.workloads.formats.entry import Entry, Format, one_by_one
 from txi_backend.measuring.workloads.row import Row
 
 NO_HISTORY = "continued a conversation that only their provider stored, and are sent without its history"
+_KEYS = frozenset(("previous_response_id", "text", "reasoning", "instructions", "tools", "tool_choice"))
 _ITEMS = ("message", "function_call", "function_call_output", "reasoning")
 _FUNCTION_KEYS = ("name", "description", "parameters", "strict")
 
@@ -18,6 +19,8 @@ def _fits(entry: Entry) -> bool:
     if not ((found := turns_of(entry)) or isinstance(values.get("input"), str)):
         return False
     items = objects(found[1]) if found else []
+    if _KEYS.isdisjoint(values) and all("type" not in item and type(item.get("content")) is str for item in items):
+        return False
     contents = (item["content"] for item in items if isinstance(item.get("content"), list))
     choice = read_object(values.get("tool_choice"))
     return (
@@ -101,4 +104,4 @@ def _part(part: Any) -> Any:
     return part
 
 
-FORMAT = Format("OpenAI's Responses", one_by_one(_read), fits=_fits)
+FORMAT = Format("OpenAI's Responses", one_by_one(_read), parts=TEXT_PARTS, fits=_fits)

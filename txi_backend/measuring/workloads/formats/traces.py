@@ -12,7 +12,7 @@ _INPUTS = frozenset(("text", "texts", "messages", "ids", "input_tokens"))
 
 def _fits(entry: Entry) -> bool:
     """As the last format, it also takes the rows whose input is empty, to count them."""
-    return "input_tokens" in entry.parts or not entry.values or bool(_INPUTS & keys_by_part(tuple(entry.values)).keys())
+    return "input_tokens" in entry.parts or not entry.values or bool(_INPUTS & keys_by_part(entry.keys).keys())
 
 
 def _read(entry: Entry) -> Row:
