@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
-from txi_backend.config.saving import fingerprint, fingerprints
+from txi_backend.config.saving import fingerprint
 from txi_backend.config.server import AttachConfig, ServerConfig
 from txi_backend.core.concurrency import handled
 from txi_backend.core.files import locked
@@ -52,7 +52,7 @@ def up(
                 preflight(config, lifetime, server, reporter)
             elif state_of(server) not in ("exited", "expired") and (server.started or not has_ended(lease.owner)):
                 if not (
-                    lease.terms and lease.terms.fingerprint in fingerprints(identity) and _same_secrets(config, lease)
+                    lease.terms and lease.terms.fingerprint == lifetime.fingerprint and _same_secrets(config, lease)
                 ):
                     raise InputError(
                         f"the endpoint {lifetime.name} runs {lease.model} with another config. "

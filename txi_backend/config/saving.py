@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 from pathlib import Path
 from typing import Any
 
@@ -46,16 +45,7 @@ def config_yaml(run: RunConfig) -> bytes:
 
 def fingerprint(config: Section) -> str:
     """A hash of the settings. It leaves defaults out, so that a later release's new fields do not change it."""
-    return _digest(mask_tree(_settings(config)))
-
-
-def fingerprints(config: Section) -> set[str]:
-    """Every fingerprint that a run or an endpoint of this config may have been stored with."""
-    settings = _settings(config)
-    if settings.get("load", {}).get("workers") == 1:  # That was the default in release 0.1, and so was left out.
-        del settings["load"]["workers"]
-        settings = {name: section for name, section in settings.items() if name != "load" or section}
-    return {fingerprint(config), _digest(mask_tree(settings)), _digest(_masked_as_released(settings))}
+    return hashlib.sha256(json.dumps(mask_tree(_settings(config)), sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _settings(config: Section) -> dict[str, Any]:
@@ -69,33 +59,3 @@ def _settings(config: Section) -> dict[str, Any]:
             if not section["slurm"]:
                 del section["slurm"]
     return tree
-
-
-def _digest(tree: object) -> str:
-    return hashlib.sha256(json.dumps(tree, sort_keys=True).encode()).hexdigest()[:16]
-
-
-# Release 0.1 masked by these rules before it took a fingerprint, so they must never change.
-_RELEASED_NAME = re.compile(
-    r"(^|[-_])(api[-_]?key|key|token|secret|password|passwd|credentials?|auth|authorization|cookie)($|[-_](?!id|len|file))"
-    r"|(token|secret|password|passwd)$",
-    re.IGNORECASE,
-)
-_RELEASED_TEXT = re.compile(r"hf_[A-Za-z0-9]{20,}|(?<=Bearer )[\w.~+/=-]{8,}|(?<=://)[^/\s:@]+:[^/\s@]+(?=@)")
-
-
-def _masked_as_released(value: Any) -> Any:
-    if isinstance(value, dict):
-        hidden = {key for key, entry in value.items() if isinstance(entry, str) and _RELEASED_NAME.search(key)}
-        return {key: MASK if key in hidden else _masked_as_released(entry) for key, entry in value.items()}
-    if not isinstance(value, list):
-        return _RELEASED_TEXT.sub(MASK, value) if isinstance(value, str) else value
-    masked = [_masked_as_released(entry) for entry in value]
-    for index, word in enumerate(value if all(isinstance(entry, str) for entry in value) else ()):
-        name, equals, _ = word.partition("=")
-        flag = value[index - 1] if index else ""
-        if flag.startswith("-") and "=" not in flag and _RELEASED_NAME.search(flag) and not word.startswith("--"):
-            masked[index] = MASK
-        elif equals and _RELEASED_NAME.search(name):
-            masked[index] = f"{name}={MASK}"
-    return masked

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from txi_backend.config.run import RunConfig
-from txi_backend.config.saving import fingerprints
+from txi_backend.config.saving import fingerprint
 from txi_backend.core.files import locked
 from txi_backend.core.own_files import is_saved_config
 from txi_backend.errors import InputError
@@ -111,7 +111,7 @@ def open_results(
 
 def holds_only(variants: Sequence[Variant], folder: Path) -> bool:
     """Whether the folder holds runs of these variants, and no other."""
-    wanted = {mark for variant in variants for mark in fingerprints(variant.run)}
+    wanted = {fingerprint(variant.run) for variant in variants}
     runs = files.runs_in(folder, int(bool(variants[0].settings)))
     return bool(runs) and all(files.load_report(run).fingerprint in wanted for run in runs)
 
@@ -155,7 +155,7 @@ def _earlier_report(folder: Path, run: RunConfig) -> Report | None:
         files.check_unused(folder)
         return None
     earlier = files.load_report(folder)
-    if earlier.fingerprint not in fingerprints(run):
+    if earlier.fingerprint != fingerprint(run):
         raise InputError(f"{folder} holds a run of another config; repeat the same command, or drop --resume")
     if not earlier.complete or earlier.variant:  # --verify opens a finished variant again.
         files.check_replaceable(folder / files.PAGE)

@@ -5,7 +5,6 @@ import pytest
 from tests.support.scripted import Scripted
 from txi_backend import benchmark
 from txi_backend.config.run import RunConfig
-from txi_backend.config.saving import fingerprint, fingerprints
 from txi_backend.measuring.load import driver, worker_count
 from txi_backend.measuring.load.worker_count import Pace, needed_workers, spare_workers
 from txi_backend.measuring.store.records import StageLoad
@@ -54,8 +53,3 @@ def test_workers_join_for_the_stage_that_needs_them_and_repeat_no_prompt(monkeyp
         report = benchmark(server.url, concurrency=[4, 32], requests=32, output_tokens=2, workers=given)
     assert [(stage.client.workers, stage.requests.ok) for stage in report.stages] == [(count, 32) for count in used]
     assert len({call.body for call in server.calls}) == len(server.calls)
-
-
-def test_a_released_run_with_one_worker_can_be_resumed():
-    plain, one = RunConfig(server={"model": "m"}), RunConfig(server={"model": "m"}, load={"workers": 1})
-    assert fingerprint(plain) in fingerprints(one)

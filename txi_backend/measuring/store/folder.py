@@ -21,6 +21,7 @@ from txi_backend.measuring.store.naming import NAME
 from txi_backend.measuring.store.records import Record, Sample
 from txi_backend.measuring.store.results import FORMAT, Report
 from txi_backend.measuring.store.tune_result import BEST, TUNE
+from txi_backend.measuring.store.upgrade import upgrade_report, upgraded
 
 REPORT = "report.json"
 PAGE = "report.html"
@@ -141,7 +142,7 @@ def load_report(path: str | os.PathLike[str]) -> Report:
         data = file.read_bytes()
         if (version := msgspec.json.decode(data, type=_Versioned).format) > FORMAT:
             raise InputError(f"{file} has format {version}, and this txi reads up to {FORMAT}; upgrade txi-backend")
-        report = msgspec.json.decode(data, type=Report)
+        report = upgraded(data, Report, upgrade_report)
         if not is_report(file):
             raise InputError(f"{file} is not a txi report; give a folder that `txi bench` wrote")
         vars(report)["loaded_from"] = file.absolute().parent  # Its own `folder` says where it was first written.
@@ -150,7 +151,7 @@ def load_report(path: str | os.PathLike[str]) -> Report:
         raise InputError(f"cannot read {file}: {error.strerror}; give a folder that `txi bench` wrote") from None
     except msgspec.ValidationError as error:
         raise InputError(f"{file} is not a txi report ({error}); give a folder that `txi bench` wrote") from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(f"{file} is cut short or is not JSON ({error}); copy it again, or repeat the run") from None
 
 

@@ -13,6 +13,7 @@ from txi_backend.core.types import Notice
 from txi_backend.errors import InputError
 from txi_backend.measuring.store.records import StageLoad
 from txi_backend.measuring.store.results import FORMAT, Bottleneck
+from txi_backend.measuring.store.upgrade import upgrade_tune, upgraded
 
 TUNE = "tune.json"
 BEST = "best.yaml"
@@ -158,7 +159,7 @@ def save_tune(folder: Path, result: TuneResult) -> None:
 
 def load_tune(folder: Path) -> TuneResult:
     try:
-        result = msgspec.json.decode((folder / TUNE).read_bytes(), type=TuneResult)
+        result = upgraded((folder / TUNE).read_bytes(), TuneResult, upgrade_tune)
     except OSError as error:
         raise InputError(
             f"cannot read {folder / TUNE}: {error.strerror}; give a folder that `txi tune` wrote"

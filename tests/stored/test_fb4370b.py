@@ -1,4 +1,4 @@
-"""What release 0.1 stored opens in every later release. Never edit or remake format-1/: fix the code instead.
+"""What commit fb4370b stored opens in every later release. Never edit or remake format-1/: fix the code instead.
 
 `run` is `txi bench -c given.yaml --out run` on the scripted engine and the stand-in NVML, with its model's path made
 relative and its page left out.

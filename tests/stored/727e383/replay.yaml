@@ -1,0 +1,3 @@
+server: {model: tiny, engine: tgi, runtime: process, environment: ["SCRIPTED=--ttft-ms 150"]}
+workload: {dataset: trace.jsonl, seed: 7}
+load: {replay: 2}
