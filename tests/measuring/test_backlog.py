@@ -84,7 +84,7 @@ def test_a_queue_before_the_cap_counts_although_its_end_was_never_sent():
 
 
 def test_a_replay_is_judged_by_its_own_pace_and_is_called_a_replay():
-    _, report = stage_of(overloaded(), None, replay=2, workload={"dataset": __file__})
+    _, report = stage_of(overloaded(), None, load=StageLoad(replay=2), replay=2, workload={"dataset": __file__})
     assert verdict(report).detail == "The queue keeps growing at 2 times the trace's pace."
 
 

@@ -20,13 +20,16 @@ from tests.stored.test_fb4370b import holds
 from tests.support import txi
 from txi_backend.answers.storage import load_recording
 from txi_backend.config.loading import load_config
+from txi_backend.config.run import LoadConfig
 from txi_backend.core.warning_table import Effect
 from txi_backend.measuring.compare.changes import compare
 from txi_backend.measuring.compare.history import read_history
+from txi_backend.measuring.load.stages import stage_loads
 from txi_backend.measuring.rebuild import rebuild
 from txi_backend.measuring.reports.exports import FORMATS, export
 from txi_backend.measuring.store.folder import load_report, read_records, read_samples
 from txi_backend.measuring.store.tune_result import load_tune
+from txi_backend.measuring.wording import load_phrase
 from txi_backend.running.variants import check_variants, expand
 from txi_backend.serving.lease import Lease, identify
 from txi_backend.serving.runtimes.process_tree import SERVER_MARK
@@ -86,6 +89,13 @@ def test_runs_are_compared_and_have_a_history():
     assert {change.load.concurrency for change in compare(STORED / "run", STORED / "search").changes} == {2}
     history = read_history([STORED])
     assert sum(len(trend.runs) for trend in history.trends) == 7 and "is a tune" in history.notes[0]
+
+
+def test_a_replay_is_called_one_wherever_its_load_is_named():
+    comparison, history = compare(STORED / "replay", STORED / "replay"), read_history([STORED / "replay"])
+    loads = {change.load for change in comparison.changes} | {trend.load for trend in history.trends}
+    assert [load_phrase(load) for load in loads] == ["2 times the trace's pace"]
+    assert list(loads) == stage_loads(LoadConfig(replay=2))
 
 
 def test_a_tune_keeps_its_fields_and_its_verdict():

@@ -47,6 +47,10 @@ def test_every_field_is_read():
         assert lines and holds(json.loads(msgspec.json.encode(list(read))), lines)
 
 
+def test_a_resume_would_go_on_after_the_prompts_that_were_sent():
+    assert [stage.client.prompts_used for stage in load_report(STORED / "run").stages] == [11, 21]
+
+
 def test_the_records_give_the_same_figures():
     stages = [{name: value for name, value in stage.items() if name != "warnings"} for stage in SAVED["stages"]]
     assert holds(rebuild(STORED / "run").to_dict(), SAVED | {"stages": stages})

@@ -9,7 +9,6 @@ from txi_backend.config.run import LoadConfig, RunConfig, WorkloadConfig
 from txi_backend.core.types import Notice, Progress
 from txi_backend.core.warning_table import meaning
 from txi_backend.errors import InputError
-from txi_backend.measuring.checks.stage import is_representative
 from txi_backend.measuring.figures.lengths import Lengths, batches
 from txi_backend.measuring.store.folder import (
     RECORDS,
@@ -21,7 +20,6 @@ from txi_backend.measuring.store.records import Record
 from txi_backend.measuring.store.results import (
     Report,
     Requests,
-    Stage,
 )
 from txi_backend.measuring.summary import judge, pool_repeats, summarize
 
@@ -47,7 +45,9 @@ def rebuild(folder: Path, progress: Progress = lambda *_: None) -> Report:
     for index, own_records in stage_records(folder, len(saved.stages)):
         old, taken = saved.stages[index], [sample for sample in samples if sample.stage == index]
         records = chain.from_iterable(map(noted, batches(own_records)))
-        rebuilt[index] = summarize(old.load, records, old.client, config, saved.server.prefix_caching, taken)
+        rebuilt[index] = summarize(
+            old.load, records, old.client, config, saved.server.prefix_caching, taken, old.waived
+        )
         if not taken:
             rebuilt[index].resources = old.resources
     stages = []
@@ -68,23 +68,8 @@ def rebuild(folder: Path, progress: Progress = lambda *_: None) -> Report:
         stages.append(replace(new, repeat=old.repeat, warnings=fresh + kept, valid=valid))
     report = replace(saved, stages=stages, workload=lengths.facts() if rebuilt else saved.workload, pooled=[])
     pool_repeats(report, config, folder / RECORDS, report.by_load())
-    for stage in [*stages, *report.pooled]:
-        _keep_verdict(stage, saved.by_load()[stage.load])
     judge(report, config)
     return report
-
-
-def _keep_verdict(stage: Stage, saved: list[Stage]) -> None:
-    """Keep a limit as met in a run that was saved before txi asked for as many requests, or as much work, for that."""
-    met = {check.objective for old in saved for check in old.slo if check.met}
-    for check in stage.slo:
-        if check.needed and check.objective in met:
-            check.met, check.needed = True, None
-    if not any(notice.code == "less_work" for old in saved for notice in old.warnings):
-        stage.warnings = [notice for notice in stage.warnings if notice.code != "less_work"]
-        stage.representative = is_representative(stage)
-    if not any(check.needed for check in stage.slo):
-        stage.warnings = [notice for notice in stage.warnings if notice.code != "slo_not_shown"]
 
 
 def _saved_config(report: Report) -> RunConfig:

@@ -39,6 +39,7 @@ def summarize(
     config: RunConfig,
     prefix_caching: bool | None = None,
     samples: Sequence[Sample] = (),
+    waived: Sequence[str] = (),
 ) -> Stage:
     """A stage's figures, SLO checks, resources and warnings. `prefix_caching` is the server's setting, if known."""
     burst = client.method == "burst" and not (load.rate or load.users or config.load.replay)
@@ -53,7 +54,7 @@ def summarize(
     duration_s = round(end_s - start_s, 6) if end_s > start_s else None
     throughput = Throughput(**{name: work / duration_s for name, work in tally.work.items() if duration_s and tally.ok})
     stage = stage_figures(load, tally, duration_s, throughput, config)
-    stage.client, stage.method = client, client.method
+    stage.client, stage.method, stage.waived = client, client.method, list(waived)
     add_cache_hits(stage, samples)
     stage.speculation = speculation_of(stage, tally.accepted_tokens, samples, config)
     stage.resources = resources(samples, stage, config.load.price_per_hour)
@@ -96,6 +97,7 @@ def pool(stages: Sequence[Stage], records: Iterable[Record], config: RunConfig) 
     if 3 * sum(stage.duration_s or 0 for stage in growing) >= (pooled.duration_s or 0) and growing:
         pooled.queue_growth = growing[-1].queue_growth
     pooled.client.turn_shares = stages[-1].client.turn_shares
+    pooled.waived = [code for code in stages[0].waived if all(code in stage.waived for stage in stages)]
     set_warnings(pooled, check_pooled(pooled, stages, tally, config))
     pooled.valid &= 2 * sum(stage.valid for stage in stages) > len(stages)
     pool_cache_hits(pooled, stages)

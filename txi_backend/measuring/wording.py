@@ -19,34 +19,29 @@ _VERDICTS = ("run_stopped", "capacity_not_shown")  # The verdict gives these war
 
 
 def load_label(load: StageLoad) -> str:
-    """A load's short name for tables: `c=8`, `u=32` for users, `5/s`, or `5/s c=8` for a rate with a cap."""
-    parts = [f"{load.rate:g}/s" if load.rate else "", f"c={load.concurrency}" if load.concurrency else ""]
+    """A load's short name for tables: `c=8`, `u=32` for users, `5/s`, `replay x2`, or `5/s c=8` with a cap."""
+    pace = f"replay x{load.replay:g}" if load.replay else f"{load.rate:g}/s" if load.rate else ""
+    parts = [pace, f"c={load.concurrency}" if load.concurrency else ""]
     return " ".join(filter(None, [*parts, f"u={load.users}" if load.users else ""])) or "open"
 
 
 def load_phrase(load: StageLoad) -> str:
+    cap = f" (at most {load.concurrency} open)" if load.concurrency else ""
+    if load.replay:
+        speed = "the trace's own pace" if load.replay == 1 else f"{load.replay:g} times the trace's pace"
+        return speed + (f" with at most {counted(load.users, 'user')}" if load.users else "") + cap
     if not (load.rate or load.users):
         return f"concurrency {load.concurrency}" if load.concurrency else "unlimited concurrency"
     pace = (
         load.rate
         and counted(load.rate, "conversation" if load.users or load.conversations is True else "request") + "/s"
     )
-    cap = f" (at most {load.concurrency} open)" if load.concurrency else ""
     return " with at most ".join(part for part in (pace, load.users and counted(load.users, "user")) if part) + cap
-
-
-def load_in(report: Report, load: StageLoad) -> str:
-    """A load of this run in words. Only the run's config says that it was a replay."""
-    if not (speed := (report.config.get("load") or {}).get("replay")):
-        return load_phrase(load)
-    pace = "the trace's own pace" if speed == 1 else f"{speed:g} times the trace's pace"
-    users = f" with at most {counted(load.users, 'user')}" if load.users else ""
-    return pace + users + (f" (at most {load.concurrency} open)" if load.concurrency else "")
 
 
 def load_order(load: StageLoad) -> tuple[float, ...]:
     """A key that sorts loads from light to heavy."""
-    return load.rate or 0, load.users or inf, load.concurrency or inf
+    return load.rate or load.replay or 0, load.users or inf, load.concurrency or inf
 
 
 def stage_labels(report: Report) -> list[str]:
@@ -178,7 +173,7 @@ class Verdict:
 
 def verdict(report: Report) -> Verdict:
     def where(status: str, stages: Iterable[Stage]) -> str:
-        return ", ".join(dict.fromkeys(load_in(report, s.load) for s in stages if stage_status(s) == status))
+        return ", ".join(dict.fromkeys(load_phrase(s.load) for s in stages if stage_status(s) == status))
 
     judged = [stage for stages in report.judged().values() for stage in stages]
     notices = {n.code: n.message for n in [*(n for s in report.stages for n in s.warnings), *report.warnings]}
@@ -202,11 +197,11 @@ def verdict(report: Report) -> Verdict:
         return Verdict("bad", "SLO missed", f"No load tried met {slo}. The lowest was {lowest}.")
     if report.slo_met is False:
         partly = where("met", judged) or where("unproven", judged)
-        return Verdict("bad", "SLO missed at some loads" if partly else "SLO missed", _misses(report, judged))
+        return Verdict("bad", "SLO missed at some loads" if partly else "SLO missed", _misses(judged))
     if report.slo_met:
         return Verdict("good", "SLO met", f"Every load met {slo}.")
     if where("overloaded", judged):
-        return Verdict("bad", "Overloaded", _misses(report, judged))
+        return Verdict("bad", "Overloaded", _misses(judged))
     if place := where("unproven", judged):
         kept = f"The measured values keep {slo}, but that is not proven at {place}." if slo else f"At {place}:"
         return Verdict("bad", "SLO unproven" if slo else "Not the workload's mix", f"{kept} {why_unproven(judged)}")
@@ -245,11 +240,11 @@ def why_unproven(stages: Sequence[Stage]) -> str:
     return " ".join(reasons)
 
 
-def _misses(report: Report, stages: list[Stage]) -> str:
+def _misses(stages: list[Stage]) -> str:
     """One sentence per limit that was missed, and one if a queue grew, naming the loads."""
     found = [(f"{check.objective} does not hold", s.load) for s in stages for check in s.slo if check.missed]
     found += [("The queue keeps growing", stage.load) for stage in stages if stage.queue_growth]
-    loads = grouped((what, load_in(report, load)) for what, load in found)
+    loads = grouped((what, load_phrase(load)) for what, load in found)
     return " ".join(f"{what} at {', '.join(dict.fromkeys(where))}." for what, where in loads.items())
 
 

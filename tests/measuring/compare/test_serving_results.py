@@ -38,7 +38,6 @@ OTHER_SET_UPS = [
     (VLLM, {"burstiness": 0.5}, Difference("burstiness", 1.0, 0.5)),
     (VLLM, {"model_id": "acme/big"}, Difference("server.model", "acme/llm", "acme/big")),
     (SGLANG, {"dataset_name": "sharegpt"}, Difference("dataset_name", "random", "sharegpt")),
-    (SGLANG, {"request_rate": "trace"}, Difference("request_rate", None, "trace")),
     (SGLANG, {"server_info": SERVER | {"tp_size": 2}}, Difference("server_info.tp_size", 1, 2)),
 ]
 
@@ -125,3 +124,8 @@ def test_the_export_of_an_invalid_run_stays_invalid(tmp_path):
     (tmp_path / "b.json").write_text(export("vllm", [write_run(tmp_path / "b", fail_every=2)]))
     regressions = compare(write_run(tmp_path / "a"), tmp_path / "b.json").regressions(1)
     assert {change.metric for change in regressions} == {"valid"}
+
+
+def test_a_replayed_trace_is_another_load(compared):
+    with pytest.raises(InputError, match="A: concurrency 4; B: the trace's own pace"):
+        compared([SGLANG], [SGLANG | {"request_rate": "trace"}])

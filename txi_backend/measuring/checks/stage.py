@@ -61,13 +61,12 @@ def check_pooled(pooled: Stage, stages: Sequence[Stage], tally: Tally, config: R
 
 def set_warnings(stage: Stage, notices: Iterable[Notice]) -> None:
     """Give a stage these warnings, and the verdict that follows from them."""
-    stage.warnings = sorted(notices, key=lambda notice: notice.effect is not Effect.INVALID)
+    held = [notice for notice in notices if notice.code not in stage.waived]
+    for check in stage.slo if "slo_not_shown" in stage.waived else ():
+        check.met, check.needed = not check.missed, None
+    stage.warnings = sorted(held, key=lambda notice: notice.effect is not Effect.INVALID)
     stage.valid = not any(notice.effect is Effect.INVALID for notice in stage.warnings)
-    stage.representative = is_representative(stage)
-
-
-def is_representative(stage: Stage) -> bool:
-    return not any(notice.effect is Effect.UNREPRESENTATIVE for notice in stage.warnings)
+    stage.representative = not any(notice.effect is Effect.UNREPRESENTATIVE for notice in stage.warnings)
 
 
 def _wrong_mix(stage: Stage, config: RunConfig) -> list[Notice]:

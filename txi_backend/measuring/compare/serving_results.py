@@ -91,7 +91,8 @@ def _generates(result: Result) -> bool:
 
 def _load(result: Result) -> StageLoad:
     cap, rate = positive(result.get("max_concurrency")), result.get("request_rate")
-    return StageLoad(int(cap) if cap else None, None if rate == "trace" else positive(rate))
+    concurrency = int(cap) if cap else None
+    return StageLoad(concurrency, replay=1.0) if rate == "trace" else StageLoad(concurrency, positive(rate))
 
 
 def _mean_length(results: list[Result], name: str) -> float | None:
@@ -122,8 +123,6 @@ def _server_settings(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 def _settings(result: Result) -> dict[str, Any]:
     settings = {_RENAMED.get(name, name): value for name, value in result.items() if _is_setting(name, value)}
-    if result.get("request_rate") == "trace":
-        settings["request_rate"] = "trace"
     if info := result.get("server_info"):
         settings.update(_server_settings("server_info", info))
         settings.setdefault(_MODEL, settings.pop("server_info.model_path", None))

@@ -211,7 +211,7 @@ class Driver:
         spec = replace(spec, limits=[(objective.metric, objective.limit) for objective in searched])
         think_s = self._talks.mean_think_s if self._talks else 0
         rule = StopRule(length, load, 1 if spec.paced else spec.slots, searched, self._latency_s, think_s)
-        outcome = self._watch(spec, "replay" if load.replay else load_phrase(stage), rule)
+        outcome = self._watch(spec, load_phrase(stage), rule)
         self._cpu_share = outcome.cpu_share or 0.0
         longest = sorted(outcome.pauses_s, key=lambda pause: pause[0] - pause[1])[:_MOST_PAUSES]
         held_back = outcome.peak_in_flight >= spec.slots < min(stage.most_open or ENDLESS, spec.most_sent)

@@ -60,7 +60,7 @@ def stage_loads(load: LoadConfig, conversations: bool = False) -> list[StageLoad
     rates: list[float | None] = [*load.rate] if load.rate else [None]
     of_conversations = True if conversations and load.rate else UNSET
     return [
-        StageLoad(cap, rate, alive, of_conversations)
+        StageLoad(cap, rate, alive, of_conversations, load.replay or UNSET)
         for alive in users
         for cap in load.concurrency or usual
         for rate in rates

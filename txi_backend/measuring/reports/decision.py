@@ -148,7 +148,7 @@ def _load_column(entries: Sequence[RankedRun]) -> dict[str, list[str]]:
         return {"Users": [number(load.users) for load in loads]}
     if all(load.concurrency and not (load.rate or load.users) for load in loads):
         return {"Concurrent\nrequests": [number(load.concurrency) for load in loads]}
-    return {"Load": [wording.load_in(entry.report, entry.load) for entry in entries]}
+    return {"Load": [wording.load_phrase(entry.load) for entry in entries]}
 
 
 def _latency_columns(entries: Sequence[RankedRun]) -> dict[str, list[str]]:

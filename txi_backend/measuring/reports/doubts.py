@@ -38,7 +38,7 @@ def about_the_figures(group: Group) -> Iterator[Doubt]:
             pace = max(getattr(stage.throughput, group.field) or 0 for stage in stages)
             kept = not any(stage.queue_growth or any(check.missed for check in stage.slo) for stage in stages)
             if entry is not best and pace > best.pace and kept and not all(stage.valid for stage in stages):
-                reached = f"{number(pace)} {group.unit} at {wording.load_in(entry.report, load)}"
+                reached = f"{number(pace)} {group.unit} at {wording.load_phrase(load)}"
                 why = [notice.message for stage in stages for notice in stage.warnings]
                 yield Doubt(f"{entry.label} reached {reached}, but that stage is invalid and does not count.", why)
                 break

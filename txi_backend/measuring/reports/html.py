@@ -109,7 +109,7 @@ def _chart_data(
 def _tiles(group: Group) -> list[tuple[str, str, str]]:
     """A single run's headline figures, at its best load: value, unit and caption. They include what its SLO limits."""
     entry, stage = group.entries[0], group.entries[0].stages[0]
-    tiles = [(number(entry.pace), "", f"{group.unit} at {wording.load_in(entry.report, entry.load)}")]
+    tiles = [(number(entry.pace), "", f"{group.unit} at {wording.load_phrase(entry.load)}")]
     limited = [parse_objective(check.objective) for check in stage.slo]
     usual = map(parse_objective, ["ttft.p99<1s", "tpot.p50<1s", "latency.p99<1s"])
     shown = {

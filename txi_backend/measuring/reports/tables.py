@@ -166,7 +166,7 @@ def _turns_table(report: Report) -> list[Table]:
         "Cached\ninput": [share(turn.cached_share) for turn in turns],
         "With an\nideal cache": [share(turn.ideal_share) for turn in turns],
     }
-    title = f"By turn, at {wording.load_in(report, stage.load)}"
+    title = f"By turn, at {wording.load_phrase(stage.load)}"
     return [from_columns(title, {"Turn": [str(turn.turn) for turn in turns], **filled(columns)})]
 
 
@@ -203,7 +203,7 @@ def footnotes(report: Report) -> list[str]:
     lines += bottlenecks([*report.stages, *report.pooled])
     if (of_bound := report.share_of_bound) and (fastest := report.fastest_stream()):
         lines.append(
-            f"Speed of one stream: {number(fastest[1])} tokens/s at {wording.load_in(report, fastest[0])}, "
+            f"Speed of one stream: {number(fastest[1])} tokens/s at {wording.load_phrase(fastest[0])}, "
             f"{of_bound:.0%} of the bound of {number(report.server.tokens_per_s_bound)} that memory bandwidth sets"
             + (" (speculative decoding can exceed it)" if of_bound > 1 else "")
         )

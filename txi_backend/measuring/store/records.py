@@ -15,6 +15,8 @@ class StageLoad(msgspec.Struct, frozen=True):
     """Conversations alive at once. With a rate, which then counts new conversations, it is only a cap."""
     conversations: bool | msgspec.UnsetType = msgspec.UNSET
     """True if the rate counts new conversations. It is otherwise left out."""
+    replay: float | msgspec.UnsetType = msgspec.UNSET
+    """For a replayed trace, how many times as fast as its own pace. It is otherwise left out."""
 
     @property
     def most_open(self) -> int | None:

@@ -205,6 +205,8 @@ class Stage(Struct):
     """False if the measured requests lack the workload's mix of turns, or their rate was too brief to be judged."""
     speculation: Speculation | None = None
     """None unless the server speculates, and says how it fares."""
+    waived: list[str] = []
+    """The codes of checks that txi did not yet have when it judged this stage, and that are not held against it."""
 
     def figure(self, path: str) -> float | None:
         """Return a figure by its dotted name, such as `ttft_ms.p99`."""
