@@ -123,7 +123,7 @@ global
   option http-server-close
   option abortonclose
   retries 0
-  timeout connect 10s
+  timeout connect 5s
   timeout http-keep-alive 20s
   timeout client 24h
   timeout server 24h

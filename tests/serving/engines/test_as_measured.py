@@ -66,12 +66,18 @@ def flags(words):
 
 def exported_flags(tree, form, gpu, first_flag):
     text = export_server(expand(tree)[0].run, form, Reporter(), assume_gpu=gpu)
+    replicas, routing = tree["server"].get("replicas", 1), tree["server"].get("routing", "auto")
+    assert ("leastconn" in text, "stick-table" in text) == (replicas > 1, replicas > 1 and routing == "auto")
     if form == "compose":
-        [service] = yaml.safe_load(text)["services"].values()
-        words = service["command"]
+        services = [service for service in yaml.safe_load(text)["services"].values() if service["command"]]
+        words = services[0]["command"]
+        assert [flags(service["command"]) for service in services] == [flags(words)] * replicas
     elif form == "kubernetes":
-        words = next(yaml.safe_load_all(text))["spec"]["template"]["spec"]["containers"][0]["args"]
+        spec = next(yaml.safe_load_all(text))["spec"]
+        words = spec["template"]["spec"]["containers"][0]["args"]
+        assert spec["replicas"] == replicas
     else:
+        assert text.count("\n# Replica ") == replicas * (replicas > 1)
         words = shlex.split(
             text[[*re.finditer(rf"\s{first_flag} ", text)][-1].start() :]
             .replace("\\\n", " ")
@@ -95,6 +101,8 @@ def configs(draw):
     loads = [{"concurrency": 2}, {"concurrency": 200}, {"concurrency": [4, 3000]}, {"rate": 5}]
     device = draw(st.sampled_from(["h100", "mi300x", None]))
     server |= {} if device else {"device": "cpu"}
+    server |= draw(st.sampled_from([{}, {}, {"replicas": 2, "routing": "least-busy"}, {"replicas": 4}]))
+    device = device and f"{device}:{server.get('replicas', 1) * draw(st.sampled_from([1, 2]))}"
     workload, load = draw(st.sampled_from(lengths + others)), draw(st.sampled_from(loads))
     return {"server": server, "workload": workload, "load": load}, device
 
@@ -107,7 +115,7 @@ def configs(draw):
 def test_every_export_has_the_measured_flags_but_for_the_listed_ones(files, case, form):
     tree, gpu = case
     [group] = plan_servers(expand(tree), "kubernetes" if gpu is None else "docker", gpu)
-    assume(not group.error)
+    assume(not group.error and not (form == "docker" and "replicas" in tree["server"]))
     launch = group.launch
     measured = flags(launch.args)
     if measured.get("--max-concurrent-requests") == [str(UNCAPPED)]:  # A deployed server refuses a flood.

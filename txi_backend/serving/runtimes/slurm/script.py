@@ -102,6 +102,7 @@ def _until_all_stopped(launch: Launch) -> list[str]:
         '  (($(running "${parts[@]}") > replicas)) || { echo "A replica or the router failed to start." >&2; stop 1; }',
         "  sleep 1",
         "done",
+        'echo "All $replicas replicas are ready."',
         'while (($(running "${parts[0]}") && $(running "${parts[@]:1}"))); do sleep 1; done',
         "stop 1",
     ]
