@@ -220,7 +220,7 @@ AGENT = {**NEW, "gen_ai.operation.name": "invoke_agent"}
         (payload(), payload(), "logged twice"),
         (spend(), spend(1, cache_hit="True"), CACHE),
         (spend(), spend(1, prompt_tokens=0, completion_tokens=0, response={}), FAILED),
-        (blob(), blob(1, type="SPAN"), NO_CALL),
+        (blob(), blob(1, type=" span "), NO_CALL),
         (blob(), blob(1, level="ERROR"), FAILED),
         (blob(), blob(1, metadata={"cache_hit": "true"}), CACHE),
         (blob(), blob(0, id="inner", name="litellm"), "logged twice"),
@@ -236,6 +236,11 @@ AGENT = {**NEW, "gen_ai.operation.name": "invoke_agent"}
 def test_what_never_reached_the_model_is_left_out_with_its_reason(saved, first, other, reason):
     for rows in ([first, other], [other, first]):
         assert Counter(row.skipped for row in read_rows(saved(rows), model="m")) == Counter([None, reason])
+
+
+def test_a_row_without_a_time_among_calls_is_no_call(saved):
+    rows = read_rows(saved("request_id,spend,startTime,prompt_tokens\nr,0,1767261600,20\nTotal,0,,20\n"))
+    assert [row.skipped for row in rows] == [None, "with no start time"]
 
 
 def test_an_engines_span_gets_the_text_and_the_session_of_the_applications(saved):
@@ -297,6 +302,7 @@ def test_a_logs_conversation_is_in_order_of_time_with_one_turn_per_call(saved):
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
+        (table([spend(startTime=46038.417)]), "line 2: the first time, 46038.417, could be seconds or a spreadsheet's"),
         ([spend(), spend(1, prompt_tokens="many")], "line 2: the input's length is 'many'"),
         ([blob(), blob(1, start_time="01/02/2026 10:00")], "line 2: the start time .* can be read two ways"),
         ([span(), span(1, {**NEW, "gen_ai.usage.output_tokens": -1})], "line 2: the output's length is -1"),

@@ -10,7 +10,7 @@ from typing import Any
 from txi_backend.errors import InputError
 from txi_backend.measuring.workloads.cells import check_depth, plain_name, shown
 from txi_backend.measuring.workloads.columns import is_column, keys_by_part
-from txi_backend.measuring.workloads.entries import Progress, bad_row, entries
+from txi_backend.measuring.workloads.entries import Cells, Progress, bad_row, entries
 from txi_backend.measuring.workloads.formats import FORMATS, mapped
 from txi_backend.measuring.workloads.formats.entry import Entry, File, Format
 from txi_backend.measuring.workloads.history import extended
@@ -23,6 +23,7 @@ __all__ = ["CHECKED_ROWS", "MENDED", "Row", "first_rows", "main_model", "read_ro
 CHECKED_ROWS = 100_000
 MENDED = "had messages that are empty or out of turn, which were joined to their neighbours"
 OTHER_MODELS = "for other models"
+_SPREADSHEET_DAYS = 44_000, 50_000
 _MODEL_ROWS = 10_000
 _ADVICE = (
     f"txi reads these formats: {', '.join(each.name for each in FORMATS)}. For any other table, say where it keeps "
@@ -61,11 +62,14 @@ def written_rows(
 ) -> Iterator[Row]:
     """As `read_rows`, but with the messages as the file has them, even where a server would refuse their order."""
     file = File(path, dict(columns or {}), _read_request)
-    found = _entries(file, progress)
+    found, has_times = _entries(file, progress), False
     try:
         for form, run in _by_format(mapped.checked(found) if columns else found):
             for row in form.read(run):
                 row.format = form.name
+                if not has_times and row.time_s is not None:
+                    has_times = True
+                    _refuse_days(file, row.time_s)
                 if model and not row.skipped and not row.is_for(model):
                     row.skipped = f"{OTHER_MODELS} than {model}"
                 if row.fields or row.messages:
@@ -109,7 +113,7 @@ def _entries(file: File, progress: Progress | None) -> Iterator[Entry]:
         return is_column(name) or plain in _SIGN_NAMES or plain in mapped_names or "genai" in plain
 
     for line, value in entries(file.path, in_header, _ADVICE, progress):
-        file.line = line
+        file.line, file.is_table = line, type(value) is Cells
         for values in _unwrapped(value, mapped_names) if type(value) is dict else (value,):
             if isinstance(values, str):
                 values = {"prompt": values}
@@ -168,6 +172,15 @@ def _format_of(entry: Entry, inner: bool = False) -> Format:
 def _read_request(entry: Entry) -> Row:
     """The row of a request that stands inside another entry."""
     return next(_format_of(entry, inner=True).read(iter([entry])))
+
+
+def _refuse_days(file: File, first_s: float) -> None:
+    """A spreadsheet's dates are days since 1900, and are saved as such if their cells lose their format."""
+    if file.is_table and _SPREADSHEET_DAYS[0] < first_s < _SPREADSHEET_DAYS[1] and first_s % 1:
+        raise ValueError(
+            f"the first time, {first_s:.10g}, could be seconds or a spreadsheet's count of days; "
+            "write times like 2024-05-31 23:59:59.123, or as seconds from 0"
+        )
 
 
 def _make_request(row: Row, written: list[dict[str, Any]]) -> None:

@@ -74,12 +74,17 @@ def log_format(name: str, signs: tuple[str, ...], calls: Callable[[dict[str, Any
     """The format of a log. `calls` gives the calls of one entry."""
 
     def read(entries: Iterator[Entry]) -> Iterator[Row]:
-        repeats = Repeats()
+        repeats, has_times = Repeats(), False
         for entry in entries:
             for call in calls(entry.values):
                 if entry.file.columns:
                     _apply_columns(call, entry)
-                yield from repeats.add(_row(call, entry), read_label(call.id), read_label(call.trace), call.logger)
+                row = _row(call, entry)
+                if row.time_s is not None:
+                    has_times = True
+                elif has_times:
+                    row.skipped = row.skipped or "with no start time"
+                yield from repeats.add(row, read_label(call.id), read_label(call.trace), call.logger)
         yield from repeats.waiting()
 
     return Format(name, read, signs, whole_file=True, is_log=True)

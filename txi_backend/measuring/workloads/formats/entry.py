@@ -24,6 +24,7 @@ class File:
     """The line that a reader's `ValueError` is about. A reader that lags behind its entries sets it."""
     sessions: int = 0
     is_log: bool = False
+    is_table: bool = False
 
     def new_session(self) -> str:
         """A name for a conversation to which the file gives none."""

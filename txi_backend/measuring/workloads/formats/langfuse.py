@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from txi_backend.measuring.workloads.cells import is_true, read_count, read_object
+from txi_backend.measuring.workloads.cells import is_missing, is_true, read_count, read_object
 from txi_backend.measuring.workloads.formats.anthropic import objects
 from txi_backend.measuring.workloads.formats.calls import (
     FAILED,
@@ -21,9 +21,9 @@ _CACHED = ("input_cached_tokens", "cache_read_input_tokens", "input_cache_read",
 
 def _calls(values: dict[str, Any]) -> list[Call]:
     row = by_plain_name(values)
-    if (kind := str(row.get("type") or "GENERATION").upper()) not in ("GENERATION", "EMBEDDING"):
+    if (kind := str(row.get("type") or "GENERATION").strip().upper()) not in ("GENERATION", "EMBEDDING"):
         return [Call(left_out=NO_CALL)]
-    if str(row.get("level")).upper() == "ERROR":
+    if str(row.get("level")).strip().upper() == "ERROR":
         return [Call(left_out=FAILED)]
     if is_true(read_object(row.get("metadata")).get("cache_hit")):  # LiteLLM's callback writes this.
         return [Call(left_out=FROM_CACHE)]
@@ -62,10 +62,14 @@ def _totals(usage: dict[str, Any]) -> tuple[Any, Any]:
     given = generated = None
     for name, count in usage.items():
         if "input" in name or name == "prompt_tokens":
-            given = (given or 0) + read_count(f"the usage of {name}", count or 0)
+            given = (given or 0) + _count(name, count)
         elif "output" in name or name in ("completion_tokens", "reasoning_tokens"):
-            generated = (generated or 0) + read_count(f"the usage of {name}", count or 0)
+            generated = (generated or 0) + _count(name, count)
     return given, generated
+
+
+def _count(name: str, count: Any) -> int:
+    return count if type(count) is int and count >= 0 else 0 if is_missing(count) else read_count(name, count)
 
 
 def _is_tool(message: dict[str, Any]) -> bool:

@@ -70,7 +70,7 @@ def messages_of(items: list[Any]) -> list[dict[str, Any]]:
     """A request's input, or a response's output, as chat messages. What the model did in a row is one message."""
     messages: list[dict[str, Any]] = []
     for item in items:
-        kind = item.get("type", "message") if isinstance(item, dict) else None
+        kind = str(item.get("type", "message")).strip().lower() if isinstance(item, dict) else None
         last = messages[-1] if messages and messages[-1].get("role") == "assistant" else None
         if kind == "message":
             content = item.get("content")
