@@ -85,3 +85,15 @@ def test_a_json_schema_needs_no_other_flag(subject, tmp_path):
     done = subject.run("bench", *load, "--extra-body", json.dumps(body), "--save-outputs", "--out", tmp_path / "out")
     assert done.returncode == 0, done.stderr
     assert [json.loads(line["output"]) for line in lines(tmp_path / "out" / "outputs.jsonl")] == [{"a": "x"}] * 2
+
+
+def test_speculation_reports_how_many_tokens_it_gained(subject, tmp_path):
+    if subject.job != "generate" or subject.engine in ("builtin", "trtllm"):
+        pytest.skip("it does not speculate")
+    (tmp_path / "prompts.txt").write_text("The ferry leaves at nine and returns before the evening meal. " * 4 + "The")
+    load = "--dataset", tmp_path / "prompts.txt", "--api", "completions", "--output-tokens", 16
+    load += "--requests", 1, "--concurrency", 1
+    done = subject.run("bench", *load, "--out", tmp_path / "out", "--json", speculation="ngram", speculate=4)
+    assert done.returncode == 0, done.stderr
+    (stage,) = json.loads((tmp_path / "out/report.json").read_text())["stages"]
+    assert 1.5 < stage["speculation"]["accepted_length"] <= 5

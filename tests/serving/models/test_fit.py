@@ -215,7 +215,9 @@ def test_large_experts_get_more_overhead_and_a_warning_but_no_refusal_for_it(ins
 
 def test_data_parallel_ranks_share_only_the_experts(inspect, tmp_path):
     experts = inspect(MODELS["Qwen3-30B-A3B"].write(tmp_path))
-    sharded, ranks = (fit(experts, gpus(4), engine="sglang", **more) for more in ({}, {"data_parallel": 4}))
+    sharded, ranks = (fit(experts, gpus(4), engine="vllm", **more) for more in ({}, {"data_parallel": 4}))
     others = sharded.weights.size_bytes - 48 * 128 * 3 * 2048 * 768 * 2
     assert sharded.room_bytes - ranks.room_bytes == pytest.approx(3 * others, abs=10)
     assert ranks.requests(40960) == 4 * (ranks.room_bytes // 4 // (40960 * 96 * 1024))
+    on_sglang = [fit(experts, gpus(4), engine="sglang", **more).room_bytes for more in ({}, {"data_parallel": 4})]
+    assert (on_sglang[0] - on_sglang[1] - 3 * others) / GIB == pytest.approx(4 * 9, abs=0.5)  # Its graphs' reserve.

@@ -28,6 +28,8 @@ def default_fraction(gpu: Gpu, count: int, config: ServerConfig | None = None) -
     if not (config and config.cuda_graphs == "0"):
         prefill_graphs = 42 + step // 512 if step > 4096 else 34 + step // 256
         reserve_mib += 2 * batch + 8 * prefill_graphs
+        if config and (ranks := config.data_parallel or 1) > 1:  # Each graph is padded to the batches of all ranks.
+            reserve_mib += batch * ranks * (4.5 if batch > 300 else 3)
     total_mib = (gpu.memory_bytes or _MIB) / _MIB
     return max(0, round(1 - max(reserve_mib, 10240 if total_mib > 61440 else 0) / total_mib, 3))
 

@@ -15,7 +15,7 @@ from txi_backend.serving.models.local import has_weights
 
 DEADLINE_S = 20.0
 _MOST = 8
-_FORMAT = r"[-_.](fp8|(nv|mx)?fp4|awq|gptq|int4|w[48]a(4|8|16)|quantized|dynamic|static|block|4bit)"
+_FORMAT = r"[-_.](fp8|(nv|mx)?fp4|awq|gptq|int4|w[48]a(4|8|16)|quantized|dynamic|static|block|kv|4bit)"
 _SOURCE_TAG = "base_model:quantized:"
 _SIZES = (
     *("model_type", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),

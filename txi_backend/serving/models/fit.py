@@ -103,7 +103,9 @@ def estimate(
     if fit.weights and gpus:
         splits = 1 if config.expert_parallel else shards * fit.ranks
         overhead = model_overhead(model, fit.weights, gpus, splits, with_activations=engine.shares_activations)
-    budget = memory_budget(config, engine, gpus, shards * groups, sum(overhead.parts.values()))
+    # Without experts to share, each data-parallel rank runs as a server of its own would.
+    alone = config if fit.weights and fit.weights.expert_bytes else config.model_copy(update={"data_parallel": None})
+    budget = memory_budget(alone, engine, gpus, shards * groups, sum(overhead.parts.values()))
     if fit.weights and budget:
         weights = fit.weights
         if parts := [f"{show_bytes(size)} for {purpose}" for purpose, size in overhead.parts.items()]:
