@@ -192,3 +192,12 @@ def test_a_real_server_is_found_within_its_slots():
     with Scripted(api="tei", ttft_ms=100, max_concurrent_requests=3) as server:
         report = benchmark(server.url, input_tokens=4, search=True, duration=0.2, slo="latency.p50<5s")
     assert report.capacity == StageLoad(3) and report.slo_met
+
+
+def test_a_search_cancels_only_the_streams_that_closed_a_stage():
+    with Scripted(ttft_ms=20, itl_ms=20) as server:
+        load = {"concurrency": 4, "duration": 0.1, "output_tokens": 12, "warmup": 1}
+        report = benchmark(server.url, search=True, slo="latency.p50<1ms", **load)
+    first = report.stages[0]
+    assert first.requests.cancelled and not first.requests.failed and first.requests.ok >= 4
+    assert first.tokens.output == 12 * first.requests.ok

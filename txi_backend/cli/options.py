@@ -168,6 +168,8 @@ ANALYSIS = (
     ),
     Flag("--search", "load.search", None, "Find the highest load that meets the SLO."),
     Flag("--search-by", "load.search_by", "KIND", "Search by concurrency, rate or users. The default suits the load."),
+    Flag("--target-rate", "load.target_rate", "N", "Say how many replicas and GPUs N requests per second need."),
+    Flag("--target-users", "load.target_users", "N", "Say how many replicas and GPUs N users at once need."),
     Flag("--repeats", "load.repeats", "N", "Run every stage N times, so that `txi compare` can judge the noise."),
     Flag("--label", "label", "TEXT", "Mark the run for `txi history`, such as with a commit or a version."),
     Flag("--max-error-rate", "load.max_error_rate", "SHARE", "A run with more failures is invalid. Default 1%."),

@@ -70,6 +70,9 @@ def unused_settings(run: RunConfig) -> Iterator[Unused]:
             yield Unused(f"load.{name}", message, misleading=False)
     if "search_by" in changed and not load.search:
         yield Unused("load.search_by", "search_by has no effect without a search; add --search, or drop search_by.")
+    for name in () if load.search else changed & {"target_rate", "target_users"}:
+        flag = f"--{name.replace('_', '-')}"
+        yield Unused(f"load.{name}", f"{flag} sizes a fleet from a capacity; add --search, or drop {flag}.")
     if "arrival" in given and not (load.rate or (load.search and load.search_by == "rate")):
         advice = "drop it, since --replay sets the times" if load.replay else "add --rate, or drop --arrival"
         yield Unused("load.arrival", f"--arrival has no effect without a rate; {advice}.", "arrival" in changed)

@@ -133,12 +133,22 @@ class LoadConfig(Section):
     repeats: Count = 1
     search: bool = False
     search_by: Literal["concurrency", "rate", "users"] = "concurrency"
+    target_rate: Positive | None = None
+    """The requests per second to size a fleet for, also for conversations. It needs a search."""
+    target_users: Count | None = None
+    """The conversations alive at once to size a fleet for. It needs a search."""
     price_per_hour: Annotated[float, Field(ge=0)] | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _search_from_a_rate(cls, settings: Any) -> Any:
-        if isinstance(settings, dict) and settings.get("search") and settings.get("rate"):
+    def _search_by_what_is_given(cls, settings: Any) -> Any:
+        """A target rate is sized from random arrivals, which a server holds fewer of than a steady concurrency."""
+        if not (isinstance(settings, dict) and settings.get("search")):
+            return settings
+        if settings.get("target_users"):
+            return {"search_by": "users", **settings}
+        closed = settings.get("concurrency") or settings.get("users")
+        if settings.get("rate") or (settings.get("target_rate") and not closed):
             return {"search_by": "rate", **settings}
         return settings
 
@@ -146,6 +156,10 @@ class LoadConfig(Section):
     def _refuse_contradictions(self) -> Self:
         if self.replay and (self.rate or self.search):
             raise ValueError("replay takes its times from the dataset; drop rate and search, or drop replay")
+        if self.target_rate and self.target_users:
+            raise ValueError("a fleet is sized for one target; drop target_rate or target_users")
+        if self.search and self.target_users and (self.rate or self.search_by != "users"):
+            raise ValueError("target_users needs a search by users; drop rate and search_by, or give target_rate")
         if None in (self.concurrency or ()) and not (self.rate or self.replay or self.requests):
             raise ValueError("unlimited concurrency sends everything at once; give requests or a rate as well")
         return self

@@ -59,17 +59,17 @@ class Search:
 
     def next_step(self, report: Report, run: RunConfig, spent_s: float = 0, left_s: float = inf) -> Step | None:
         if not (levels := levels_of(report, run, self.score)):
-            return Step(load_at(run, _within_bounds(self.start or _start(run), run)))
+            return Step(load_at(run, _within_bounds(self.start or _start(run), run)), brief=True)
         found = best, low, high = self._bracket(levels)
         if high and _blames_client(high) and _needs_more(high, run):  # A pause of this machine must not cap the answer.
-            return Step(high.load)
+            return Step(high.load, brief=True)
         if found.ceiling < self.to_beat or (not self.score and _is_unsteady(levels)):
             return None
         value = self._next_value(levels, found, run, hurry=spent_s >= self.allowance_s)
         if value and len(levels) < MOST_LOADS:
             load = load_at(run, _within_bounds(value, run))
             if all(load != level.load for level in levels):
-                return Step(load)
+                return Step(load, brief=True)
         if self.score:
             may_win = best and best.score >= self.to_beat and _needs_more(best, run)
             return _affordable(best, run, self.allowance_s - spent_s, left_s) if best and may_win else None
@@ -192,7 +192,9 @@ def _deciding_step(level: Level, run: RunConfig) -> Step:
     needed, stages, pooled = most_needed(run.objectives), level.stages, level.pooled
     if level.holds:
         return Step(level.load, max(needed - pooled.requests.ok, 0), lacking_hold_s(stages))
-    if len(stages) > 1 and all(map(holds, stages[1:])):
+    if len(stages) == 1:  # A second miss settles it.
+        return Step(level.load, brief=True)
+    if all(map(holds, stages[1:])):
         # Only the first stage missed, as when an engine compiles for a new batch size. More requests can outweigh it.
         affordable = _OUTWEIGHING_S * (pooled.throughput.requests_per_s or 0)
         needed = max(needed, round(min(needed * stages[0].requests.ok / 2, affordable)))
@@ -231,7 +233,7 @@ def _control_step(report: Report, levels: list[Level], low: Level) -> Step | Non
     last = {stage.load: index for index, stage in enumerate(report.stages)}
     early = _comparable(levels)[:2]
     if early and len(early[0].stages) == 1:
-        return Step(early[0].load)
+        return Step(early[0].load, brief=True)
     if early and any(level is early[0] for level, _ in _changes(levels)):
         stale = (level.load for level in [*early[1:], low])
         return next((Step(load) for load in stale if last[load] < last[early[0].load]), None)

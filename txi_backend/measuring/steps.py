@@ -5,7 +5,8 @@ from math import inf
 from typing import NamedTuple, Protocol
 
 from txi_backend.config.run import RunConfig
-from txi_backend.measuring.load.stages import stage_loads
+from txi_backend.measuring.load.schedule import ENDLESS
+from txi_backend.measuring.load.stages import search_length, stage_loads
 from txi_backend.measuring.store.records import StageLoad
 from txi_backend.measuring.store.results import Report
 
@@ -18,6 +19,8 @@ class Step(NamedTuple):
     """How many more requests the SLO needs at a load that decides a search. It is None in a load's first stage."""
     held_s: float = 0.0
     """How long the stage must last to show that no queue grows."""
+    brief: bool = False
+    """In a search, measure as little as gives a first idea: about 2.3 request latencies in all, unless at a rate."""
 
 
 class Loads(Protocol):
@@ -46,3 +49,17 @@ class Sweep:
 
     def burst(self, report: Report, run: RunConfig) -> int:
         return 0
+
+
+def stage_seconds(step: Step, run: RunConfig, latency_s: float, requests_per_s: float) -> tuple[float, float]:
+    """About how long a steady stage of a search measures, and how long it takes in all, on a server at this pace.
+
+    Its opening and its closing each take a request's latency, and so does a wait for the last requests.
+    """
+    length = search_length(run.load, step.load, latency_s, step.needed, step.held_s, brief=step.brief)
+    measured_s = min(length.until_s or inf, length.at_most / requests_per_s)
+    if length.needed < ENDLESS:
+        enough_s = min(length.enough / requests_per_s, length.enough_s)
+        measured_s = min(max(length.needed / requests_per_s, length.least_s, enough_s), measured_s)
+    measured_s = max(measured_s, length.at_least / requests_per_s)
+    return measured_s, measured_s + latency_s * (4 if step.load.rate else 3 if run.workload.no_stream else 2)

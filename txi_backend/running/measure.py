@@ -98,7 +98,9 @@ class LiveLoad:
             driver.wait_for_quota()
             with open_probes(server) as probes, sampling(probes, index, zero_s=lambda: driver.started_s) as samples:
                 try:
-                    client = driver.run(index, step.load, records, outputs, run.objectives, step.needed, step.held_s)
+                    client = driver.run(
+                        index, step.load, records, outputs, run.objectives, step.needed, step.held_s, brief=step.brief
+                    )
                 except TxiError as error:  # Such as a load worker that died. What it had recorded is kept.
                     if not next(files.read_records(records, index), None):
                         raise

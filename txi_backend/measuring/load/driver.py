@@ -196,12 +196,14 @@ class Driver:
         objectives: Sequence[Objective] = (),
         needed: int | None = None,
         held_s: float = 0.0,
+        *,
+        brief: bool = False,
     ) -> ClientFacts:
-        """Run one stage, and append its records. `needed` and `held_s` are explained in `search_length`."""
+        """Run one stage, and append its records. `needed`, `held_s` and `brief` are explained in `search_length`."""
         load = self._load
         self._add_workers(stage)
         if load.search:
-            length = search_length(load, stage, self._latency_s, needed, held_s)
+            length = search_length(load, stage, self._latency_s, needed, held_s, brief=brief)
         else:
             turns = ceil(1 / self._turn_shares[0] - 0.1) if self._turn_shares else 1
             length = stage_length(load, stage, self._rows, objectives, self._latency_s, turns)
@@ -272,6 +274,8 @@ class Driver:
             ahead=min(max(length.at_least, expected), length.at_most) + 2 * connections * steady,
             steady=steady,
             fresh_only=steady and not load.requests and length.at_most < ENDLESS,
+            # A server sees at once that a stream is cancelled. At a rate, the last requests show whether a queue grew.
+            drains=not (load.search and steady and self._streams) or bool(stage.rate),
             # When streaming, the first reply's tokens pace the ramp, and this only bounds it. Otherwise this paces it.
             ramp_s=min(max(20 * self._latency_s, 5.0) if self._streams else self._latency_s, 0.8 * OPENING_S),
             rate=stage.rate,

@@ -1,7 +1,7 @@
 """One process's part of a stage: sends each request when it is due, times it out, and watches its own lag.
 
 A steady stage brings its slots up in step with the tokens of its first reply. The slots are then evenly out of phase,
-and stay so even when all requests are of one length. Every stage waits for its open requests at the end,
+and stay so even when all requests are of one length. Every stage waits for its measured requests at the end,
 because cutting them off would keep only the quick ones.
 """
 
@@ -294,6 +294,9 @@ class Runner:
         elif self._phase is Phase.OPENING and self._opening_has_passed():
             self.progress.ready_for = Phase.MEASURING
         oldest = next(iter(self._open), None)
+        only_closing = self._window_end and oldest and oldest.id >= self._window_end_id
+        if only_closing and self._ordered >= Phase.DRAINING and not self._spec.drains:
+            self._cancel()
         if not self._sending or (self._window_end and (not oldest or oldest.id >= self._end_id)):
             self.progress.ready_for = Phase.DRAINING
 

@@ -71,6 +71,8 @@ class StageSpec(Struct, frozen=True, kw_only=True):
     """Whether requests that are not measured open and close the stage, so that the measured ones meet its full load."""
     fresh_only: bool = False
     """Whether measuring ends where a dataset would start over, because the opening has used some of its rows."""
+    drains: bool = True
+    """If false, the requests that only closed a steady stage are cancelled as soon as the measured ones have ended."""
     ramp_s: float = 0.0
     """The longest that a steady stage takes to bring up its slots."""
     limits: list[tuple[str, float]] = []

@@ -27,6 +27,7 @@ STABLE_LIMIT_S = 300.0
 STABLE_WITHIN = 0.05
 _DATASET_S, _RATE_S = 6.0, 10.0
 _FAILURES_IN_A_ROW = 20
+_BRIEF_REQUESTS = 16
 
 
 class StageLength(NamedTuple):
@@ -106,18 +107,28 @@ def stage_length(
 
 
 def search_length(
-    load: LoadConfig, stage: StageLoad, latency_s: float, needed: int | None, held_s: float = 0.0
+    load: LoadConfig,
+    stage: StageLoad,
+    latency_s: float,
+    needed: int | None,
+    held_s: float = 0.0,
+    *,
+    brief: bool = False,
 ) -> StageLength:
     """How much a stage of a search measures.
 
     The first stage at a load is short, and has no `needed`. At a load that decides the search, `needed` is how many
-    more requests it takes to judge the SLO, and `held_s` is how long a rate must last to show that it holds.
+    more requests it takes to judge the SLO, and `held_s` is how long a rate must last to show that it holds. A
+    `brief` stage measures only a part of the requests that are open at once, since a steady load has them out of phase.
     """
     given = stage_length(load, stage, None)
     if not held_s and (load.requests or load.until_stable or (load.duration and needed is None)):
         return given
     # At a rate, it takes several times a request's latency for a growing backlog to show.
     wave = ceil(3 * stage.rate * latency_s) if stage.rate else stage.users or given.at_least
+    if brief and method(load) == "steady" and not stage.rate:
+        count = max(min(wave, _BRIEF_REQUESTS), wave // 4, 2)
+        return StageLength(1, ENDLESS, EVIDENCE_S, count, 1.0)
     if needed is None:
         return StageLength(given.at_least, ENDLESS, EVIDENCE_S, max(4, 3 * wave // 2), 2.0 if stage.rate else 1.0)
     least_s = max(load.duration or (_RATE_S if stage.rate else 1.0), held_s)

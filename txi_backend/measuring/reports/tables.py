@@ -48,7 +48,7 @@ def report_tables(report: Report) -> list[Table]:
         "Time\ns": column("duration_s"),
         "OK": column("requests.ok"),
         "Failed": column("requests.failed"),
-        **({"Cancelled": column("requests.cancelled")} if any(s.requests.cancelled for s in stages) else {}),
+        **({"Cancelled": column("requests.cancelled")} if any(map(_cancelled_some, stages)) else {}),
         **filled({"Valid\nreplies": [share(stage.figure("replies.valid_share")) for stage in stages]}),
         "Requests\n/s": column("throughput.requests_per_s"),
     }
@@ -216,3 +216,8 @@ def startup_steps(report: Report) -> dict[str, float]:
     """The seconds of each start-up step. A step under 5 ms had nothing to do, and is left out."""
     steps = {name.replace("_", " "): getattr(report.startup_s, name) for name in report.startup_s.__struct_fields__}
     return {name: seconds for name, seconds in steps.items() if seconds is not None and seconds >= 0.005}
+
+
+def _cancelled_some(stage: Stage) -> bool:
+    """A search cancels the requests that only closed a stage, which is of no interest."""
+    return bool(stage.requests.cancelled and (not stage.valid or stage.load.rate or stage.method == "burst"))
