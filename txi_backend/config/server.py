@@ -77,7 +77,7 @@ def _served_name(name: str) -> str:
 def _switch_or_count(value: object) -> object:
     if isinstance(value, str) and value.isdecimal():
         value = int(value)
-    if value is not None and not isinstance(value, int):
+    if value is not None and (not isinstance(value, int) or value < 0):
         raise ValueError("expected true, false, or a number of GPUs")
     return False if type(value) is int and value in (0, 1) else value
 

@@ -138,7 +138,7 @@ GPTQ = model(configs={"config.json": LLAMA | {"quantization_config": {"quant_met
         (LLM, {"pooling": "cls"}, "Drop pooling"),
         (LLM, {"quantize": "exl2", "num_shard": 2}, "cannot shard"),
         (LLM, {"num_shard": 4}, "more shards than GPUs"),
-        (LLM, {"pipeline_parallel": 2}, "TGI cannot honour"),
+        (LLM, {"engine": "tgi", "pipeline_parallel": 2}, "TGI cannot honour"),
         (EMBEDDER, {"num_shard": 2}, "TEI uses one GPU"),
         (EMBEDDER, {"quantize": "awq"}, "TEI cannot honour"),
         (LLM, {"engine": "trtllm", "api_key": "sesame-1234"}, "has no API key"),

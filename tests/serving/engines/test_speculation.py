@@ -98,3 +98,11 @@ def test_a_draft_model_is_mounted_sized_sent_and_exported_like_the_model():
 def test_speculation_that_cannot_work_is_refused(engine, of, settings, message):
     with pytest.raises(InputError, match=message):
         planned(host("9.0", "9.0"), of, engine=engine, **settings)
+
+
+@pytest.mark.parametrize("settings", [{"speculation": "mtp"}, {"expert_parallel": True}, {"data_parallel": 2}])
+def test_the_automatic_engine_is_one_that_has_the_setting(settings):
+    llama = model(configs={"config.json": HEAD.configs["config.json"] | {"model_type": "llama"}})
+    assert planned(host("9.0", "9.0"), llama).engine == "tgi"
+    launch = planned(host("9.0", "9.0"), llama, **settings)
+    assert launch.engine == "vllm" and f"has no {next(iter(settings))}" in launch.notes[0]

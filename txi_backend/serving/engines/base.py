@@ -10,6 +10,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from txi_backend.config.deployed import UNCAPPED
+from txi_backend.config.server import ServerConfig
 from txi_backend.core.types import Demand, Dialect, Notice, TaskKind
 from txi_backend.errors import InputError
 from txi_backend.protocols.servers import SERVERS
@@ -276,6 +277,8 @@ class Engine:
     """The port that it listens on in a container."""
     support: Callable[[ModelInfo, Vendor | None, bool], Support] | None = None
     """Whether the pinned version loads a model, given the GPUs' vendor and trust_remote_code."""
+    lacks: Callable[[ServerConfig], str | None] = lambda config: None
+    """What a config asks for that it cannot do, so that the automatic choice takes another engine."""
     knobs: Callable[[Situation], Iterable[Knob]] = lambda situation: ()
     """The settings that `txi tune` tries for this model on this hardware."""
     defaults: Callable[[ModelInfo, Placement], Mapping[str, object]] = lambda model, placement: {}

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Collection, Iterator
 
+from txi_backend.config.server import ServerConfig
 from txi_backend.core.types import Notice
 from txi_backend.errors import InputError
 from txi_backend.serving.engines.base import Draft, Engine, Hardware
@@ -72,6 +73,16 @@ def _support(model: ModelInfo, vendor: Vendor | None, trusted: bool) -> Support:
     if model.quantization:
         return uncertain(f"leaves {name} to Transformers, which may not load its {model.quantization} quantization")
     return Support(reason=f"runs {name} through Transformers, since it has no implementation of its own")
+
+
+def _lacks(config: ServerConfig) -> str | None:
+    asked = {
+        "expert_parallel": config.expert_parallel,
+        "data_parallel": (config.data_parallel or 1) > 1,
+        "pipeline_parallel": (config.pipeline_parallel or 1) > 1,
+        "speculation but ngram": config.speculates and config.speculation not in (None, "ngram"),
+    }
+    return next((name for name, is_asked in asked.items() if is_asked), None)
 
 
 def _describe(draft: Draft) -> None:
@@ -258,6 +269,7 @@ ENGINE = Engine(
     title="TGI",
     version=VERSION,
     describe=_describe,
+    lacks=_lacks,
     knobs=_knobs,
     defaults=_defaults,
     image=_image,

@@ -156,6 +156,8 @@ def _best(engines: list[Engine], config: ServerConfig, model: ModelInfo, vendor:
 
 
 def _support(engine: Engine, config: ServerConfig, model: ModelInfo, vendor: Vendor | None) -> Support:
+    if lack := engine.lacks(config):
+        return Support(Level.UNSUPPORTED, f"has no {lack}")
     return engine.support(model, vendor, bool(config.trust_remote_code)) if engine.support else Support()
 
 
