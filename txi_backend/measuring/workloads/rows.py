@@ -113,7 +113,9 @@ def _entries(file: File, progress: Progress | None) -> Iterator[Entry]:
         return is_column(name) or plain in _SIGN_NAMES or plain in mapped_names or "genai" in plain
 
     for line, value in entries(file.path, in_header, _ADVICE, progress):
-        file.line, file.is_table = line, type(value) is Cells
+        file.line = line
+        if not file.header and type(value) is Cells:
+            file.header = tuple(value)
         for values in _unwrapped(value, mapped_names) if type(value) is dict else (value,):
             if isinstance(values, str):
                 values = {"prompt": values}
@@ -176,10 +178,11 @@ def _read_request(entry: Entry) -> Row:
 
 def _refuse_days(file: File, first_s: float) -> None:
     """A spreadsheet's dates are days since 1900, and are saved as such if their cells lose their format."""
-    if file.is_table and _SPREADSHEET_DAYS[0] < first_s < _SPREADSHEET_DAYS[1] and first_s % 1:
+    states_unit = any(name.lower().endswith(("_s", "_ms", "arrived_at")) for name in file.header)
+    if file.header and not states_unit and _SPREADSHEET_DAYS[0] < first_s < _SPREADSHEET_DAYS[1] and first_s % 1:
         raise ValueError(
             f"the first time, {first_s:.10g}, could be seconds or a spreadsheet's count of days; "
-            "write times like 2024-05-31 23:59:59.123, or as seconds from 0"
+            "write times like 2024-05-31 23:59:59.123, or end the column's name in _s"
         )
 
 

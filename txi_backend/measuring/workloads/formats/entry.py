@@ -24,7 +24,8 @@ class File:
     """The line that a reader's `ValueError` is about. A reader that lags behind its entries sets it."""
     sessions: int = 0
     is_log: bool = False
-    is_table: bool = False
+    header: tuple[str, ...] = ()
+    """The names of its columns, if it is a table."""
 
     def new_session(self) -> str:
         """A name for a conversation to which the file gives none."""
