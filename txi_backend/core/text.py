@@ -14,8 +14,10 @@ _SAMPLE = re.compile(rb"[\x01-\x7f]*[^\0\r\n]*(?:[\r\n]|.*)", re.DOTALL)
 """The first line that is not ASCII settles the encoding. Otherwise one stray byte would make UTF-8 a code page."""
 _ENCODINGS = (
     *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
-    *("cp1252", "cp1251", "cp932", "cp949", "gb18030", "big5hkscs"),  # Latin code pages cannot be told apart.
+    *("cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp874"),
+    *("cp932", "cp949", "gb18030", "big5hkscs"),
 )
+"""Unicode, and the common code pages of Windows. With rarer ones to choose from, short texts are misread."""
 
 
 def encoding_of(file: BinaryIO, name: object) -> str:

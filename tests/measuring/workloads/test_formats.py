@@ -109,7 +109,14 @@ def test_a_byte_of_another_encoding_is_refused_with_its_line(opened, saved, star
 @pytest.mark.parametrize("rows", [1, 20])
 @pytest.mark.parametrize(
     ("text", "encoding"),
-    [("名前を教えて", "shift_jis"), ("请介绍一下你自己", "gbk"), ("안녕하세요", "euc_kr"), ("Привет, мир", "cp1251")],
+    [
+        ("Παρακαλώ συνοψίστε", "cp1253"),
+        ("Proszę streścić ten artykuł", "cp1250"),
+        ("名前を教えて", "shift_jis"),
+        ("请介绍一下你自己", "gbk"),
+        ("안녕하세요", "euc_kr"),
+        ("Привет, мир", "cp1251"),
+    ],
 )
 def test_a_file_in_another_script_and_code_page_is_read(saved, text, encoding, rows):
     assert [row.texts for row in read_rows(saved(f"{text}\n".encode(encoding) * rows, "a.txt"))] == [(text,)] * rows
