@@ -10,6 +10,7 @@ from txi_backend.errors import InputError, LaunchError, RequestError, TxiError
 
 if TYPE_CHECKING:
     from txi_backend.api.benchmark import benchmark, benchmark_matrix
+    from txi_backend.api.importing import import_traffic
     from txi_backend.api.serve import Server, serve
     from txi_backend.api.tune import tune
     from txi_backend.api.verify import verify
@@ -30,6 +31,7 @@ __all__ = [
     "TxiError",
     "benchmark",
     "benchmark_matrix",
+    "import_traffic",
     "load_report",
     "load_reports",
     "serve",
@@ -44,6 +46,7 @@ _HOMES = {
     "ServerConfig": "config.server",
     "benchmark": "api.benchmark",
     "benchmark_matrix": "api.benchmark",
+    "import_traffic": "api.importing",
     "load_report": "measuring.store.folder",
     "load_reports": "measuring.store.folder",
     "serve": "api.serve",

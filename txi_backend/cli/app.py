@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from txi_backend import __version__
-from txi_backend.cli import bench, endpoints, export, fit, reports, system, tune, verify
+from txi_backend.cli import bench, endpoints, export, fit, importing, reports, system, tune, verify
 from txi_backend.cli.help import PanelCommand, PanelGroup
 from txi_backend.cli.internal import inside
 from txi_backend.cli.output import prepare_streams, show_error
@@ -23,7 +23,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 _PANELS: dict[str, list[Any]] = {
-    "Benchmarks": [tune.tune, bench.bench, bench.plan, fit.fit, bench.check, verify.verify],
+    "Benchmarks": [tune.tune, bench.bench, bench.plan, importing.import_, fit.fit, bench.check, verify.verify],
     "Endpoints": [endpoints.up, endpoints.ps, endpoints.logs, endpoints.down, endpoints.forward, endpoints.run],
     "Deployment": [export.export],
     "Analysis": [reports.report, reports.compare, reports.history],
@@ -31,7 +31,7 @@ _PANELS: dict[str, list[Any]] = {
 }
 for panel, commands in _PANELS.items():
     for command in commands:
-        app.command(cls=PanelCommand, rich_help_panel=panel)(command)
+        app.command(command.__name__.removesuffix("_"), cls=PanelCommand, rich_help_panel=panel)(command)
 app.add_typer(system.image, name="image", rich_help_panel="This machine")
 app.add_typer(system.cache, name="cache", rich_help_panel="This machine")
 app.add_typer(inside, name="inside")

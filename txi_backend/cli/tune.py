@@ -69,6 +69,7 @@ def tune(
     from txi_backend.tuning.run import TuneOptions, run_tune
 
     options = TuneOptions(budget, max_launches, objective, exact, tolerance, resume)
+    given = given._replace(flags=given.flags | {"load.search": True})
     with reporting() as reporter:
         folder = Path(str(run_tune(loaded_config(given), options, out, reporter=reporter, began=began).folder))
     result = load_tune(folder)  # As saved, it holds no secret.

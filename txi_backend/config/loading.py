@@ -45,7 +45,7 @@ def load_config(
 
         tree, overrides, notices = translate(file, overrides, is_optimum=not tree.keys() & LLAMA_STACK_KEYS)
     elif file:
-        tree = own_format(tree, file)
+        tree = _for_load(own_format(tree, file), {*overrides, *axes}, overrides)
     tolerated = _setting_names(tree) - {*overrides, *axes} if is_foreign or is_saved else ()
 
     if overrides.keys() & {"server.url", "server.name"} and isinstance(server := tree.pop("server", None), dict):
@@ -57,6 +57,27 @@ def load_config(
     if isinstance(matrix := tree.get("matrix") or {}, dict):
         tree["matrix"] = _pinned(matrix, overrides, axes)
     return LoadedConfig(tree, notices, frozenset(tolerated))
+
+
+def _for_load(tree: Tree, given: set[str], overrides: Mapping[str, Any]) -> Tree:
+    """A file's sections for the load that is asked for. Its section `search` is added to `load` only in a search.
+
+    Imported traffic is replayed, or searched by its rate, unless the command line names another kind of load.
+    """
+    if not isinstance(search := tree.get("search"), dict) or not isinstance(load := tree.get("load", {}), dict):
+        return tree
+    tree = {name: section for name, section in tree.items() if name != "search"}
+    searches = overrides.get("load.search", load.get("search"))
+    dropped = {"replay"} if searches or "load.rate" in given else set()
+    if searches:
+        load = load | search
+        by_users = "load.target_users" in given and "load.search_by" not in given
+        if by_users or overrides.get("load.search_by", "rate") != "rate":
+            dropped |= {"search_by", "rate", "arrival", "burstiness"}
+        dropped |= {"target_rate"} if "load.target_users" in given else set()
+        dropped |= {"burstiness"} if overrides.get("load.arrival", "bursty") != "bursty" else set()
+        dropped |= {"slo"} if "preset" in {*given, *tree} else set()
+    return tree | {"load": {name: value for name, value in load.items() if name not in dropped}}
 
 
 def _setting_names(tree: Tree) -> set[str]:

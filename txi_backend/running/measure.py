@@ -42,7 +42,8 @@ def open_load(server: ReadyServer, trial: Trial, deadline: Deadline, reporter: R
     tokenizer = server.instance.lease.tokenizer if server.instance else None
     if (seed := trial.saved_seed) is not None:
         run = run.model_copy(update={"workload": run.workload.model_copy(update={"seed": seed})})
-    workload = stoppable(partial(open_workload, run.workload, target, tokenizer, watched), watched)
+    opening = partial(open_workload, run.workload, target, tokenizer, watched, replayed=bool(run.load.replay))
+    workload = stoppable(opening, watched)
     # From here on the config holds every automatic choice, so that the saved copy repeats this very run.
     seeded = run.workload.model_copy(update={"seed": workload.seed})
     run = run.model_copy(update={"server": server.config, "workload": seeded})

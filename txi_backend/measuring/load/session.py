@@ -2,6 +2,7 @@
 
 import re
 from hashlib import blake2b
+from math import ceil
 
 from txi_backend.measuring.store.records import CONTEXT_FULL, Record
 from txi_backend.measuring.workloads import limits
@@ -29,11 +30,13 @@ class Session:
         """What a router knows the conversation by. It holds nothing of a file's own ids or text."""
         self.place, self.cold = 0, False
         self.ending: str | None = None
-        self._history = source.opening(script, script.turns[0], number, index)
+        self._history = source.opening(script, 0, number, index)
         self._counted = script.system_tokens + script.tools_tokens + script.turns[0].tokens
         """The length of the next request, as far as it is known before the server has counted it."""
         self._known = source.exact and not (script.tools_tokens or has_media(self._history))
         """Whether `_counted` is exact, less the chat template."""
+        self._lengths = [script.turns[0].tokens]
+        """The tokens that the script gives each message of the history, after the system prompt."""
         self._cached: int | None = None
         """How much of the next request the server has seen in this conversation."""
 
@@ -46,7 +49,7 @@ class Session:
     def prompt(self) -> Prompt:
         turn, tokens = self.script.turns[self.place], self._counted if self._known else None
         if self._source.api != "chat":
-            text = "\n\n".join(map(message_text, self._history))
+            text = ("" if self._source.verbatim else "\n\n").join(map(message_text, self._history))
             return Prompt((text,), None, None, turn.output_tokens, None, turn.fields)
         prose = turn.answer is not None and "tool_calls" not in turn.answer
         return Prompt((), self._history, tokens, turn.output_tokens, None, turn.fields, prose)
@@ -72,7 +75,8 @@ class Session:
         turns = self.script.turns
         given = record.input_tokens = record.input_tokens or self._counted
         if self._cached is None:  # A share, since only the server knows the length of its template.
-            record.ideal_cached_tokens = min(given * self.script.shared_tokens // max(self._counted, 1), given - 1)
+            shared = self.script.shared_tokens + turns[self.place].shared_tokens
+            record.ideal_cached_tokens = min(given * shared // max(self._counted, 1), given - 1)
         else:
             record.ideal_cached_tokens = max(min(self._cached, given - turns[self.place].tokens), 0)
         if self.place + 1 == len(turns):
@@ -87,7 +91,7 @@ class Session:
             if reply.answer.strip() and "reasoning" not in own:  # Its reasoning is left out of the history.
                 share = len(reply.answer) / (len(reply.answer) + len(reply.reasoning))
                 tokens = max(tokens - reply.reasoning_tokens, 0) if reply.reasoning_tokens else int(tokens * share)
-            if source.api == "chat" and (not reply.reasoning or "reasoning" in own):
+            if (source.api == "chat" or source.verbatim) and (not reply.reasoning or "reasoning" in own):
                 self._cached += tokens
         counted = self._counted
         self._advance(message, tokens)
@@ -107,14 +111,37 @@ class Session:
         self.place += 1
         turn = script.turns[self.place]
         if turn.restarts:
-            self._history = source.opening(script, turn, self.number, self._index)
+            *system, new = source.opening(script, self.place, self.number, self._index)
+            kept, self._lengths = _beginning(self._history[-len(self._lengths) :], self._lengths, turn.kept_tokens)
+            self._lengths.append(turn.tokens - turn.kept_tokens)
+            self._history = [*system, *kept, new]
+            if kept and kept[-1]["role"] == "user":
+                self._history[-2:] = [{"role": "user", "content": kept[-1]["content"] + new["content"]}]
+                self._lengths[-2:] = [sum(self._lengths[-2:])]
             self._counted, self._cached, self._known = script.system_tokens + turn.tokens, None, False
             return
         answer = answer or source.words("assistant", self.number, -self.place, tokens)
         messages = turn.messages or [source.words("user", self.number, self.place, turn.tokens)]
         self._history = extended(self._history, [answer, *messages])
         self._counted += tokens + turn.tokens
+        self._lengths += script.turns[self.place - 1].output_tokens, turn.tokens
         self._known = self._known and not ("tool_calls" in answer or (turn.messages and has_media(messages)))
+
+
+def _beginning(history: list[Message], lengths: list[int], tokens: int) -> tuple[list[Message], list[int]]:
+    """The first tokens of a history of plain text, and their lengths. The last message is cut between two words."""
+    kept: list[Message] = []
+    taken: list[int] = []
+    for message, length in zip(history, lengths, strict=False):
+        if (left := min(tokens - sum(taken), length)) <= 0:
+            break
+        if left < length:
+            text = message_text(message)
+            words = re.findall(r"\s*\S+", text) if " " in text.strip() else list(text)
+            message = {"role": message["role"], "content": "".join(words[: ceil(len(words) * left / length)])}
+        kept.append(message)
+        taken.append(left)
+    return kept, taken
 
 
 def _live(reply: Reply, place: int, following: list[Message] | None) -> Message | None:

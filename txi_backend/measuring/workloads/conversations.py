@@ -18,6 +18,7 @@ from txi_backend.core.types import Notice, Reporter, Target
 from txi_backend.errors import InputError
 from txi_backend.measuring.workloads import limits
 from txi_backend.measuring.workloads.corpus import longest_history, open_corpus
+from txi_backend.measuring.workloads.facts import dataset_facts
 from txi_backend.measuring.workloads.messages import message_text
 from txi_backend.measuring.workloads.scripts import MESSAGE_TOKENS, Message, Script, Turn
 from txi_backend.measuring.workloads.survey import Survey, check_times
@@ -47,6 +48,7 @@ class Conversations:
         tokenizer: Tokenizer | None,
         reporter: Reporter,
         surveyed: Survey | None = None,
+        replayed: bool = False,
     ) -> None:
         self.api, self.seed, self.tokenizer, self.target = api, seed, tokenizer, target
         self.live = config.history != "recorded"
@@ -65,11 +67,16 @@ class Conversations:
         self._system_text = lru_cache(maxsize=256)(partial(self._writer.text, _SYSTEM_SERIAL))
         self._outputs = parse_lengths(config.output_tokens) if config.output_tokens else None
         if config.dataset:
-            self._file, self.survey = open_corpus(config.dataset, config, target, api, tokenizer, reporter, surveyed)
+            replayed = surveyed.replayed if surveyed else replayed
+            self._file, self.survey = open_corpus(
+                config.dataset, config, target, api, tokenizer, reporter, surveyed, replayed
+            )
             self.warnings += self.survey.warnings
         else:
             self._inputs, self._outputs = fitted_lengths(config, target, api, self._writer.exact)
             self._check_first_turn()
+        self.verbatim = bool(self.survey and self.survey.imported) and api != "chat"
+        """Whether a prompt is the last one, its reply and the new words, with nothing between them."""
         self.size = len(self._file) or None
         """How many conversations the file has."""
         most = max((len(script.turns) for script in self._file), default=2**31)
@@ -99,13 +106,14 @@ class Conversations:
             script.shared_tokens += tokens
         return script
 
-    def opening(self, script: Script, turn: Turn, number: int, index: int) -> list[Message]:
+    def opening(self, script: Script, place: int, number: int, index: int) -> list[Message]:
         """The messages of a turn that has no history.
 
         A file's conversation that was held before gets a marker at the first place that no other conversation shares.
         The server's cache then holds nothing of its last pass.
         """
-        messages = turn.messages or [{"role": "user", "content": self._first_text(script, turn, number)}]
+        turn = script.turns[place]
+        messages = turn.messages or [{"role": "user", "content": self._first_text(turn, number, place)}]
         marked = bool(self._file) and (number != index or not 0 <= number < len(self._file))
         text = script.system
         own = self._file[index % len(self._file)].system if script.owns_system else ""
@@ -122,7 +130,8 @@ class Conversations:
 
     def words(self, role: str, number: int, place: int, tokens: int) -> Message:
         """A synthetic message, for this place in this conversation."""
-        return {"role": role, "content": self._writer.text(hash((number, place)) % 2**40, tokens)}
+        write = self._writer.continuation if self.verbatim else self._writer.text
+        return {"role": role, "content": write(hash((number, place)) % 2**40, tokens)}
 
     def by_start(self) -> list[tuple[float, int]]:
         """For a replay, the time at which each of the file's conversations starts, and its index."""
@@ -131,13 +140,14 @@ class Conversations:
         starts = sorted((script.start_s or 0.0, index) for index, script in enumerate(self._file))
         return [(start_s - starts[0][0], index) for start_s, index in starts]
 
-    def _first_text(self, script: Script, turn: Turn, number: int) -> str:
+    def _first_text(self, turn: Turn, number: int, place: int) -> str:
         """A trace's shared blocks, which are new in each pass over the file, and then text of its own."""
-        text, start, size = "", 0, self.survey.block_tokens if self.survey else 0
+        text, start, size = "", turn.kept_tokens, self.survey.block_tokens if self.survey else 0
         lap = number // len(self._file) if self._file else 0
-        serials = [hash((lap, block, 0)) % 2**40 for block in script.blocks] if not turn.restarts else []
-        for place, serial in enumerate([*serials, hash((number, turn.tokens)) % 2**40 if turn.restarts else number]):
-            end = min(turn.tokens, (place + 1) * size) if place < len(serials) else turn.tokens
+        serials = [hash((lap, block, 0)) % 2**40 for block in turn.blocks[: turn.common_blocks]]
+        serials += [hash((number, block, 1)) % 2**40 for block in turn.blocks[turn.common_blocks :]]
+        for at, serial in enumerate([*serials, hash((number, place)) % 2**40 if place else number]):
+            end = min(turn.tokens, (at + 1) * size) if at < len(serials) else turn.tokens
             if end > start:
                 text += (self._writer.continuation if start else self._writer.text)(serial, end - start)
                 start = end
@@ -159,7 +169,9 @@ def longest_conversation(config: WorkloadConfig) -> int:
     """The most tokens that the last turn of a conversation holds, with its reply."""
     tokens = limits.TEMPLATE_TOKENS + (parse_lengths(config.system_tokens).high if config.system_tokens else 0)
     if config.dataset:
-        return tokens + min(longest_history(config.dataset, config), MOST_SIZED_TOKENS)
+        longest = longest_history(config.dataset, config)
+        was_served = dataset_facts(config.dataset, config.column).imported
+        return tokens + (longest if was_served else min(longest, MOST_SIZED_TOKENS))
     prefix = config.shared_prefix_tokens
     said = parse_lengths(config.input_tokens or limits.INPUT_TOKENS + prefix).high - prefix
     answered = round(_REGROWTH * parse_lengths(config.output_tokens or limits.OUTPUT_TOKENS).high)

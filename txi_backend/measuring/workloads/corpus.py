@@ -18,7 +18,7 @@ from txi_backend.core.types import Notice, Reporter, Target
 from txi_backend.measuring.workloads import limits
 from txi_backend.measuring.workloads.cells import sendable
 from txi_backend.measuring.workloads.entries import bad_row
-from txi_backend.measuring.workloads.facts import file_stamp
+from txi_backend.measuring.workloads.facts import dataset_facts, file_stamp
 from txi_backend.measuring.workloads.messages import has_media, message_text
 from txi_backend.measuring.workloads.scripts import MESSAGE_TOKENS, Message, Script
 from txi_backend.measuring.workloads.survey import Omissions, Survey, count_tokens, no_rows
@@ -43,9 +43,10 @@ def open_corpus(
     tokenizer: Tokenizer | None,
     reporter: Reporter,
     surveyed: Survey | None,
+    replayed: bool,
 ) -> tuple[list[Script], Survey]:
     """The conversations that can be held. With an earlier call's survey, no text is tokenized again."""
-    found = read_transcripts(path, config.column, target.model)
+    found = read_transcripts(path, config.column, target.model, replayed)
 
     def count(texts: list[str]) -> list[int]:
         counts = []
@@ -64,15 +65,17 @@ def open_corpus(
             turn.fields = (turn.fields and sendable(turn.fields, target, api)) or None
             if api != "chat" and has_media(turn.messages or []):
                 raise bad_row(path, script.line, "only the chat route carries images and other media; use --api chat")
-    _share_prefixes(scripts, found.block_tokens)
+    _share_openings(scripts)
+    _share_blocks(scripts, found.block_tokens)
     survey = Survey(lengths=array("i", counts).tobytes(), api=api, block_tokens=found.block_tokens)
+    survey.imported, survey.replayed = bool(found.rows[0].window), replayed
     survey.untimed_line = next((script.line for script in scripts if script.start_s is None), None)
     survey.unclear_time_line = next((row.line for row in found.rows if row.unclear_time), None)
     starts = [script.start_s or 0.0 for script in scripts]
     survey.start_s, survey.end_s, survey.summary.requests = min(starts), max(starts), len(scripts)
     if not surveyed:
         survey.warnings = _warnings(path, found, config, Omissions(target, api))
-        reporter.say(_described(path, scripts, found.whole_lengths))
+        reporter.say(_described(path, scripts, None if survey.imported else found.whole_lengths))
     return scripts, survey
 
 
@@ -90,6 +93,8 @@ def _longest_history(
     output_tokens: int | str | None,
 ) -> int:
     scripts = read_transcripts(path, dict(columns)).scripts
+    if dataset_facts(path, dict(columns)).imported:
+        scripts += read_transcripts(path, replayed=True).scripts
     _measure(scripts, lambda texts: [round(len(text.encode()) / _BYTES_PER_TOKEN) for text in texts])
     most_turns = None if turns == "all" else parse_lengths(turns or 1).high
     named = parse_lengths(output_tokens).high if output_tokens else 0
@@ -150,21 +155,31 @@ def _admit(script: Script, config: WorkloadConfig, target: Target, skipped: Coun
     return False
 
 
-def _share_prefixes(scripts: list[Script], block_tokens: int) -> None:
+def _share_openings(scripts: list[Script]) -> None:
     def tools(script: Script) -> str:
         return str((script.turns[0].fields or {}).get("tools"))
 
     systems, toolsets = Counter(script.system for script in scripts), Counter(map(tools, scripts))
-    holders = Counter(block for script in scripts for block in set(script.blocks))
-    least, earlier = min(2, len(scripts)), set[int]()
+    least = min(2, len(scripts))
     for script in scripts:
         script.owns_system = bool(script.system) and systems[script.system] < least
-        script.blocks = list(takewhile(lambda block: holders[block] > 1, script.blocks))
         if not script.owns_system:
             script.shared_tokens = script.system_tokens + script.tools_tokens * (toolsets[tools(script)] >= least)
-        seen = sum(1 for _ in takewhile(earlier.__contains__, script.blocks))
-        script.shared_tokens += min(seen * block_tokens, script.turns[0].tokens)
-        earlier.update(script.blocks)
+
+
+def _share_blocks(scripts: list[Script], block_tokens: int) -> None:
+    turns = [turn for script in scripts for turn in script.turns if turn.blocks]
+    senders = Counter(block for turn in turns for block in turn.blocks)
+    holders = Counter(block for script in scripts for block in {b for turn in script.turns for b in turn.blocks})
+    earlier = set[int]()
+    for turn in turns:
+        turn.blocks = list(takewhile(lambda block: senders[block] > 1, turn.blocks))
+        turn.common_blocks = sum(1 for _ in takewhile(lambda block: holders[block] > 1, turn.blocks))
+        turn.shared_tokens = min(
+            sum(1 for _ in takewhile(earlier.__contains__, turn.blocks)) * block_tokens, turn.tokens
+        )
+        turn.shared_tokens = max(turn.shared_tokens, turn.kept_tokens)
+        earlier.update(turn.blocks)
 
 
 def _warnings(path: Path, found: Transcripts, config: WorkloadConfig, omissions: Omissions) -> list[Notice]:

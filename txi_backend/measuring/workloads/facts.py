@@ -26,6 +26,8 @@ class DatasetFacts:
     """Whether a row has tools or a JSON schema, against which replies are checked."""
     only_lengths: bool = False
     """Whether txi has to write a row's text."""
+    imported: bool = False
+    """Whether `txi import` wrote it."""
     shares_blocks: bool = False
     """Whether two rows of a trace begin with the same block of tokens."""
 
@@ -53,6 +55,7 @@ def _scan(path: Path, stamp: object, columns: tuple[tuple[str, str], ...]) -> Da
             continue
         facts.usable_rows += 1
         facts.prefers_chat |= row.prefers_chat
+        facts.imported |= bool(row.window)
         facts.only_lengths |= bool(row.input_tokens)
         if row.fields:
             facts.offers_tools |= needs_chat(row.fields)

@@ -4,6 +4,13 @@ from typing import Any
 
 import msgspec
 
+INSIDE, CONTINUED, AFTER = WINDOWS = "inside", "continued", "after"
+"""Where a row of an imported trace lies: in its window, there too but in an earlier conversation, or after it.
+
+A replay sends the window as it was, and so leaves out what came after. Other loads repeat whole conversations, and so
+leave out those that began before it.
+"""
+
 
 class Row(msgspec.Struct, gc=False):
     """It has `texts`, `messages` or `ids`, or else only `input_tokens` for synthetic text."""
@@ -51,6 +58,8 @@ class Row(msgspec.Struct, gc=False):
     format: str = ""
     is_logged: bool = False
     """Whether it is a call that took place, so that it holds its whole history."""
+    window: str | None = None
+    """One of `WINDOWS`, if `txi import` wrote it."""
     skipped: str | None = None
     """Why it is left out, worded to follow a count of rows."""
     repaired: str | None = None

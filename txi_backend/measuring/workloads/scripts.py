@@ -30,6 +30,14 @@ class Turn(Struct, gc=False):
     """Its own request fields, such as `tools`."""
     restarts: bool = False
     """Whether it drops the history, as an agent does when it has summed up its work so far."""
+    blocks: list[int] = []
+    """If it has no history: the ids of a trace's leading blocks that other turns have too."""
+    common_blocks: int = 0
+    """How many of those other conversations have."""
+    kept_tokens: int = 0
+    """How much of the last turn's prompt it begins with although it restarts, as when a question is edited."""
+    shared_tokens: int = 0
+    """How much of those blocks was sent before."""
 
 
 class Script(Struct, gc=False):
@@ -42,8 +50,6 @@ class Script(Struct, gc=False):
     owns_system: bool = False
     """Whether no other conversation has its system prompt."""
     shared_tokens: int = 0
-    """How much of its first request other conversations have sent before."""
-    blocks: list[int] = []
-    """The ids of a trace's leading blocks that other conversations have too."""
+    """How much of its system prompt and tools other conversations have sent before."""
     start_s: float | None = None
     line: int = 0

@@ -59,6 +59,9 @@ class Survey:
     """The first row whose time could be in seconds or in milliseconds."""
     written: bool = False
     """Whether some rows give only a length, so that their text is synthetic."""
+    imported: bool = False
+    replayed: bool = False
+    """Whether conversations are sent at the file's own times. An imported trace then has other rows to send."""
     untimed_line: int | None = None
     """The first row without a time."""
     in_order: bool = True

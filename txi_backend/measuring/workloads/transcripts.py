@@ -5,12 +5,13 @@ Conversations start in the middle and are held many times over, so unlike other 
 
 from collections import Counter
 from dataclasses import dataclass, field
-from itertools import dropwhile, pairwise
+from itertools import dropwhile, pairwise, takewhile
 from pathlib import Path
 
 from txi_backend.measuring.workloads.entries import bad_row
 from txi_backend.measuring.workloads.history import extended
 from txi_backend.measuring.workloads.messages import message_text
+from txi_backend.measuring.workloads.row import AFTER, CONTINUED
 from txi_backend.measuring.workloads.rows import MENDED, Columns, Row, main_model, written_rows
 from txi_backend.measuring.workloads.scripts import Message, Script, Turn
 from txi_backend.measuring.workloads.survey import BLOCK_TOKENS
@@ -34,14 +35,19 @@ class Transcripts:
     """Where reading stopped, because of `MOST_CHARACTERS`."""
 
 
-def read_transcripts(path: Path, columns: Columns = None, served: str | None = None) -> Transcripts:
+def read_transcripts(
+    path: Path, columns: Columns = None, served: str | None = None, replayed: bool = False
+) -> Transcripts:
     """Raises `InputError`, with the file and the line, at a row that cannot be understood.
 
     Of a log's models, only one is kept: the `served` one, or else the most requested.
+    `replayed` chooses among the rows of an imported trace, as `WINDOWS` explains.
     """
     found, size = Transcripts(), 0
     sessions: dict[object, list[Row]] = {}
     for row in written_rows(path, columns, main_model(path, columns, served)):
+        if row.window == (AFTER if replayed else CONTINUED):
+            continue
         session = row.session or object()
         if size > MOST_CHARACTERS and session not in sessions:
             found.unread_line = row.line
@@ -69,7 +75,11 @@ def read_transcripts(path: Path, columns: Columns = None, served: str | None = N
     if pairs:  # Growing lengths alone can be chance, so without block ids every row must show it.
         share = sum(_extends(a, b) for a, b in pairs) / len(pairs)
         found.whole_lengths = pairs[0][0].is_logged or (share > 0.5 if pairs[0][0].blocks else share == 1)
-    found.scripts = [_script(rows, bool(found.whole_lengths)) for rows in sessions.values()]
+    written = {block for rows in sessions.values() for block in rows[0].blocks or ()}
+    for before, row in pairs:
+        if found.whole_lengths and not _extends(before, row):
+            written.update((row.blocks or [])[_same_blocks(before, row) :])
+    found.scripts = [_script(rows, bool(found.whole_lengths), written) for rows in sessions.values()]
     return found
 
 
@@ -79,9 +89,18 @@ def _length(row: Row) -> int:
 
 def _extends(before: Row, after: Row) -> bool:
     """Whether a trace's row looks like the row before it, its reply, and more."""
-    if before.blocks and after.blocks and len(before.blocks) > 1:
+    if before.window and before.block_tokens:  # An import names every block that is shared, to the nearest one.
+        if (_same_blocks(before, after) + 0.5) * before.block_tokens < _length(before):
+            return False
+    elif before.blocks and after.blocks and len(before.blocks) > 1:
         return before.blocks[0] == after.blocks[0] and _length(after) > _length(before)
     return _length(after) > _length(before) + (before.output_tokens or 0)
+
+
+def _same_blocks(before: Row, after: Row) -> int:
+    """How many leading blocks two rows of an imported trace have in common."""
+    pairs = zip(before.blocks or (), after.blocks or (), strict=False) if before.window else ()
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
 def _messages(row: Row) -> list[Message]:
@@ -90,19 +109,29 @@ def _messages(row: Row) -> list[Message]:
     return [*row.messages, *filter(None, [row.reply]), *(row.later_turns or ())]
 
 
-def _script(rows: list[Row], whole_lengths: bool) -> Script:
+def _script(rows: list[Row], whole_lengths: bool, written: set[int]) -> Script:
+    """A trace's turn that goes on from the last one gets the server's own reply, which the server has cached.
+
+    Any other is written from its blocks. So is one that brings some of those `written` blocks, in order to share them.
+    """
     first = rows[0]
-    script = Script([], blocks=first.blocks or [], start_s=first.time_s, line=first.line)
+    script = Script([], start_s=first.time_s, line=first.line)
     turns, before = script.turns, first
     said, history = list[Message](), list[Message]()  # The last row's messages, as written and as they are sent.
     for row in rows:
         messages, delay_s = _messages(row), row.delay_s or 0.0
         if not messages:
-            new = [Turn(tokens=_length(row))]
-            if whole_lengths and turns and _extends(before, row):
-                new[0].tokens = max(_length(row) - _length(before) - (before.output_tokens or 0), 1)
-            elif whole_lengths and turns:
-                new[0].restarts = True
+            blocks = row.blocks or []
+            if turns and not whole_lengths:
+                new = [Turn(tokens=_length(row))]
+            elif turns and _extends(before, row) and written.isdisjoint(blocks[len(before.blocks or ()) :]):
+                new = [Turn(tokens=max(_length(row) - _length(before) - (before.output_tokens or 0), 1))]
+            else:
+                new = [Turn(tokens=_length(row), restarts=bool(turns), blocks=blocks)]
+                if turns and (size := row.block_tokens):
+                    new[0].kept_tokens = size * min(
+                        _same_blocks(before, row), _length(before) // size, (_length(row) - 1) // size
+                    )
         else:
             whole = extended([], messages)
             # Logs of agents hold each request as it was sent, with all of its history.
@@ -123,7 +152,10 @@ def _script(rows: list[Row], whole_lengths: bool) -> Script:
                 row.repaired = row.repaired or MENDED
             said, history = messages, whole
         for turn in new:
-            turn.output_tokens, turn.fields = row.output_tokens or 0, row.fields or first.fields
+            turn.output_tokens, turn.fields = (
+                row.output_tokens or 0,
+                row.fields or (None if row.window else first.fields),
+            )
         if new and turns:
             new[0].think_s = delay_s
             if row.time_s is not None and before.time_s is not None:

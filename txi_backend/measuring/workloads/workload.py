@@ -32,15 +32,17 @@ worker, or an earlier attempt at the run, sends.
 Workload = Prompts | Conversations
 
 
-def open_workload(config: WorkloadConfig, target: Target, tokenizer: str | None, reporter: Reporter) -> Workload:
+def open_workload(
+    config: WorkloadConfig, target: Target, tokenizer: str | None, reporter: Reporter, *, replayed: bool = False
+) -> Workload:
     """The workload of a run. Raises `InputError` for what this server cannot take.
 
-    `tokenizer` is the path or Hub id of the launched model's tokenizer.
+    `tokenizer` is the path or Hub id of the launched model's tokenizer. `replayed` says that the load is a replay.
     """
     _check_settings(config)
     seed = random.SystemRandom().randrange(2**31) if config.seed is None else config.seed
     found, warnings = find_tokenizer(config.tokenizer, tokenizer, target.model)
-    workload = build_workload(config, target, found, seed, reporter)
+    workload = build_workload(config, target, found, seed, reporter, replayed=replayed)
     workload.warnings[:0] = warnings
     return workload
 
@@ -52,13 +54,17 @@ def build_workload(
     seed: int,
     reporter: Reporter,
     surveyed: Survey | None = None,
+    replayed: bool = False,
 ) -> Workload:
     """The workload for a given tokenizer and seed. Every worker calls this, and so holds the same prompts."""
     chat = target.job == "generate" and bool(config.turns or needs_chat(config.extra_body))
-    api = choose_api(target, config.api, chat=chat)
+    if chat and not surveyed and (facts := dataset_facts(config.dataset, config.column)).imported:
+        # Its lengths include the chat template of production, which the chat route would add a second time.
+        chat = facts.prefers_chat or needs_chat(config.extra_body)
+    api = surveyed.api if surveyed else choose_api(target, config.api, chat=chat)
     batch = limits.fitted_batch_size(config, target)
     if config.turns:
-        return Conversations(config, target, api, seed, tokenizer, reporter, surveyed)
+        return Conversations(config, target, api, seed, tokenizer, reporter, surveyed, replayed)
     if not (path := config.dataset):
         return Synthetic(config, target, api, seed, tokenizer)
     surveyed = surveyed or survey(path, config, target, api, tokenizer, seed, reporter)

@@ -21,7 +21,7 @@ from txi_backend.measuring.workloads.entries import Cells
 from txi_backend.measuring.workloads.formats.entry import Entry
 from txi_backend.measuring.workloads.messages import image_url, read_text
 from txi_backend.measuring.workloads.other_forms import refuse_other_tools
-from txi_backend.measuring.workloads.row import Row
+from txi_backend.measuring.workloads.row import WINDOWS, Row
 
 _TIME_UNITS_S = {"timestampms": 0.001, "timestamps": 1, "arrivedat": 1}
 _ALWAYS_READ = frozenset(("output_tokens", "time", "end_time", "delay", "session", "user", "cached_tokens"))
@@ -50,6 +50,9 @@ def completed(row: Row, entry: Entry, read_keys: Iterable[str]) -> Row:
             raise ValueError(f"delay is {shown(parts['delay'][1])}, not a number of milliseconds of 0 or more")
     if "session" in parts:
         row.session = read_label(parts["session"][1])
+    if values.get("window") in WINDOWS:
+        row.window, row.is_logged = values["window"], True
+        used.add("window")
     if "user" in parts:
         row.user = read_label(parts["user"][1])
     try:

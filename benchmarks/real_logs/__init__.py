@@ -1,0 +1,1 @@
+"""Checks `txi import` against logs that the real LiteLLM proxy and the real OpenTelemetry SDK wrote."""

@@ -1,0 +1,1 @@
+"""`txi import`: describes production traffic from a log or from metrics, and turns it into a workload."""
