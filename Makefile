@@ -2,11 +2,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 UV := $(BIN)/uv pip install --quiet --python $(BIN)/python
+LOWEST := .venv/lowest
+# There are more workers than cores, since many tests wait.
+QUICK := --numprocesses 4 --dist worksteal --ignore tests/conformance -m 'not model and not slow'
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Without cached bytecode, every start of txi or PyTorch compiles it all again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo benchmark conformance catalog docs test lint
+.PHONY: install demo benchmark conformance catalog docs test test-lowest lint
 
 install: .venv/installed
 
@@ -40,8 +43,21 @@ docs: install
 	$(BIN)/python docs/make_reference.py
 
 test: install
-	$(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder --ignore tests/conformance \
-		-m 'not model and not slow' $(ARGS)
+	$(BIN)/pytest $(QUICK) $(ARGS)
+
+# The same tests on the lowest version of each dependency that pyproject.toml allows, without PyTorch.
+test-lowest: $(LOWEST)/installed
+	PATH="$(CURDIR)/$(LOWEST)/bin:$$PATH" TXI_TEST_STRICT= $(LOWEST)/bin/pytest $(QUICK) $(ARGS)
+
+$(LOWEST)/installed: .venv/installed
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
+	printf '%s\n' torch transformers >$(LOWEST)/excluded
+	$(BIN)/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct --excludes $(LOWEST)/excluded \
+		--editable '.[builtin,kubernetes,pandas,parquet]'
+	@# The test tools come in their newest versions, but may not change what is installed.
+	$(BIN)/uv pip freeze --quiet --python $(LOWEST) --exclude-editable >$(LOWEST)/pinned
+	$(BIN)/uv pip install --quiet --python $(LOWEST) --constraints $(LOWEST)/pinned --editable '.[dev]'
+	touch $@
 
 lint: install
 	$(BIN)/ruff check .

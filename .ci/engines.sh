@@ -11,13 +11,21 @@ install_packages() (
   DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@" >/dev/null 9>&-
 )
 
+# install_tools FOLDER PROGRAM PACKAGE...: install conda-forge's packages in FOLDER, unless PROGRAM is already there.
+install_tools() {
+  [[ -x $1/bin/$2 ]] && return
+  command -v micromamba >/dev/null || { echo "$2 is installed with micromamba, which is not on PATH" >&2; return 1; }
+  mkdir -p "$state_root"
+  flock --timeout 600 "$state_root/micromamba.lock" micromamba create -y -q -p "$1" -c conda-forge "${@:3}" >/dev/null
+}
+
 # unpack SUITES PACKAGE...: unpack packages of a newer Debian into $dir/pkg with all that they depend on, so that they
 # need nothing from this machine's libraries. The first of SUITES that can supply them is used. Nothing is installed.
 unpack() {
   local suite mirror apt
   [[ -e $dir/unpacked ]] && return
   install_packages debian-archive-keyring
-  apt-get update -qq
+  flock --timeout 600 "$state_root/apt.lock" apt-get update -qq
   mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI) $(RELEASE)' | awk '$2 !~ /-/ && !n++ {print $1}')
   apt=(apt-get -qq -o "Dir::Etc::SourceList=$dir/apt/sources.list" -o "Dir::Etc::SourceParts=$dir/apt/parts"
     -o "Dir::State=$dir/apt" -o "Dir::State::status=$dir/apt/status" -o "Dir::Cache=$dir/apt"
