@@ -7,10 +7,14 @@ import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
+
 from tests.serving.models.conftest import Hub
 from tests.support.models import model_folder
 
 TOKEN = "hf_granted"
+PACKAGES = str(Path(psutil.__file__).parents[1])
+"""The folder of installed packages. A pod mounts it for those that its image lacks."""
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Servers that break at random moments. No run that a user would call broken may end valid."""
 
+import math
 import random
 import time
 
@@ -31,14 +32,14 @@ def run_against(fault, seed):
 
     def reply(call):
         broken = fault != "none" and call.number >= start
-        if broken and not began:
+        if first := broken and not began:
             began.append(time.monotonic())
         yield HEAD
         for token in range(TOKENS):
             if broken and token == cut:
                 if fault == "dies":
                     server.close()
-                elif fault == "hangs":
+                elif fault == "hangs" or (fault == "stalls" and first):  # One is lost, however late the client runs.
                     yield 60
                 elif fault == "stalls":  # For longer than a request may take, and then it recovers.
                     yield began[0] + 1.3 - time.monotonic()
@@ -65,9 +66,11 @@ def codes(report):
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("fault", FAULTS[1:])
-def test_a_broken_server_is_never_valid(fault, seed):
+def test_a_broken_server_is_never_valid(fault, seed, monkeypatch):
+    # A silence in which the client itself did not run is not held against the server, and a busy machine causes those.
+    monkeypatch.setattr("txi_backend.measuring.load.runner._PAUSE_US", math.inf)
     report = run_against(fault, seed)
-    assert (report.valid, report.slo_met, report.passed) == (False, False, False)
+    assert (report.valid, report.slo_met, report.passed) == (False, False, False), report.stages[0].warnings
     assert Effect.INVALID in effects(report)
 
 

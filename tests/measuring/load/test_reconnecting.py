@@ -1,14 +1,14 @@
 """Servers that take one request per connection, and servers that drop requests. Only the second kind fails."""
 
-import asyncio
 import random
+import threading
 import time
 
 import pytest
 
-from tests.measuring.load.bench import HEAD, STOP, TAIL, text
-from tests.support.scripted import CLOSE, RESET, response
-from txi_backend.measuring.load.pool import Pool
+from tests.measuring.load.bench import HEAD, STOP, TAIL, measure, prepare, text
+from tests.support import wait_for
+from tests.support.scripted import CLOSE, RESET, Scripted, response
 
 STREAM = HEAD + text() + STOP + TAIL
 WHOLE = response({"choices": [{"text": "a", "finish_reason": "stop"}]})
@@ -26,22 +26,20 @@ def test_a_server_that_closes_after_each_reply_fails_no_request(bench, steps, lo
 
 
 @pytest.mark.parametrize("close", [b"", b"Connection: close\r\n"], ids=["unannounced", "announced"])
-def test_the_next_connection_is_open_before_its_request_is_due(bench, monkeypatch, close):
-    connect, take, ready = Pool._connect, Pool.take, []
+def test_the_next_connection_is_open_before_its_request_is_due(tmp_path, close):
+    served_by, open_at_reply = [], []
 
-    async def slowly(pool, connection):
-        await asyncio.sleep(0.005)
-        await connect(pool, connection)
+    def script(call):
+        """Each connection has a thread. The first replies teach the client that the server closes."""
+        if call.number >= 2:
+            wait_for(lambda: server.connections > call.number + 1, timeout=20)
+            served_by.append(threading.current_thread())
+            open_at_reply.append(threading.enumerate())
+        return [STREAM.replace(b"OK\r\n", b"OK\r\n" + close), 0.002, CLOSE]
 
-    def watched(pool):
-        connection = take(pool)
-        ready.append(connection.transport is not None)
-        return connection
-
-    monkeypatch.setattr(Pool, "_connect", slowly)
-    monkeypatch.setattr(Pool, "take", watched)
-    run = bench([0.05, STREAM.replace(b"OK\r\n", b"OK\r\n" + close), 0.002, CLOSE], requests=10)
-    assert run.stage.requests.ok == 10 and ready[3:].count(False) <= 1
+    with Scripted(script) as server:
+        assert measure(*prepare(server.url, requests=10), tmp_path).stage.requests.ok == 10
+    assert [thread in earlier for thread, earlier in zip(served_by[1:], open_at_reply, strict=False)] == [True] * 7
 
 
 @pytest.mark.parametrize("closes", [False, True])

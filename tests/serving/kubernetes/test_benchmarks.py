@@ -4,14 +4,13 @@ import json
 import os
 import shutil
 import signal
-import sysconfig
 from pathlib import Path
 
 import pytest
 from huggingface_hub import snapshot_download
 
 from tests.support import GENERATOR, need, txi, wait_for
-from tests.support.offhost import lines_of, succeeded
+from tests.support.offhost import PACKAGES, lines_of, succeeded
 
 pytestmark = pytest.mark.kubernetes
 
@@ -31,7 +30,7 @@ def test_a_real_model_from_a_filled_cache_is_benchmarked_by_two_pods(cluster, im
         "model": GENERATOR,
         "engine": "builtin",
         "image": images["builtin"],
-        "volumes": [f"{sysconfig.get_path('purelib')}:/site:ro"],
+        "volumes": [f"{PACKAGES}:/site:ro"],
         "environment": ["PYTHONPATH=/site"],
         "kubernetes": {"cache_path": str(tmp_path / "node")},
     }

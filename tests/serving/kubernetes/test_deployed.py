@@ -1,12 +1,11 @@
 """What `txi export` writes for Kubernetes serves a request, with the built-in server and a gated model from a Hub."""
 
 import socket
-import sysconfig
 
 import pytest
 
 from tests.support import txi, wait_for
-from tests.support.offhost import TOKEN, gated_hub, generate, succeeded
+from tests.support.offhost import PACKAGES, TOKEN, gated_hub, generate, succeeded
 
 pytestmark = pytest.mark.kubernetes
 
@@ -22,7 +21,7 @@ def test_a_deployment_answers_through_its_service_and_is_not_txis_to_remove(clus
         "model": "acme/tiny",
         "engine": "builtin",
         "image": images["builtin"],
-        "volumes": [f"{sysconfig.get_path('purelib')}:/site:ro"],
+        "volumes": [f"{PACKAGES}:/site:ro"],
         "environment": ["PYTHONPATH=/site"],
         "api_key": "never-written",
     }

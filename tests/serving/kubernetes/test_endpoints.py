@@ -4,14 +4,13 @@ import json
 import os
 import signal
 import sys
-import sysconfig
 import time
 from pathlib import Path
 
 import pytest
 
 from tests.support import signal_all, txi, wait_for
-from tests.support.offhost import TOKEN, gated_hub, generate, succeeded, weights_here
+from tests.support.offhost import PACKAGES, TOKEN, gated_hub, generate, succeeded, weights_here
 from txi_backend.serving.images import image_tag
 
 pytestmark = pytest.mark.kubernetes
@@ -65,11 +64,14 @@ def test_another_machine_replaces_an_endpoint_but_not_with_one_that_must_fail(cl
 
 def test_the_cluster_enforces_the_ttl_after_every_process_of_txi_is_killed(cluster):
     began = time.monotonic()
-    succeeded(txi("up", *cluster.args(), "--api-key", "sesame-street", "--ttl", "40s"))
+    succeeded(txi("up", *cluster.args(), "--api-key", "sesame-street", "--ttl", "1h"))
     cluster.clean_up()
     assert {name.partition("/")[0] for name in cluster.servers()} == {"Job", "Pod", "Service", "Secret"}
+    [job] = [job for job in cluster.get("jobs") if "activeDeadlineSeconds" in job["spec"]]
+    assert job["spec"]["activeDeadlineSeconds"] == pytest.approx(3600, abs=time.monotonic() - began + 1)
+    hour_later = json.dumps({"spec": {"activeDeadlineSeconds": 1}})
+    cluster.kubectl("patch", "job", job["metadata"]["name"], "--type=merge", "-p", hour_later)
     cluster.emptied()
-    assert time.monotonic() - began >= 39
 
 
 def test_a_commands_server_lives_while_it_is_renewed_and_then_the_cluster_ends_it(cluster, monkeypatch):
@@ -117,7 +119,7 @@ def test_a_model_that_the_pod_cannot_download_is_uploaded(cluster, tmp_path, mon
 
 
 def test_txi_in_a_pod_uses_that_pods_service_account(cluster):
-    paths = {"site": sysconfig.get_path("purelib"), "tiny": str(cluster.model)}  # The image lacks the official client.
+    paths = {"site": PACKAGES, "tiny": str(cluster.model)}  # The image lacks the official client.
     container = {
         "name": "txi",
         "image": image_tag("client"),

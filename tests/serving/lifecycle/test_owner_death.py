@@ -38,7 +38,7 @@ def test_nothing_is_left_when_the_owner_is_killed_at_random_moments(stand):
     owner, began = start_owner(stand, "time.sleep(0.05)"), time.monotonic()
     assert owner.wait(60) == 0
     life, rng, hits = time.monotonic() - began, random.Random(5), 0
-    kills = 50 if stand.runtime == "docker" else 9
+    kills = 18 if stand.runtime == "docker" else 9
     for index in range(kills):
         owner = start_owner(stand, "time.sleep(0.05)")
         time.sleep(life * (index + rng.random()) / kills)

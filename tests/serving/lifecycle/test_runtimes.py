@@ -28,7 +28,7 @@ def test_an_unknown_name_is_an_error():
 def test_no_runtimes_name_is_compared_outside_the_runtimes_and_the_config():
     package, found = Path(txi_backend.__file__).parent, []
     for path in package.rglob("*.py"):
-        if {"runtimes", "config"}.isdisjoint(path.relative_to(package).parts):
+        if {"runtimes", "config"}.isdisjoint(path.relative_to(package).parts) and "runtime" in path.read_text():
             for node in ast.walk(ast.parse(path.read_text())):
                 if isinstance(node, ast.Compare) and "runtime" in (text := ast.unparse(node)):
                     found += [f"{path.name}: {text}" for name in RUNTIMES if repr(name) in text]

@@ -28,6 +28,7 @@ def gpus(on_slurm, tmp_path, monkeypatch):
 def llama_archive(tmp_path):
     """A Docker archive of the real llama-server. Like the official image, it starts from its own working folder."""
     need(program := shutil.which("llama-server"), "llama-server is not on PATH")
+    program = Path(program).resolve()  # Or ldd would look for its libraries beside a link to it.
     layer = io.BytesIO()
     with tarfile.open(fileobj=layer, mode="w", dereference=True) as files:
         files.add(program, "app/llama-server")
