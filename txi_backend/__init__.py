@@ -11,13 +11,12 @@ from txi_backend.errors import InputError, LaunchError, RequestError, TxiError
 if TYPE_CHECKING:
     from txi_backend.api.benchmark import benchmark, benchmark_matrix
     from txi_backend.api.importing import import_traffic
+    from txi_backend.api.report import Report, load_report, load_reports
     from txi_backend.api.serve import Server, serve
     from txi_backend.api.tune import tune
     from txi_backend.api.verify import verify
     from txi_backend.compat.config import PyTXIConfig
     from txi_backend.config.server import ServerConfig
-    from txi_backend.measuring.store.folder import load_report, load_reports
-    from txi_backend.measuring.store.results import Report
 
 __version__ = "0.2.0"
 __all__ = [
@@ -41,14 +40,14 @@ __all__ = [
 
 _HOMES = {
     "PyTXIConfig": "compat.config",
-    "Report": "measuring.store.results",
+    "Report": "api.report",
     "Server": "api.serve",
     "ServerConfig": "config.server",
     "benchmark": "api.benchmark",
     "benchmark_matrix": "api.benchmark",
     "import_traffic": "api.importing",
-    "load_report": "measuring.store.folder",
-    "load_reports": "measuring.store.folder",
+    "load_report": "api.report",
+    "load_reports": "api.report",
     "serve": "api.serve",
     "tune": "api.tune",
     "verify": "api.verify",

@@ -1,9 +1,11 @@
 """A load setting is used, warned about or refused. None is dropped or misread in silence."""
 
+import json
+
 import pytest
 
 from txi_backend import InputError, benchmark
-from txi_backend.config.reading import own_format
+from txi_backend.config.loading import load_config
 from txi_backend.config.run import RunConfig
 from txi_backend.running.variants import expand
 
@@ -56,5 +58,16 @@ def test_what_the_first_release_saved_still_opens_and_repeats(tmp_path):
     saved = {"server": {"model": "m"}, "load": {"max_error_rate": 1.0}, "slo": ["error_rate<1"]}
     RunConfig(**saved | {"load": {"search": True, "rate": [5.0], "search_by": "concurrency", "pods": 2}})
     (tmp_path / "report.json").write_text('{"format": 1, "valid": true, "stages": []}')
-    run = expand(own_format(saved, tmp_path / "config.yaml"))[0].run
+    (tmp_path / "config.yaml").write_text(json.dumps(saved))
+    run = expand(*load_config(tmp_path / "config.yaml"))[0].run
     assert (run.load.max_error_rate, run.objectives[0].limit) == (1, 1)
+
+
+def test_a_saved_setting_is_dropped_only_if_the_command_line_gives_it_no_use(tmp_path):
+    saved = tmp_path / "saved.json"
+    saved.write_text(
+        json.dumps({"format": 1, "server": {"model": "m"}, "load": {"arrival": "bursty", "burstiness": 0.5}})
+    )
+    [idle], [used] = expand(*load_config(saved)), expand(*load_config(saved, {"load.rate": 2}))
+    assert (len(idle.notices), idle.unused, used.notices, used.run.load.burstiness) == (2, (), (), 0.5)
+    assert {each.run.load.arrival for each in expand(*load_config(saved, axes={"load.rate": [1, 2]}))} == {"bursty"}

@@ -1,7 +1,9 @@
+from typing import get_args
+
 import pytest
 
 from txi_backend.cli.options import SERVER
-from txi_backend.config.server import ServerConfig
+from txi_backend.config.server import EngineName, ServerConfig
 from txi_backend.core.types import Target
 from txi_backend.errors import InputError
 from txi_backend.protocols import prometheus
@@ -12,6 +14,7 @@ from txi_backend.serving.engines import ENGINES
 
 def test_every_engine_has_a_row_of_wire_facts():
     assert list(SERVERS) == list(ENGINES)
+    assert get_args(EngineName) == ("auto", *SERVERS)
 
 
 @pytest.mark.parametrize("name", ENGINES)

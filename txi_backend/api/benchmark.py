@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from txi_backend.api.report import Report
 from txi_backend.api.serve import LOGGING, Server, as_config
 from txi_backend.config.loading import load_config, sections_of
 from txi_backend.config.server import ServerConfig
 from txi_backend.errors import InputError
-from txi_backend.measuring.store.results import Report
 from txi_backend.running.listed_dataset import with_dataset_file
 from txi_backend.running.matrix import run_matrix
 from txi_backend.running.variants import expand, tolerance_for
@@ -36,9 +36,9 @@ def benchmark(
         variants = expand({"server": config, **sections_of(settings), **limits})
         [trial] = run_matrix(variants, out, LOGGING, kept=out is not None, ready=ready)
     if trial.error:
-        trial.error.report = trial.report
+        trial.error.report = Report.of(trial.report)
         raise trial.error
-    return trial.report
+    return Report.of(trial.report)
 
 
 def benchmark_matrix(
@@ -59,4 +59,4 @@ def benchmark_matrix(
     variants = expand(dict(config)) if isinstance(config, Mapping) else expand(*load_config(Path(config)))
     share = tolerance_for(variants, verify, tolerance)
     trials = run_matrix(variants, out, LOGGING, resume=resume, kept=out is not None, tolerance=share)
-    return [trial.report for trial in trials]
+    return [Report.of(trial.report) for trial in trials]

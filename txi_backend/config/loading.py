@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 from txi_backend.config.reading import Tree, overlaid, own_format, read_file
 from txi_backend.config.run import LoadConfig, WorkloadConfig
 from txi_backend.config.server import AttachConfig
-from txi_backend.core.display import flatten
-from txi_backend.core.own_files import is_report
+from txi_backend.config.upgrade import is_of_a_run, upgrade_config
 from txi_backend.core.types import Notice, Say
 
 LLAMA_STACK_KEYS = {"inference_config", "model_inference_config", "impl_config", "impl_type"}
@@ -20,8 +19,6 @@ class LoadedConfig(NamedTuple):
     tree: Tree
     """The sections in txi's own format, not yet validated."""
     notices: tuple[Notice, ...] = ()
-    tolerated: frozenset[str] = frozenset()
-    """The settings of a saved or translated file. It must keep running, so an unused one is only warned about."""
 
 
 def load_config(
@@ -37,16 +34,13 @@ def load_config(
     overrides, axes = dict(overrides or {}), axes or {}
     tree, notices = read_file(file) if file else {}, tuple[Notice, ...]()
     is_foreign = "server" not in tree and bool(tree.keys() & (LLAMA_STACK_KEYS | OPTIMUM_KEYS))
-    is_saved = "format" in tree or bool(
-        file and file.name == "config.yaml" and is_report(file.with_name("report.json"))
-    )
+    is_saved = file and ("format" in tree or is_of_a_run(file))
     if file and is_foreign:
         from txi_backend.config.foreign.translate import translate
 
         tree, overrides, notices = translate(file, overrides, is_optimum=not tree.keys() & LLAMA_STACK_KEYS)
     elif file:
         tree = _for_load(own_format(tree, file), {*overrides, *axes}, overrides)
-    tolerated = _setting_names(tree) - {*overrides, *axes} if is_foreign or is_saved else ()
 
     if overrides.keys() & {"server.url", "server.name"} and isinstance(server := tree.pop("server", None), dict):
         kept = {"api_key", "task", *(["connection_timeout"] if "url" in server else [])}
@@ -56,7 +50,9 @@ def load_config(
     tree = overlaid(tree, overrides)
     if isinstance(matrix := tree.get("matrix") or {}, dict):
         tree["matrix"] = _pinned(matrix, overrides, axes)
-    return LoadedConfig(tree, notices, frozenset(tolerated))
+    if file and is_saved:
+        tree, notices = upgrade_config(tree, file, overrides)
+    return LoadedConfig(tree, notices)
 
 
 def _for_load(tree: Tree, given: set[str], overrides: Mapping[str, Any]) -> Tree:
@@ -78,15 +74,6 @@ def _for_load(tree: Tree, given: set[str], overrides: Mapping[str, Any]) -> Tree
         dropped |= {"burstiness"} if overrides.get("load.arrival", "bursty") != "bursty" else set()
         dropped |= {"slo"} if "preset" in {*given, *tree} else set()
     return tree | {"load": {name: value for name, value in load.items() if name not in dropped}}
-
-
-def _setting_names(tree: Tree) -> set[str]:
-    """The dotted names of everything that the tree sets or varies."""
-    names: set[str] = set()
-    for name, value in flatten(tree):
-        cases = value if name == "matrix.cases" and isinstance(value, list) else ()
-        names.update([name.removeprefix("matrix.")], *(case for case in cases if isinstance(case, dict)))
-    return names
 
 
 def _pinned(matrix: Tree, overrides: Mapping[str, Any], axes: Mapping[str, list[Any]]) -> Tree:

@@ -10,7 +10,6 @@ from typing import Any
 
 from txi_backend.config.server import SPECULATION_METHODS
 from txi_backend.core.display import value_at
-from txi_backend.core.own_files import is_report
 from txi_backend.core.text import text_of
 from txi_backend.errors import InputError
 
@@ -97,9 +96,6 @@ def own_format(tree: Tree, path: Path) -> Tree:
     tree = {name: value for name, value in tree.items() if value is not None}
     if (version := tree.pop("format", FORMAT)) != FORMAT:
         raise InputError(f"{path} has format {version!r}, and this txi reads {FORMAT}; upgrade txi-backend")
-    if path.name == "config.yaml" and is_report(path.with_name("report.json")) and isinstance(tree.get("slo"), list):
-        # Release 0.1 read a bare 1 as 100%, and saved the SLO as it was typed.
-        tree["slo"] = [re.sub(r"(?<=[<=])1(\.0*)?$", "100%", str(text)) for text in tree["slo"]]
     for dotted, value in possible_paths(tree).items():
         if value and len(value) < 255 and (path.parent / value).exists():
             tree = overlaid(tree, {dotted: str(path.parent / value)})

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 from urllib.parse import unquote_plus, urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_serializer, field_validator, model_validator
@@ -13,12 +13,8 @@ from txi_backend.config.base import Count, Seconds, Section, as_list
 from txi_backend.config.slurm import SlurmConfig
 from txi_backend.core.secrets import MASK, is_secret_name, mask_shapes, remember
 from txi_backend.core.types import TASK_KINDS
-from txi_backend.protocols.servers import SERVERS
 
-if TYPE_CHECKING:
-    EngineName = str
-else:
-    EngineName = Literal[("auto", *SERVERS)]
+EngineName = Literal["auto", "tgi", "tei", "vllm", "sglang", "llamacpp", "trtllm", "builtin"]
 RuntimeName = Literal["auto", "docker", "process", "kubernetes", "apptainer", "slurm"]
 SPECULATION_METHODS = ("ngram", "mtp")
 """Any other value of `speculation` is a draft model."""

@@ -1,7 +1,6 @@
 """One row of wire facts per engine: how it is recognized, which request fields it takes, and what its metrics are.
 
-How an engine is launched is in `serving/engines`. The config reads the engines' names from here, so this module
-imports nothing of txi.
+How an engine is launched is in `serving/engines`.
 """
 
 from collections.abc import Callable, Mapping

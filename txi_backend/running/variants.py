@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -81,7 +81,7 @@ def matrix_axes(matrix: object) -> dict[str, list[Any]]:
     return dict(flatten(matrix))
 
 
-def expand(tree: Tree, notices: tuple[Notice, ...] = (), tolerated: Collection[str] = ()) -> list[Variant]:
+def expand(tree: Tree, notices: tuple[Notice, ...] = ()) -> list[Variant]:
     """The distinct runs of a config, with those that share a server next to each other. Takes a `LoadedConfig`."""
     base = {name: value for name, value in tree.items() if name != "matrix"}
     axes = matrix_axes(tree.get("matrix") or {})
@@ -106,7 +106,7 @@ def expand(tree: Tree, notices: tuple[Notice, ...] = (), tolerated: Collection[s
             raise InputError(f"in the matrix, at {shown}: {error}") if settings else error from None
         if all(run != earlier.run or shown.get(NAME) != earlier.settings.get(NAME) for earlier in variants):
             variants.append(Variant(shown, run, notices + speculation_warnings(run)))
-    variants = _with_unused_settings(variants, tolerated)
+    variants = _with_unused_settings(variants)
     ordered = [variant for group in by_server(variants) for variant in group]
     return [replace(variant, number=number) for number, variant in enumerate(ordered)]
 
@@ -120,7 +120,7 @@ def _check_names(cases: Sequence[dict[str, Any]]) -> None:
             raise InputError(f"two cases in the matrix have the name {name!r}; give each its own")
 
 
-def _with_unused_settings(variants: list[Variant], tolerated: Collection[str]) -> list[Variant]:
+def _with_unused_settings(variants: list[Variant]) -> list[Variant]:
     """The variants with a warning about each setting that has no effect. One that some variant uses is fine."""
     unused = [list(unused_settings(variant.run)) for variant in variants]
     used: set[str] = set()
@@ -130,7 +130,7 @@ def _with_unused_settings(variants: list[Variant], tolerated: Collection[str]) -
     noted = []
     for variant, idle in zip(variants, unused, strict=True):
         notices = tuple(each.notice for each in idle if each.key not in used)
-        errors = tuple(each.message for each in idle if each.misleading and each.key not in {*used, *tolerated})
+        errors = tuple(each.message for each in idle if each.misleading and each.key not in used)
         noted.append(replace(variant, notices=variant.notices + notices, unused=errors))
     return noted
 

@@ -1,7 +1,6 @@
 """The schema of report.json, format 1. Fields may be added with defaults, but none is ever renamed or removed."""
 
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import msgspec
@@ -336,19 +335,3 @@ class Report(Struct, dict=True):
     def to_dict(self) -> dict[str, Any]:
         """The contents of report.json."""
         return {**msgspec.to_builtins(self), "passed": self.passed}
-
-    def to_frame(self, rows: Literal["stages", "requests"] = "stages") -> Any:
-        """A pandas frame with a row per stage or per request. Its columns have the dotted names of the JSON."""
-        from txi_backend.measuring.reports.notebook import to_frame
-
-        return to_frame(self, rows, vars(self).get("loaded_from") or (Path(self.folder) if self.folder else None))
-
-    def __repr__(self) -> str:
-        from txi_backend.measuring.reports.notebook import short_repr
-
-        return short_repr(self)
-
-    def _repr_html_(self) -> str:
-        from txi_backend.measuring.reports.notebook import html_repr
-
-        return html_repr(self)
