@@ -27,6 +27,7 @@ def run_against(fault, seed):
     start, cut, began = rng.randrange(12, 55), rng.randrange(TOKENS), []
     load = rng.choice([{"duration": 0.2, "requests": 60, "stop_at": "both"}, {"requests": 60}])
     load |= rng.choice([{"concurrency": rng.choice([1, 3, 8])}, {"rate": 150}])
+    load["warmup"] = 1  # Left to itself, it goes on while latencies vary, and could use up the fault.
     if fault in ("dies", "hangs", "stalls"):  # These must be caught whatever the share of requests that they cost.
         load |= {"max_error_rate": "90%", "request_timeout": 1}
 
