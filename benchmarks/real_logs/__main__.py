@@ -80,6 +80,7 @@ def metrics(folder: Path, url: str, seconds: float, rate: float) -> list[bool]:
     """Both imports cover the middle of a steady load, and are compared with the whole of it."""
     lengths = "--input-tokens", "150-260", "--output-tokens", "4-12", "--shared-prefix-tokens", 128
     load = "--rate", rate, "--arrival", "constant", "--requests", round(rate * (seconds + 20))
+    bench(folder / "warm-up", "--url", url, *lengths, "--concurrency", 2, "--requests", 6)
     with prometheus(url, folder) as server, ThreadPoolExecutor() as pool:
         records = pool.submit(bench, folder / "run", "--url", url, *lengths, *load)
         time.sleep(15)

@@ -93,6 +93,17 @@ def test_a_log_without_text_shares_what_its_sessions_and_cache_hits_show(importe
     assert "holds no prompts" in traffic.notes[0]
 
 
+def test_a_log_on_one_line_or_with_some_text_cut_shares_as_much(imported, tmp_path):
+    calls = conversations(count=12)
+    (tmp_path / "array.json").write_text(json.dumps(calls))
+    share = imported(calls).ideal_share
+    assert import_traffic(tmp_path / "array.json").ideal_share == share
+    hidden = {"messages": [{"role": "user", "content": "redacted-by-litellm"}]}
+    traffic = imported([each | hidden if len(each["messages"]) > 5 else each for each in calls])
+    assert traffic.ideal_share == pytest.approx(share, abs=0.01) and "hid or cut the text" in traffic.notes[0]
+    assert held(imported.folder)[0].share == pytest.approx(share, abs=0.04)
+
+
 def test_a_session_of_unrelated_lengths_shares_nothing(imported):
     rng = random.Random(0)
     traffic = imported([call(k, rng.randint(100, 900), trace_id=f"user-{k % 5}") for k in range(100)])
@@ -215,6 +226,7 @@ def test_an_imported_trace_imports_to_the_same(imported, tmp_path):
         ([{"prompt": "Hi"}], {}, "has no times.*--column time=FIELD"),
         ([{"colour": "red"}], {}, "LiteLLM.*--column"),
         ([call(1), call(2, "many")], {}, "line 2"),
+        ([call(1), call(2, startTime="1970-01-01 00:00:00"), call(3)], {}, "line 2: its time is decades before"),
         ([call(1), call(2)], {"window": "lunch"}, "is not a span of time"),
         ([call(1), call(2)], {"window": "2h..1h"}, "is not a span of time"),
         ([call(1), call(2)], {"window": "2020-01-01"}, "it runs from 2026-05-04 14:00:01 UTC"),

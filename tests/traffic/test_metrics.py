@@ -20,6 +20,7 @@ from tests.support import need, wait_for
 from tests.support.scripted import Scripted, response
 from tests.traffic.production import START, held, trace
 from txi_backend import InputError, import_traffic
+from txi_backend.traffic import from_metrics
 from txi_backend.traffic.from_metrics import matched_lengths
 
 CAPTURES = Path(__file__).parents[3] / "shared/reference/captures"
@@ -96,9 +97,11 @@ def test_a_page_gives_lengths_hits_and_with_a_duration_a_rate(tmp_path, encoding
 
 
 def test_the_workload_gets_the_cache_hits_of_the_counters(tmp_path, monkeypatch):
-    (tmp_path / "saved").write_text(page(series(300, 70, 2)))
+    monkeypatch.setattr(from_metrics, "ROWS", 300)
+    (tmp_path / "saved").write_text(page(series(300, 150, 2)))
     import_traffic(tmp_path / "saved", tmp_path)
-    assert held(tmp_path, replayed=False)[0].share == pytest.approx(0.25, abs=0.03)
+    assert held(tmp_path, replayed=False)[0].share == pytest.approx(0.25, abs=0.02)
+    assert {len(row["hash_ids"]) * row["block_size"] for row in trace(tmp_path)} == {0, 128}
 
 
 @pytest.mark.parametrize(
@@ -129,6 +132,16 @@ def test_watching_counts_only_what_happens_meanwhile_and_survives_a_restart():
         traffic = import_traffic(f"{server.url}/v1", duration=0.1)
     assert (traffic.requests, traffic.input_tokens.mean) == (90, pytest.approx(300, abs=1))
     assert traffic.rate.mean == pytest.approx(90 / traffic.duration_s) and "restarted" in traffic.notes[0]
+
+
+def test_the_rate_is_that_of_arrivals_when_a_queue_grows():
+    def queue(k):
+        yield "vllm:num_requests_waiting", {"model_name": "acme/chat-8b"}, 30 * k
+        yield "vllm:num_requests_running", {"model_name": "acme/chat-8b"}, 8 - k % 2
+
+    with engine(page(series(10 * k), queue(k)) for k in count()) as server:
+        traffic = import_traffic(server.url, duration=0.05)
+    assert traffic.requests == 100 and traffic.window.rate == pytest.approx(400 / traffic.duration_s)
 
 
 @pytest.mark.parametrize(

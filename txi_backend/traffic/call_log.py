@@ -45,6 +45,8 @@ class Call(Struct, gc=False):
     """How many texts it holds. Only a model that generates nothing takes several."""
     place: int = 0
     """Which of the file's rows it is."""
+    unread_line: int = 0
+    """The line that has its text, if that has yet to be read."""
     checksums: bytes = b""
     ends: bytes = b""
     history: int = 0
@@ -83,7 +85,7 @@ class CallLog:
         self.inputs: Counter[int] = Counter()
         self.outputs: Counter[int] = Counter()
         self.format = ""
-        self.first_s, self.last_s = inf, -inf
+        self.first_s, self.last_s, self.first_line = inf, -inf, 0
         self.resolution_s = 60
         """60 or 1 if all times are whole minutes or seconds, and otherwise 0."""
         self.block_tokens = BLOCK_TOKENS
@@ -129,8 +131,8 @@ class CallLog:
             self.outputs[generated] += 1
             latency_s = None if row.end_s is None else max(row.end_s - time_s, 0)
             session = None if row.session is None else hash(row.session)
-            inputs = len(row.texts) or 1
-            yield time_s, given, generated, latency_s, row.cached_tokens, session, inputs, place, *pieces_of(row)
+            found = row.cached_tokens, session, len(row.texts) or 1, place, row.line * row.skimmed
+            yield time_s, given, generated, latency_s, *found, *pieces_of(row)
 
     def _lengths(self, row: Row) -> tuple[int, int]:
         given, generated = row.logged_tokens or row.input_tokens or len(row.ids or ()), row.output_tokens
@@ -147,11 +149,12 @@ class CallLog:
     def _count(self, row: Row, time_s: float, tokens: int) -> None:
         self.format = self.format or row.format
         if not self.first_s <= time_s <= self.last_s:
+            self.first_line = row.line if time_s < self.first_s else self.first_line
             self.first_s, self.last_s = min(self.first_s, time_s), max(self.last_s, time_s)
         if self.resolution_s and time_s % self.resolution_s:
             self.resolution_s = 0 if time_s % 1 else 1
         self.with_tools += row.offers_tools
-        self.with_messages += bool(row.messages)
+        self.with_messages += bool(row.messages or row.skimmed)
         self.with_later_turns += bool(row.later_turns)
         if row.cached_tokens is not None:
             self.cached_tokens = (self.cached_tokens or 0) + min(row.cached_tokens, tokens)
@@ -159,6 +162,23 @@ class CallLog:
             self.block_tokens = row.block_tokens or self.block_tokens
             while self.block_tokens > 1 and (len(row.blocks) - 1) * self.block_tokens > tokens:
                 self.block_tokens //= 2
+
+
+def read_skimmed(calls: Iterable[Call], rows: Callable[[set[int]], Iterable[Row]]) -> None:
+    """Give these calls the pieces of the text that the first pass left unread. `rows` reads the file's given lines."""
+    waiting: dict[tuple[object, ...], list[Call]] = {}
+    for call in calls:
+        if call.unread_line:  # One line may hold many calls.
+            waiting.setdefault((call.unread_line, call.time_s, call.input_tokens, call.output_tokens), []).append(call)
+    lines = {call.unread_line for alike in waiting.values() for call in alike}
+    for row in rows(lines) if waiting else ():
+        if alike := waiting.get(key := (row.line, row.time_s, row.logged_tokens, row.output_tokens)):
+            call = alike.pop(0)
+            call.inputs, (call.checksums, call.ends, call.history) = len(row.texts) or 1, pieces_of(row)
+            if not alike:
+                del waiting[key]
+        if not waiting:
+            return
 
 
 @contextmanager

@@ -51,6 +51,14 @@ SERIES = {
 }
 ENGINES = "vLLM, SGLang, TGI or TEI"
 REQUESTS = {series.requests: engine for engine, series in SERIES.items()}
+BACKLOG = {
+    name: engine
+    for engine in ("vllm", "sglang", "tgi")  # TEI's queue counts inputs, and not requests.
+    for figure in ("queue_size", "batch_size")
+    for name in SERVERS[engine].gauges[figure]
+}
+"""Gauges of the unfinished requests. The requests that arrived are those that finished and the growth of these."""
+ARRIVALS = (*REQUESTS, *BACKLOG)
 
 
 def _names(engine: str) -> Iterator[str]:
@@ -60,12 +68,12 @@ def _names(engine: str) -> Iterator[str]:
     yield from (*facts.gauges.get("prefix_cache_hits", ()), *facts.prefix_cache_lookups)
 
 
-_ENGINE_OF = {name: engine for engine in SERIES for name in _names(engine)}
+_ENGINE_OF = {name: engine for engine in SERIES for name in _names(engine)} | BACKLOG
 NAMES = tuple(_ENGINE_OF)
 # Collectors may replace a name's colon, and add `_total` to a counter.
 _SPELLINGS = {name.replace(":", "_").removesuffix("_total"): name for name in NAMES}
-_REPEATING_LABELS = {"__name__", "job", "prometheus_replica"}
-"""Series that differ only in these are one server's, scraped twice."""
+_REPEATING_LABELS = {"__name__", "job", "prometheus_replica", "tp_rank", "pp_rank", "moe_ep_rank"}
+"""Series that differ only in these count the same requests: they were scraped twice, or come from several ranks."""
 
 
 class Key(NamedTuple):
@@ -102,15 +110,18 @@ def read_page(text: str) -> Page:
     values: dict[Key, float] = {}
     has_repeats = False
     for name, labels, value in samples(text, name_pattern()):
-        has_repeats |= values.setdefault(key_of(name, labels), value) != value
+        key = key_of(name, labels)
+        has_repeats |= values.setdefault(key, value) != value and key.name not in BACKLOG
     start_s = max((value for *_, value in samples(text, PROCESS_START)), default=None)
     has_engine = bool(re.search(r"^(vllm|sglang|tgi|te)[:_]", text, re.MULTILINE))
     return Page(values, start_s, has_repeats, has_engine)
 
 
-def increase(before: float, after: float) -> float:
-    """A counter that fell has started again from 0."""
-    return after - before if after >= before else after
+def increase(key: Key, before: float, after: float, *, restarted: bool = False) -> float:
+    """A counter that fell has started again from 0. A gauge for one priority is part of another, and is left out."""
+    if key.name in BACKLOG:
+        return 0 if dict(key.labels).get("priority") else after - before
+    return after if restarted or after < before else after - before
 
 
 @dataclass

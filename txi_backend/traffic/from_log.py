@@ -4,6 +4,7 @@ import random
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import groupby, islice, repeat
 from math import ceil
 from pathlib import Path
@@ -16,11 +17,12 @@ from txi_backend.core.display import counted
 from txi_backend.core.types import Reporter
 from txi_backend.errors import InputError
 from txi_backend.measuring.workloads import limits
+from txi_backend.measuring.workloads.entries import bad_row
 from txi_backend.measuring.workloads.row import AFTER, CONTINUED, INSIDE
 from txi_backend.measuring.workloads.rows import Row, main_model, read_rows
 from txi_backend.measuring.workloads.survey import listed
 from txi_backend.traffic import window as windows
-from txi_backend.traffic.call_log import NO_TIME, Call, CallLog, open_log
+from txi_backend.traffic.call_log import NO_TIME, Call, CallLog, open_log, read_skimmed
 from txi_backend.traffic.description import (
     Conversations,
     Imported,
@@ -45,15 +47,18 @@ _FEW_REQUESTS = 100
 def import_log(
     path: Path, wanted: Wanted, model: str | None, columns: Mapping[str, str], keep_text: bool, reporter: Reporter
 ) -> Imported:
-    def rows(label: str) -> Iterator[Row]:
-        return read_rows(path, columns, None, lambda done, total: reporter.progress(label, done, total))
+    def rows(label: str, **options: Any) -> Iterator[Row]:
+        return read_rows(path, columns, None, partial(reporter.progress, label), **options)
 
-    with open_log(path, lambda: rows(f"Reading {path.name}"), main_model(path, columns, model), model) as log:
+    likely = main_model(path, columns, model)
+    with open_log(path, partial(rows, f"Reading {path.name}", skim=True), likely, model) as log:
         whole = _whole_span(log)
         peak, span = _find_window(log, whole, wanted)
         calls, before = _calls_around(log, span)
         rate = _rate(log, whole, peak)
-    with_text = any(call.checksums for call in calls[before : before + span.requests])
+    read_skimmed(calls, lambda lines: rows("Finding shared prefixes", only_lines=lines))
+    _spread_ties(calls, log.resolution_s)
+    with_text = sum(bool(call.checksums) for call in calls[before : before + span.requests])
     linker = Linker(log.block_tokens, sessions_hold_history(calls))
     linked = list(map(linker.link, calls))
     inside, after = linked[before : before + span.requests], linked[before + span.requests :]
@@ -102,6 +107,10 @@ def _whole_span(log: CallLog) -> Span:
     if not (span_s := log.last_s - log.first_s):
         which = "has only one call" if requests == 1 else "gives all of its calls the same time"
         raise InputError(f"{log.path} {which}, so it shows no rate; give a longer log, or use --column time=FIELD")
+    if windows.is_date(log.last_s) and not windows.is_date(log.first_s):
+        raise bad_row(
+            log.path, log.first_line, "its time is decades before those of other rows; mend or remove the row"
+        )
     # The last request has its share of the time too.
     return Span(log.first_s, span_s + max(span_s / (requests - 1), log.resolution_s), requests)
 
@@ -130,13 +139,16 @@ def _calls_around(log: CallLog, span: Span) -> tuple[list[Call], int]:
     """The window's calls with those that lead up to it and follow it, and how many of them come before it."""
     before = log.calls(span.start_s - IDLE_S, span.start_s, windows.USUAL_REQUESTS, latest=True)
     rest = log.calls(span.start_s, span.start_s + span.duration_s + _FOLLOWED_S, span.requests + windows.USUAL_REQUESTS)
-    calls, rng = before + rest, random.Random(0)
-    if log.resolution_s:  # Calls whose times were rounded alike did not all come at the same instant.
-        for tied in [list(group) for _, group in groupby(calls, lambda call: call.time_s)]:
-            for call, share in zip(tied, sorted(rng.random() for _ in tied), strict=True):
-                call.time_s += share * log.resolution_s * (len(tied) > 1)
-                call.latency_s = call.latency_s and max(call.latency_s - log.resolution_s, 0)
-    return calls, len(before)
+    return before + rest, len(before)
+
+
+def _spread_ties(calls: list[Call], resolution_s: float) -> None:
+    """Calls whose times were rounded alike did not all come at the same instant."""
+    rng = random.Random(0)
+    for tied in [list(group) for _, group in groupby(calls, lambda call: call.time_s)] if resolution_s else ():
+        for call, share in zip(tied, sorted(rng.random() for _ in tied), strict=True):
+            call.time_s += share * resolution_s * (len(tied) > 1)
+            call.latency_s = call.latency_s and max(call.latency_s - resolution_s, 0)
 
 
 def _rate(log: CallLog, whole: Span, peak: Span) -> Rate:
@@ -231,12 +243,17 @@ def _encoder_workload(traffic: Traffic, span: Span, inside: list[Request], text_
     return Imported(traffic, rows, {"batch_size": round(inputs)}, {"replay": 1}, {"rate": rate, "target_rate": rate})
 
 
-def _notes(log: CallLog, traffic: Traffic, with_text: bool, has_history: bool, keep_text: bool) -> Iterator[str]:
+def _notes(log: CallLog, traffic: Traffic, with_text: int, has_history: bool, keep_text: bool) -> Iterator[str]:
     if traffic.output_tokens and not with_text:
         known = ["each turn of a session holds the turns before it"] * has_history
         known += ["the logged cache hits are on one common prefix"] * bool(log.cached_tokens)
         assumed = f"The workload assumes that {', and that '.join(known)}" if known else "The workload shares none"
         yield f"The log holds no prompts, so it cannot show which prefixes are shared. {assumed}."
+    elif traffic.output_tokens and log.with_messages and (lacking := traffic.window.requests - with_text):
+        yield (
+            f"The log hid or cut the text of {lacking:,} of the window's requests. They get synthetic text, and share "
+            "only what their sessions and logged cache hits show."
+        )
     if keep_text and not traffic.keeps_text:
         yield "--keep-text has no effect, since the window holds no text."
     if log.with_tools and not traffic.keeps_text:

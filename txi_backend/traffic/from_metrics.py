@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections import Counter
+from collections.abc import Iterator
 from itertools import accumulate
 from math import exp, inf
 from statistics import fmean
@@ -21,6 +22,8 @@ from txi_backend.traffic.window import is_date
 ROWS = 2000
 _INPUT_STRIDE, _OUTPUT_STRIDE = 1237, 829
 """Steps through sorted lengths that spread them evenly and apart from each other, so that any few rows are typical."""
+_CACHE_BLOCKS = 128, 64, 32, 16
+"""The sizes of engines' blocks. A prefix that is whole in one of them is so in the smaller ones too."""
 _OPEN_BUCKET = 2
 """The last bucket has no end. It is taken to reach this many times as far as its start, or as far as the mean needs."""
 
@@ -117,9 +120,21 @@ def _hit_share(totals: Totals, engine: str) -> float | None:
     return min(hits / lookups, 1.0) if lookups else None
 
 
+def _cached_lengths(inputs: list[int], hit_share: float) -> Iterator[int]:
+    """Hits that add up to the share. They are whole blocks, or the engine would round them down a second time."""
+    enough = (size for size in _CACHE_BLOCKS if sum((n - 1) // size * size for n in inputs) >= hit_share * sum(inputs))
+    size, owed = next(enough, 1), 0.0
+    for length in inputs:
+        owed += length * hit_share
+        cached = max(min(round(owed / size), (length - 1) // size), 0) * size
+        owed -= cached
+        yield cached
+
+
 def _generations(inputs: list[int], outputs: list[int], hit_share: float) -> list[dict[str, Any]]:
     linker = Linker(block_tokens=0, has_history=False)
-    calls = (Call(0, n, m, cached_tokens=round(n * hit_share)) for n, m in zip(inputs, outputs, strict=True))
+    hits = _cached_lengths(inputs, hit_share)
+    calls = (Call(0, n, m, cached_tokens=cached) for n, m, cached in zip(inputs, outputs, hits, strict=True))
     requests = list(map(linker.link, calls))
     rows = conversation_rows(((r, INSIDE) for r in requests), 0, map(Blocks(requests).columns, requests))
     return [{name: value for name, value in row.items() if name != "timestamp_ms"} for row in rows]
@@ -127,7 +142,7 @@ def _generations(inputs: list[int], outputs: list[int], hit_share: float) -> lis
 
 def _notes(totals: Totals, engine: str, hit_share: float | None) -> list[str]:
     series = SERIES[engine]
-    notes = ["Metrics count finished requests, so an overloaded server shows less than was asked of it."]
+    notes = ["Metrics have the lengths only of finished requests, and nothing of those that never reached the engine."]
     if not totals.histogram(series.inputs):
         notes.append("The metrics have no histogram of lengths, so every request has the mean lengths.")
     if not series.outputs:

@@ -30,11 +30,14 @@ class Pieces(NamedTuple):
     """How many pieces come before the model's last message. They were the whole prompt of the turn before."""
 
 
+_NONE = Pieces()
+
+
 def pieces_of(row: Row) -> Pieces:
     if row.blocks:
         return Pieces(array("I", [crc32(b"%d" % block) for block in row.blocks]).tobytes())
-    if not (parts := prompt_parts(row)):
-        return Pieces()
+    if row.input_tokens or not (parts := prompt_parts(row)):
+        return _NONE
     data, ends = b"".join(parts), list(accumulate(map(len, parts)))
     cuts = sorted({*_CUTS[: bisect_left(_CUTS, len(data))], *ends})
     checksums = array("I", map(crc32, map(data.__getitem__, map(slice, cuts, cuts[1:]))))

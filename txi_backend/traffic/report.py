@@ -47,7 +47,7 @@ def _title(traffic: Traffic) -> str:
 
 
 def _is_all(traffic: Traffic) -> bool:
-    return traffic.window.requests == traffic.requests and traffic.window.duration_s == traffic.duration_s
+    return traffic.window.duration_s == traffic.duration_s
 
 
 def _summary(traffic: Traffic) -> list[str]:

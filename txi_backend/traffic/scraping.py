@@ -134,7 +134,9 @@ def _watch(url: str, page: Page, duration_s: float, model: str | None, reporter:
         if not (new := _scrape(url)):
             continue
         now_s = began_s + time.monotonic() - began
-        fell = any(new.values.get(key, 0) < value for key, value in page.values.items())
+        fell = any(
+            new.values.get(key, 0) < value for key, value in page.values.items() if key.name not in counters.BACKLOG
+        )
         if restarted := fell or new.process_start_s != page.process_start_s:
             restarts += 1
             # A process that is new has started after all the others. Otherwise it is another replica.
@@ -145,8 +147,8 @@ def _watch(url: str, page: Page, duration_s: float, model: str | None, reporter:
                 )
             starts.append(new.process_start_s)
         for key, value in new.values.items():
-            amount = round(value - (0 if restarted else page.values.get(key, 0)))
-            if key.name in counters.REQUESTS:
+            amount = round(increase(key, page.values.get(key, 0), value, restarted=restarted))
+            if key.name in counters.ARRIVALS:
                 growth.append(Growth(key, last_s, now_s, amount))
             else:
                 totals[key] += amount
@@ -193,15 +195,17 @@ def _totals(growth: Iterable[Growth], served: Served) -> Totals:
 
 def _add_rates(observed: Observed, growth: list[Growth], wanted: Wanted) -> None:
     """Each increase is spread over the time since the scrape before it, so that a gap in the scrapes makes no peak."""
-    own = [each for each in growth if each.key.name in counters.REQUESTS and each.key.served == observed.served]
+    own = [each for each in growth if each.key.name in counters.ARRIVALS and each.key.served == observed.served]
     first_s = min(each.since_s for each in own)
-    whole = observed.whole = Span(first_s, max(each.time_s for each in own) - first_s, observed.requests)
+    arrived = max(round(sum(each.amount for each in own)), 1)
+    whole = observed.whole = Span(first_s, max(each.time_s for each in own) - first_s, arrived)
     slices = min(ceil(whole.duration_s), _SLICES)
-    slice_s, levels = whole.duration_s / slices, TimeAverage(slices + 1)
+    slice_s, levels = whole.duration_s / slices, [TimeAverage(slices + 1), TimeAverage(slices + 1)]
     for each in own:
         start, end = (each.since_s - first_s) / slice_s, (each.time_s - first_s) / slice_s
-        levels.add(start, end, each.amount / (end - start))
-    before = list(accumulate((level or 0.0 for level in levels.values()[:slices]), initial=0.0))
+        levels[each.amount < 0].add(start, end, abs(each.amount) / (end - start))
+    changes = zip(levels[0].values()[:slices], levels[1].values(), strict=False)
+    before = list(accumulate(((gain or 0) - (loss or 0) for gain, loss in changes), initial=0.0))
 
     def span(start: int, count: int) -> Span:
         end = min(start + count, slices)
@@ -213,7 +217,7 @@ def _add_rates(observed: Observed, growth: list[Growth], wanted: Wanted) -> None
         observed.window = span(min(round(wanted.offset_s / slice_s), slices), count)
     step = ceil(slices / _STEPS)
     steps = [(start, min(start + step, slices)) for start in range(0, slices, step)]
-    rates = [rounded((before[end] - before[start]) / (end - start) / slice_s) for start, end in steps]
+    rates = [rounded(max(before[end] - before[start], 0) / (end - start) / slice_s) for start, end in steps]
     observed.rate = Rate(whole.rate, peak.rate, step * slice_s, rates)
 
 
@@ -250,12 +254,12 @@ class _Prometheus:
     def observe(self, duration_s: float, wanted: Wanted, model: str | None) -> Observed:
         end_s = time.time() if wanted.date_s is None else wanted.date_s + wanted.length_s
         start_s = end_s - duration_s if wanted.date_s is None else wanted.date_s
-        growth = list(self._growth(tuple(counters.REQUESTS), start_s, end_s))
+        growth = list(self._growth(counters.ARRIVALS, start_s, end_s))
         when = f"in the last {show_duration(duration_s)}" if wanted.date_s is None else "in that --window"
         idle = f"{self.root} has no request of {counters.ENGINES} {when}; check that it scrapes the engine"
         observed = _observed(growth, model, f"{idle}, or look further back with --duration")
         _add_rates(observed, growth, wanted)
-        if not (window := observed.window) or not window.requests:
+        if not (window := observed.window) or window.requests <= 0:
             raise InputError(f"{self.root} has no request in that --window; name another")
         within = self._growth(counters.NAMES, window.start_s, window.start_s + window.duration_s, _STALE_S)
         observed.totals = _totals(within, observed.served)
@@ -272,7 +276,7 @@ class _Prometheus:
                 for time_s, value in samples:
                     since_s, before = last.get(key, (time_s, value))
                     if since_s < time_s and start_s < time_s and since_s < end_s:
-                        yield Growth(key, since_s, time_s, increase(before, value))
+                        yield Growth(key, since_s, time_s, increase(key, before, value))
                     last[key] = max((since_s, before), (time_s, value))
 
     def _samples(

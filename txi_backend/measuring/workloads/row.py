@@ -58,6 +58,8 @@ class Row(msgspec.Struct, gc=False):
     format: str = ""
     is_logged: bool = False
     """Whether it is a call that took place, so that it holds its whole history."""
+    skimmed: bool = False
+    """Whether it has text that was not read, and so has only its lengths."""
     window: str | None = None
     """One of `WINDOWS`, if `txi import` wrote it."""
     skipped: str | None = None

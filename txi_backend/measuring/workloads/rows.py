@@ -1,7 +1,7 @@
 """Reads a dataset, a trace or a log as `Row`s, by giving each of its entries to the reader of its format."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache
 from itertools import chain, groupby, islice
 from pathlib import Path
@@ -35,14 +35,22 @@ Columns = Mapping[str, str] | None
 
 
 def read_rows(
-    path: Path, columns: Columns = None, model: str | None = None, progress: Progress | None = None
+    path: Path,
+    columns: Columns = None,
+    model: str | None = None,
+    progress: Progress | None = None,
+    *,
+    skim: bool = False,
+    only_lines: Collection[int] | None = None,
 ) -> Iterator[Row]:
     """The rows of a file in its own order, each as a request of its own. Rows that are left out have `skipped`.
 
     `columns` says where a table keeps the parts of a row. With `model`, the rows for other models are left out.
+    Text takes most of the time, so to `skim` a log leaves it unread where a call's row is complete without it. A second
+    pass can then read the calls on `only_lines`.
     Raises `InputError`, with the file and the line, at a row that cannot be understood.
     """
-    time_s, rows = None, written_rows(path, columns, model, progress)
+    time_s, rows = None, written_rows(path, columns, model, progress, skim=skim, only_lines=only_lines)
     for row in rows:
         if row.turns_after:
             later = islice(rows, row.turns_after)
@@ -58,10 +66,16 @@ def read_rows(
 
 
 def written_rows(
-    path: Path, columns: Columns = None, model: str | None = None, progress: Progress | None = None
+    path: Path,
+    columns: Columns = None,
+    model: str | None = None,
+    progress: Progress | None = None,
+    *,
+    skim: bool = False,
+    only_lines: Collection[int] | None = None,
 ) -> Iterator[Row]:
     """As `read_rows`, but with the messages as the file has them, even where a server would refuse their order."""
-    file = File(path, dict(columns or {}), _read_request)
+    file = File(path, dict(columns or {}), _read_request, skim, only_lines)
     found, has_times = _entries(file, progress), False
     try:
         for form, run in _by_format(mapped.checked(found) if columns else found):
@@ -95,7 +109,7 @@ def main_model(path: Path, columns: Columns = None, wanted: str | None = None, g
     A model whose calls are of the right kind, with or without output, comes first. None for a file that is no log.
     """
     counts = Counter[tuple[bool, str]]()
-    for row in islice(written_rows(path, columns), _MODEL_ROWS):
+    for row in islice(written_rows(path, columns, skim=True), _MODEL_ROWS):
         if not (row.is_logged or "model" in (columns or ())):
             return None
         if row.model and not row.skipped:

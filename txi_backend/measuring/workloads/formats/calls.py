@@ -76,6 +76,8 @@ def log_format(name: str, signs: tuple[str, ...], calls: Callable[[dict[str, Any
     def read(entries: Iterator[Entry]) -> Iterator[Row]:
         repeats, has_times = Repeats(), False
         for entry in entries:
+            if entry.file.only_lines is not None and entry.line not in entry.file.only_lines:
+                continue
             for call in calls(entry.values):
                 if entry.file.columns:
                     _apply_columns(call, entry)
@@ -143,7 +145,13 @@ def _row(call: Call, entry: Entry) -> Row:
     if call.left_out:
         return Row(entry.line, skipped=call.left_out, is_logged=True)
     tokens = None if call.input_tokens is None else read_length("the input's length", call.input_tokens) or None
-    row = _with_text(call, entry, tokens) if call.request else Row(entry.line, input_tokens=tokens)
+    if not call.request:
+        row = Row(entry.line, input_tokens=tokens)
+    elif entry.file.skim and tokens and call.output_tokens is not None and not call.trace:
+        row = Row(entry.line, input_tokens=tokens, offers_tools=bool(read_json(call.request.get("tools"))))
+        row.skimmed = any(map(call.request.get, _INPUT_KEYS))
+    else:
+        row = _with_text(call, entry, tokens)
     if not (tokens or row.texts or row.messages or row.ids):
         row.skipped = "with no text and no count of tokens"
     row.logged_tokens, row.is_logged = tokens, True

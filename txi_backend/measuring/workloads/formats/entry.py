@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -20,6 +20,9 @@ class File:
     path: Path
     columns: dict[str, str]
     read_request: Callable[[Entry], Row]
+    skim: bool = False
+    only_lines: Collection[int] | None = None
+    """This and `skim` are explained at `read_rows`."""
     line: int = 0
     """The line that a reader's `ValueError` is about. A reader that lags behind its entries sets it."""
     sessions: int = 0
