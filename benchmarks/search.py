@@ -56,7 +56,6 @@ def on_simulator(txi: list[str], tokenizer: str, profile: dict[str, Any], option
     with tempfile.TemporaryDirectory() as folder:
         rig = make_rig(Path(folder), Path(tokenizer), gpus=gpus)
         environment = os.environ | {"PATH": path_with_simulator(), "SIMULATOR_PROFILE": json.dumps(profile)}
-        environment["TXI_USER"] = Path(folder).name  # The GPUs of other rigs have the same names.
         command = [*txi, "bench", *rig, "--json", "--out", f"{folder}/run", *options.split()]
         done = subprocess.run(command, env=environment, cwd=folder, capture_output=True, text=True, timeout=DEADLINE_S)
     if done.returncode > 1 or not done.stdout:

@@ -223,8 +223,9 @@ class _Server:
     def __init__(self, testbed: SimulatedTestbed, server: SimulatedServer, launch: Launch) -> None:
         self.testbed, self.simulated, self.job = testbed, server, launch.model.job
         self.startup = Startup(ready=server.startup_s)
-        gpus = launch.placement.count * launch.replicas
-        self.facts = ServerFacts(launch.engine, model=launch.model.name, job=self.job, gpus=gpus)
+        self.facts = ServerFacts(
+            launch.engine, model=launch.model.name, job=self.job, gpus=launch.gpu_count, replicas=launch.replicas
+        )
         self.facts.context_tokens, self.facts.raised_limits = launch.context_tokens, {**launch.sized}
 
     @contextmanager

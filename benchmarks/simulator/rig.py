@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import struct
+import zlib
 from pathlib import Path
 
 BIN = Path(__file__).resolve().parent / "bin"
@@ -42,8 +43,9 @@ def path_with_simulator() -> str:
 def make_rig(folder: Path, tokenizer: Path, gpu_gib: int = 80, gpus: int = 1) -> list[str]:
     """Returns the arguments with which `txi bench` launches `vllm` on this rig."""
     files = {"host/dev/kfd": "", "model/config.json": json.dumps(MODEL_CONFIG)}
+    first_minor = 128 + 64 * (zlib.crc32(bytes(folder.absolute())) % 10_000)  # So that two rigs hold different GPUs.
     for index in range(gpus):
-        node, minor = f"host/sys/class/kfd/kfd/topology/nodes/{index}", 128 + index
+        node, minor = f"host/sys/class/kfd/kfd/topology/nodes/{index}", first_minor + index
         files |= {
             f"host/dev/dri/renderD{minor}": "",
             f"{node}/gpu_id": str(100 + index),

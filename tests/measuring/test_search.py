@@ -63,7 +63,7 @@ def test_every_capacity_is_found_in_few_stages_and_confirmed(shape, start):
             return 0.2 + 0.8 * level / (slots + 0.5) if shape == "slope" else 0.5 if level <= slots else 1.5
 
         report = searched(latency_s, concurrency=start)
-        assert slots / 1.06 <= report.capacity.concurrency <= slots
+        assert slots / 1.08 <= report.capacity.concurrency <= slots
         assert report.judged()[report.capacity][0].requests.ok >= 29
         assert len(report.stages) <= (14 if shape == "slope" else 17)
         assert report.slo_met and not codes(report)
@@ -132,7 +132,7 @@ def test_an_open_bracket_is_stated_as_a_range(monkeypatch):
     assert verdict(searched(lambda *_: 0.1)).headline == "Capacity: at least concurrency 16384"
     monkeypatch.setattr("txi_backend.measuring.search.MOST_LOADS", 5)
     found = verdict(searched(lambda level, *_: 0.1 if level < 200 else 2))
-    assert found.headline == "Capacity: at least concurrency 64, and less than concurrency 256"
+    assert found.headline == "Capacity: at least concurrency 128, and less than concurrency 512"
     assert "No load between these two was tried" in found.detail
 
 

@@ -177,6 +177,8 @@ WARNINGS: dict[Subject, list[Meaning]] = {
                 "It may have caused the highest latencies. Add `--workers`, or give it cores of its own."),
         Meaning("load_not_reached", Effect.SKEWS, "The load that was asked for was not reached",
                 "Raise the cap on open requests, add `--workers`, or run longer, as the message says."),
+        Meaning("uneven_replicas", Effect.SKEWS, "Some replicas got far more requests than others",
+                "The fleet may hold more. See whether a replica is slow, or try `--routing least-busy`."),
         Meaning("server_stalled", Effect.SKEWS, "The server stalled",
                 "The figures include the pause. See its log, and run again."),
         Meaning("prefix_cache", Effect.SKEWS, "A prefix cache may flatter the figures",

@@ -71,23 +71,30 @@ class Bracket(NamedTuple):
             most = min(most, high.score)
         return max(most, best.score)
 
-    def crossing(self, slo_use: float = 1.0) -> float | None:
-        """Where a line from `low` to `high` uses that much of the SLO: 0 is at `low`, and 1 at `high`.
+    def crossing(self) -> float | None:
+        """The load at which a line from `low` to `high` reaches the SLO's limit.
 
         It is None if the SLO is missed by too much for a line to mean anything, or for another reason than its limits.
         """
-        if not (self.low and self.high and 0 < self.low.slo_use < 1 < self.high.slo_use < 3):
-            return None
-        return max(log(slo_use / self.low.slo_use) / log(self.high.slo_use / self.low.slo_use), 0)
+        if self.low and self.high and 0 < self.low.slo_use < 1 < self.high.slo_use < 3:
+            return reaching_limit(self.low, self.high)
+        return None
 
     def estimate(self) -> tuple[float, float] | None:
         """The likely load and score at the SLO's limit, from the loads on both sides. Neither was measured."""
         best, low, high = self
         if not (best and low):
             return None
-        if best is not low or not (high and high.score > low.score > 0) or (share := self.crossing()) is None:
+        if best is not low or not (high and high.score > low.score > 0) or not (value := self.crossing()):
             return best.value, best.score
-        return low.value * (high.value / low.value) ** share, low.score * (high.score / low.score) ** share
+        share = log(value / low.value) / log(high.value / low.value)
+        return value, low.score * (high.score / low.score) ** share
+
+
+def reaching_limit(lower: Level, upper: Level) -> float:
+    """Where a line through two levels reaches the SLO's limit. Latency is about a constant plus a cost per request."""
+    slope = (upper.slo_use - lower.slo_use) / (upper.value - lower.value)
+    return upper.value + (1 - upper.slo_use) / slope if slope > 0 else inf
 
 
 def holds(stage: Stage) -> bool:

@@ -5,14 +5,17 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
+from txi_backend.core.concurrency import map_in_threads
 from txi_backend.core.http import NoAnswer, get, request_headers
 from txi_backend.core.types import Target
 from txi_backend.measuring.store.records import Sample
+from txi_backend.measuring.store.results import grouped
 from txi_backend.protocols import prometheus
 from txi_backend.protocols.servers import wire_facts
 
@@ -21,6 +24,12 @@ Probes = Mapping[str, Callable[[], Any]]
 
 _LAST_SAMPLE_WAIT_S = 1.0
 Reading = dict[str, float | None]
+_NOT_ENGINE = ("routed", "requests", "cpu_percent", "memory_bytes")
+_COMBINED: dict[str, Callable[[list[float]], float]] = {
+    "kv_cache_use": max,
+    "process_start_s": max,
+    "accepted_length": fmean,
+}
 
 
 @contextmanager
@@ -67,11 +76,36 @@ def sampling(
         for _, group in itertools.groupby(sorted(readings, key=lambda row: row[:2]), key=lambda row: row[0]):
             _, times_s, fields, values = zip(*group, strict=True)
             time_s = round(times_s[0] - (zero_s() or start_s), 4)
-            samples.append(Sample(stage, time_s, **dict(zip(fields, values, strict=True))))
+            samples.append(sample := Sample(stage, time_s, **dict(zip(fields, values, strict=True))))
+            if sample.replicas:
+                sample.engine = _total(sample.replicas)
+
+
+def _total(replicas: Sequence[Reading]) -> Reading:
+    """A fleet's engines as one. It is empty if some replica did not answer, since its counters would seem to fall."""
+    engines = [{key: v for key, v in each.items() if key not in _NOT_ENGINE and v is not None} for each in replicas]
+    values = grouped(pair for engine in engines for pair in engine.items()) if all(engines) else {}
+    return {key: _COMBINED.get(key, sum)(column) for key, column in values.items()}
+
+
+def replicas_probe(
+    engines: Sequence[Callable[[], Reading]],
+    processes: Sequence[Callable[[], Reading]],
+    routed: Callable[[], Sequence[int] | None],
+) -> Callable[[], list[Reading]]:
+    """A probe that reads `Sample.replicas`, from each replica's probes and the router's counts."""
+
+    def probe() -> list[Reading]:
+        counts: Sequence[int | None] = routed() or [None] * len(engines)
+        pairs = list(zip(engines, processes, strict=True))
+        readings = map_in_threads(lambda pair: pair[0]() | pair[1](), pairs, len(pairs))
+        return [reading | {"routed": count} for reading, count in zip(readings, counts, strict=True)]
+
+    return probe
 
 
 def engine_probe(
-    target: Target, headers: Mapping[str, str] | None = None, timeout_s: float = 2.0
+    target: Target, headers: Mapping[str, str] | None = None, timeout_s: float = 2.0, *, count_requests: bool = False
 ) -> Callable[[], Reading]:
     """A probe that reads `Sample.engine` from the server's Prometheus page."""
     url = target.url + wire_facts(target.engine).metrics_path + target.query
@@ -91,6 +125,8 @@ def engine_probe(
             return prometheus.figures({})
         series = prometheus.read_series(page)
         reading = {**prometheus.figures(series), **prometheus.context(series)}
+        if count_requests:
+            reading["requests"] = prometheus.requests_served(series)
         # TEI has no gauge for its batch size, so this is the mean of the batches since the last reading.
         inputs, batches = prometheus.tei_batches(page, series)
         if before and inputs < before[0]:  # Replicas answer in turn, or the server has restarted.

@@ -7,7 +7,7 @@ together. At the end an early load runs again, to see whether the server is stil
 
 from dataclasses import dataclass
 from itertools import takewhile
-from math import inf, log, sqrt
+from math import ceil, floor, inf, log, sqrt
 
 from msgspec import UNSET
 
@@ -15,7 +15,7 @@ from txi_backend.config.run import RunConfig
 from txi_backend.core.types import Notice
 from txi_backend.measuring.checks.backlog import lacking_hold_s
 from txi_backend.measuring.checks.drift import slowdown
-from txi_backend.measuring.levels import Bracket, Level, Score, bracket, holds, levels_of
+from txi_backend.measuring.levels import Bracket, Level, Score, bracket, holds, levels_of, reaching_limit
 from txi_backend.measuring.load.stages import DECIDING_S, method, most_needed
 from txi_backend.measuring.steps import Step
 from txi_backend.measuring.store.records import StageLoad
@@ -26,6 +26,8 @@ MOST_LOADS = 20
 BOUNDS = {"concurrency": (1, 16384), "rate": (1 / 16, 65536), "users": (1, 131072)}
 _MOST_STAGES_PER_LOAD = 100
 _LEAST_GROWTH, _MOST_GROWTH = 1.15, 4
+_LIGHT, _MOST_GROWTH_WHILE_LIGHT = 4, 8
+"""Up to this many requests or users, a server is nearly idle, and the load may grow faster."""
 _HURRIED_PRECISION = 1.15
 _FLAT = 0.08
 """The slope of log(score) over log(load) below which more load only lengthens the queue."""
@@ -41,7 +43,7 @@ class Search:
     """The first load, in place of the config's."""
     missed: float = 0
     """A load at which an earlier launch of this server missed the SLO, which is the next to try."""
-    precision: float = 1.06
+    precision: float = 1.08
     """The search narrows the answer down to this factor."""
     score: Score | None = None
     """Look for the load with the best score, as a tune does, and not for the highest.
@@ -103,9 +105,9 @@ class Search:
         whole = run.load.search_by != "rate"
         # Each step that ends on the same side as the one before lengthens the next.
         streak = len(list(takewhile(lambda level: level.holds == levels[-1].holds, reversed(levels))))
-        least = min(_LEAST_GROWTH ** (2 ** (streak - 1)), _MOST_GROWTH)
         if not (low and best):
             assert high
+            least = _LEAST_GROWTH ** (2 ** (streak - 1))
             lower = high.value / min(max(high.slo_use / 0.9 if high.slo_use > 1 else 2, least), _MOST_GROWTH)
             return max(min(lower, high.value - 1), 1) if whole else lower
         below = [level for level in levels if level.value * 1.25 <= low.value]
@@ -115,16 +117,24 @@ class Search:
         if not high:
             if self.missed > low.value:
                 return self.missed
-            slope = min(max(_slope(under.slo_use, low.slo_use, under, low), 0.2), 2) if under else 0.8
-            growth = min(max((1.03 / max(low.slo_use, 0.01)) ** (1 / slope), least), _MOST_GROWTH)
+            is_light = whole and low.value <= _LIGHT and low.slo_use < 0.9
+            aim = reaching_limit(under, low) if under else inf if is_light else low.value / max(low.slo_use, 0.01)
+            most = _MOST_GROWTH_WHILE_LIGHT if is_light and under else _MOST_GROWTH
+            near = sum(
+                level.value > low.value / 1.5 for level in levels
+            )  # A limit that keeps receding gets longer steps.
+            growth = min(max(self.precision**0.5 * aim / low.value, _LEAST_GROWTH ** max(near - 2, 1)), most)
             return float(max(low.value * growth, low.value + whole))
-        if _is_narrow(found, max(self.precision, _HURRIED_PRECISION * hurry), run):
+        precision = max(self.precision, _HURRIED_PRECISION * hurry)
+        if _is_narrow(found, precision, run):
             return None
-        share = None if len(levels) > 2 and streak > 1 else found.crossing(0.98)
-        ratio = high.value / low.value
-        margin = min(self.precision**0.75, sqrt(ratio))
-        value: float = low.value * min(max(ratio ** (0.5 if share is None else share), margin), ratio / margin)
-        return min(max(value, low.value + 1), high.value - 1) if whole else value
+        # Aim just below the limit, so that one step of the search's precision then closes the bracket.
+        middle, crossing = sqrt(low.value * high.value), found.crossing()
+        margin = min(precision ** (0.95 * 2 ** (streak - 1)), middle / low.value)
+        lowest, highest = low.value * margin, high.value / margin
+        if whole:
+            lowest, highest = max(floor(lowest), low.value + 1), min(ceil(highest), high.value - 1)
+        return float(min(max(crossing / precision**0.4 if crossing else middle, lowest), highest))
 
     def _doubt(self, levels: list[Level], found: Bracket, run: RunConfig) -> Notice | None:
         by, (best, low, high) = run.load.search_by, found

@@ -7,6 +7,7 @@ from txi_backend.config.run import RunConfig
 from txi_backend.measuring.checks.backlog import Backlog, queue_growth
 from txi_backend.measuring.checks.bottleneck import advise, name_bottleneck, share_bottleneck
 from txi_backend.measuring.checks.stage import check_pooled, check_stage, set_warnings
+from txi_backend.measuring.figures.replicas import pooled_replicas, replica_figures
 from txi_backend.measuring.figures.resources import (
     add_cache_hits,
     pool_cache_hits,
@@ -57,6 +58,7 @@ def summarize(
     stage.client, stage.method, stage.waived = client, client.method, list(waived)
     add_cache_hits(stage, samples)
     stage.speculation = speculation_of(stage, tally.accepted_tokens, samples, config)
+    stage.replicas = replica_figures(stage, samples)
     stage.resources = resources(samples, stage, config.load.price_per_hour)
     stage.queue_growth = queue_growth(stage, backlog)
     set_warnings(stage, check_stage(stage, tally, backlog, samples, config, prefix_caching))
@@ -102,6 +104,7 @@ def pool(stages: Sequence[Stage], records: Iterable[Record], config: RunConfig) 
     pooled.valid &= 2 * sum(stage.valid for stage in stages) > len(stages)
     pool_cache_hits(pooled, stages)
     pooled.speculation = pooled_speculation(stages)
+    pooled.replicas = pooled_replicas(stages)
     share_bottleneck(pooled, stages)
     return pooled
 
@@ -117,8 +120,19 @@ def pool_repeats(report: Report, run: RunConfig, records: Path, loads: Iterable[
     advise(report)
 
 
+def requests_per_s(stage: Stage) -> float | None:
+    """The rate of requests that a stage stood for. Random arrivals may have been more or fewer than their rate."""
+    if not (rate := stage.load.rate):
+        return stage.throughput.requests_per_s
+    if stage.load.conversations is not True:
+        return rate
+    return rate / shares[0] if (shares := stage.client.turn_shares) else stage.throughput.requests_per_s
+
+
 def judge(report: Report, run: RunConfig) -> None:
-    """Set the report's `valid`, `slo_met` and `share_of_bound` from its stages."""
+    """Set the report's `valid`, `slo_met`, `share_of_bound` and `capacity_requests_per_s` from its stages."""
+    at_capacity = report.judged().get(report.capacity) if report.capacity else None
+    report.capacity_requests_per_s = requests_per_s(at_capacity[-1]) if at_capacity else None
     bound, fastest = report.server.tokens_per_s_bound, report.fastest_stream()
     report.share_of_bound = fastest[1] / bound if bound and fastest else None
     # A search overloads the server on purpose, so not all of its stages need to be valid.

@@ -23,6 +23,8 @@ _TEI_BATCHES = ("te_batch_next_size_sum", "te_batch_next_size_count")
 # TEI also records a batch each time it finds its queue empty. Only those batches fall in the lowest bucket of tokens.
 _TEI_EMPTY_BATCHES = re.compile(rb'\nte_batch_next_tokens_bucket\{[^\n]*\ble="1(?:\.0)?"[^\n]*\}[ \t]+(\d+)')
 _NAMES = (*(name for names in _GAUGES.values() for name in names), *_COUNTERS, *_LOOKUPS, PROCESS_START, *_TEI_BATCHES)
+_REQUESTS = [name for facts in SERVERS.values() for name in facts.request_counters]
+_NAMES += tuple(_REQUESTS)
 _SPECULATION = [facts.speculation for facts in SERVERS.values() if facts.speculation]
 _NAMES += tuple(name for each in _SPECULATION for name in (each.steps, each.tokens, each.recent_length) if name)
 # A page is mostly histogram buckets, and a full parser would hold the interpreter for milliseconds over them.
@@ -91,6 +93,10 @@ def _speculation(series: Series) -> dict[str, float]:
         if lengths := [length for length in series.get(names.recent_length, ()) if length >= 1]:
             return {"accepted_length": sum(lengths) / len(lengths)}
     return {}
+
+
+def requests_served(series: Series) -> float | None:
+    return sum(counts) if (counts := [sum(series[name]) for name in _REQUESTS if name in series]) else None
 
 
 def activity_counters(series: Series) -> dict[str, float]:

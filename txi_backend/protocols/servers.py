@@ -68,6 +68,8 @@ class WireFacts:
     """Its counter of the prompt tokens of which `prefix_cache_hits` is a share."""
     activity_counters: tuple[str, ...] = ()
     """Series that change whenever it serves a request. An idle timeout needs at least one."""
+    request_counters: tuple[str, ...] = ()
+    """Series that count its requests, by which replicas without a router are compared."""
     speculation: SpeculationSeries | None = None
 
 
@@ -80,11 +82,16 @@ SERVERS: dict[str, WireFacts] = {
     "tgi": WireFacts(
         gauges={"queue_size": ("tgi_queue_size",), "batch_size": ("tgi_batch_current_size",)},
         activity_counters=_TGI_COUNTERS,
+        request_counters=("tgi_request_count",),
         speculation=SpeculationSeries(
             "tgi_request_skipped_tokens_count", "tgi_request_skipped_tokens_sum", always_counts=True
         ),
     ),
-    "tei": WireFacts(gauges={"queue_size": ("te_queue_size",)}, activity_counters=_TEI_COUNTERS),
+    "tei": WireFacts(
+        gauges={"queue_size": ("te_queue_size",)},
+        activity_counters=_TEI_COUNTERS,
+        request_counters=("te_request_count",),
+    ),
     "vllm": WireFacts(
         owned_by="vllm",
         version_routes=("/version",),
@@ -103,6 +110,7 @@ SERVERS: dict[str, WireFacts] = {
         },
         prefix_cache_lookups=("vllm:prefix_cache_queries_total", "vllm:gpu_prefix_cache_queries_total"),
         activity_counters=("vllm:prompt_tokens_total", "vllm:generation_tokens_total"),
+        request_counters=("vllm:request_success_total",),
         speculation=SpeculationSeries(
             "vllm:spec_decode_num_drafts_total", "vllm:spec_decode_num_accepted_tokens_total"
         ),
@@ -131,6 +139,7 @@ SERVERS: dict[str, WireFacts] = {
             "sglang:generation_tokens_total",
             "sglang:realtime_tokens_total",
         ),
+        request_counters=("sglang:num_requests_total",),
         speculation=SpeculationSeries(
             "sglang:spec_verify_calls_total",
             "sglang:generation_tokens_total",

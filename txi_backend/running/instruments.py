@@ -14,10 +14,11 @@ from txi_backend.core.deadline import CHECK_S, Deadline
 from txi_backend.core.types import Reporter
 from txi_backend.errors import InputError
 from txi_backend.measuring.load.driver import Driver
-from txi_backend.measuring.sampling import Probes, engine_probe, host_probe
+from txi_backend.measuring.sampling import Probes, engine_probe, host_probe, replicas_probe
 from txi_backend.measuring.workloads.workload import Workload
 from txi_backend.running.ready_server import ReadyServer
 from txi_backend.serving.devices.readings import gpu_reader
+from txi_backend.serving.router import THREADS
 
 _EXIT_CHECK_S = 0.4
 
@@ -49,7 +50,18 @@ def open_driver(
 def open_probes(server: ReadyServer) -> Iterator[Probes]:
     """The readers that are sampled during a stage: the engine's metrics, this host, the server and its GPUs."""
     with ExitStack() as stack:
-        probes: dict[str, Callable[[], object]] = {"engine": engine_probe(server.target, dict(server.target.headers))}
+        probes: dict[str, Callable[[], object]] = {}
+        target, headers = server.target, dict(server.target.headers)
+        if server.instance and server.replicas:
+            engines = [
+                engine_probe(replace(target, url=each.url), headers, count_requests=True) for each in server.replicas
+            ]
+            processes = [stack.enter_context(each.usage()) for each in server.replicas]
+            probes["replicas"] = replicas_probe(engines, processes, server.instance.routed_requests)
+            router_usage = stack.enter_context(server.instance.router_usage())
+            probes["router"] = lambda: router_usage() | {"threads": THREADS}
+        else:
+            probes["engine"] = engine_probe(target, headers)
         if not server.runs_load:  # Otherwise this machine runs neither the server nor the load.
             probes["host"] = host_probe()
         if server.instance:

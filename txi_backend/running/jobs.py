@@ -15,8 +15,8 @@ from txi_backend.core.concurrency import deferred, in_threads
 from txi_backend.core.types import Reporter
 from txi_backend.errors import LaunchError, TxiError
 from txi_backend.measuring.store.results import grouped
+from txi_backend.running.in_turn import run_in_turn
 from txi_backend.running.live import LIVE
-from txi_backend.running.runner import run_in_turn
 from txi_backend.running.server_groups import fetch_for
 from txi_backend.running.testbed import Servers
 from txi_backend.running.trial import Trial

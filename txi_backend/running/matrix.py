@@ -12,16 +12,19 @@ from txi_backend.answers.checker import AnswerCheck
 from txi_backend.answers.storage import load_recording
 from txi_backend.config.run import RunConfig
 from txi_backend.core.concurrency import in_threads
+from txi_backend.core.deadline import NEVER
 from txi_backend.core.display import counted
 from txi_backend.core.types import Reporter, TaskKind
 from txi_backend.errors import InputError
+from txi_backend.measuring.compare.ranking import rank
 from txi_backend.measuring.workloads.workload import longest_request
 from txi_backend.running.folder import open_results
+from txi_backend.running.in_turn import run_in_turn
 from txi_backend.running.jobs import is_submitted, run_in_jobs
 from txi_backend.running.live import LIVE, LiveServer
 from txi_backend.running.ready_server import ReadyServer
-from txi_backend.running.runner import run_in_turn
 from txi_backend.running.server_groups import ServerGroup, check_parallel, plan_servers
+from txi_backend.running.sizing import size_fleet
 from txi_backend.running.testbed import Servers
 from txi_backend.running.trial import Trial
 from txi_backend.running.variants import Variant, check_variants
@@ -78,7 +81,18 @@ def run_matrix(
                 future.result()  # An interrupt does not wait for the others, since their watchdogs remove the servers.
         else:
             run(trials)
+            if is_matrix and any(trial.report.sizing for trial in trials):
+                _confirm_winners(trials, reporter)
     return trials
+
+
+def _confirm_winners(trials: list[Trial], reporter: Reporter) -> None:
+    winners = [group.best.report for group in rank([trial.report for trial in trials]).groups if group.best]
+    with Servers(LIVE) as servers:
+        for trial in trials:
+            sizing = trial.report.sizing
+            if sizing and not sizing.confirmed and any(report is trial.report for report in winners):
+                size_fleet(trial, servers, NEVER, reporter)
 
 
 def _announce(groups: list[ServerGroup], root: Path | None, reporter: Reporter) -> None:

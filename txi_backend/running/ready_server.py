@@ -15,6 +15,7 @@ from txi_backend.answers.checker import Subject
 from txi_backend.client.calls import first_request
 from txi_backend.client.detect import detect, wait_for
 from txi_backend.config.server import AttachConfig, ServerConfig
+from txi_backend.core.concurrency import map_in_threads
 from txi_backend.core.deadline import stoppable
 from txi_backend.core.secrets import mask, remember
 from txi_backend.core.types import TASK_KINDS, Demand, Notice, Reporter, Target
@@ -23,7 +24,7 @@ from txi_backend.measuring.store.results import ServerFacts, Startup
 from txi_backend.serving.devices.discovery import discover
 from txi_backend.serving.devices.selection import gpu_json
 from txi_backend.serving.facts import Gpu, ModelInfo
-from txi_backend.serving.instance import Instance, log_lines
+from txi_backend.serving.instance import Instance, Member, log_lines
 from txi_backend.serving.lease import Lifetime
 from txi_backend.serving.lifecycle import launched
 from txi_backend.serving.listing import find_endpoint, state_of
@@ -48,6 +49,9 @@ class ReadyServer:
     instance: Instance | None = None
     """The container, process or workload. None for a server that txi did not start."""
     gpus: tuple[Gpu, ...] = ()
+    """In the order of its replicas."""
+    replicas: tuple[Member, ...] = ()
+    """Empty for a single server."""
     keep: Callable[[], None] = lambda: None
     """Lets a launched server outlive the `connected` block."""
     runs_load: bool = False
@@ -72,25 +76,25 @@ class ReadyServer:
         return Subject(self.target, self.check_alive, self.has_random_weights)
 
     def check_alive(self, when: str, grace_s: float = 0) -> None:
-        """Raise `LaunchError` with a diagnosis if a server that txi started has died, or dies within `grace_s`."""
+        """Raise `LaunchError` with a diagnosis if any part of a server of txi's has died, or dies within `grace_s`."""
         if self.instance:
             _check_alive(self.instance, when, grace_s)
 
     def has_died(self) -> bool:
         """It is false while the runtime cannot be asked."""
         with suppress(LaunchError):
-            return bool(self.instance and self.instance.exit())
+            return bool(self.instance and self.instance.dead_part())
         return False
 
 
 def _check_alive(server: Instance, when: str, grace_s: float) -> None:
     """Connections break a moment before the runtime sees the exit, so after failed requests it takes some grace."""
     until = time.monotonic() + grace_s
-    while not (ended := server.exit()):
+    while not (dead := server.dead_part()):
         if time.monotonic() >= until:
             return
         time.sleep(0.1)
-    raise died(server, ended, when) from None
+    raise died(*dead, when) from None
 
 
 @contextmanager
@@ -113,8 +117,10 @@ def connected(
         named = {"served_name": launch.sized.get("served_name", config.served_name)}
         resolved = config.model_copy(update=choices | named | {"revision": launch.model.revision or config.revision})
         try:
-            ready = stoppable(partial(_own_server, resolved, server, launch.api_key, launch.placement.gpus), reporter)
-            stoppable(partial(first_request, ready.target, config.first_request_timeout), reporter)
+            ready = stoppable(partial(_own_server, resolved, server, launch.api_key, launch.gpus), reporter)
+            targets = [ready.target, *(replace(ready.target, url=each.url) for each in ready.replicas)]
+            ask = partial(first_request, timeout_s=config.first_request_timeout)
+            stoppable(partial(map_in_threads, ask, targets, len(targets)), reporter)
         except TxiError as error:
             _check_alive(server, "on its first request", grace_s=0.3)
             advice = "If it was only slow, raise server.first_request_timeout."
@@ -122,7 +128,7 @@ def connected(
                 server, mask(f"{launch.engine} is healthy, but a first request failed: {error}\n  {advice}")
             ) from None
         startup = Startup(**running.seconds, first_request=time.monotonic() - began)
-        ready.facts.gpus, ready.facts.raised_limits = launch.placement.count * launch.replicas, {**launch.sized}
+        ready.facts.gpus, ready.facts.raised_limits = launch.gpu_count, {**launch.sized}
         # Some servers state no limit, and llama.cpp states a longer one than its encoders take.
         stated = ready.facts.context_tokens
         limits = (stated, launch.context_tokens if not stated or launch.model.job != "generate" else None)
@@ -201,6 +207,9 @@ def _own_server(
     config: ServerConfig | AttachConfig, server: Instance, key: str | None, gpus: tuple[Gpu, ...]
 ) -> ReadyServer:
     lease = server.lease
+    replicas = tuple(server.members()) if lease.replicas > 1 else ()
+    order = [key for each in replicas for key in each.gpus]
+    gpus = tuple(sorted(gpus, key=lambda gpu: order.index(gpu.key) if gpu.key in order else 0))
     target = detect(str(server.url), api_key=key, job=lease.job, engine=lease.engine, dialect=lease.dialect)
     facts = _facts(
         target,
@@ -212,7 +221,16 @@ def _own_server(
         revision=lease.revision,
         devices=[gpu_json(gpu) for gpu in gpus],
         gpus=None if traits_of(server.runtime).scheduled else len(lease.gpus),
+        replicas=lease.replicas,
         job=lease.job,
         tokens_per_s_bound=lease.tokens_per_s_bound,
     )
-    return ReadyServer(config, target, facts, instance=server, gpus=gpus, runs_load=traits_of(server.runtime).runs_load)
+    return ReadyServer(
+        config,
+        target,
+        facts,
+        instance=server,
+        gpus=gpus,
+        replicas=replicas,
+        runs_load=traits_of(server.runtime).runs_load,
+    )

@@ -1,14 +1,10 @@
 """`run_trial`, which every benchmark, matrix and tune calls for each of its trials."""
 
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
-
 from txi_backend.answers.checker import AnswerCheck
-from txi_backend.core.deadline import NEVER, Deadline, Stopped
+from txi_backend.core.deadline import Deadline, Stopped
 from txi_backend.core.types import Notice, Reporter
 from txi_backend.errors import LaunchError, TxiError
-from txi_backend.measuring.search import Search
-from txi_backend.measuring.steps import Loads, Sweep
+from txi_backend.measuring.steps import Loads
 from txi_backend.measuring.store.results import Report, Stage
 from txi_backend.measuring.wording import load_phrase
 from txi_backend.running.hangs import Silence
@@ -85,24 +81,3 @@ def _reason_to_give_up(stage: Stage, report: Report, loads: Loads, load: Load) -
     recovered = (run.load.search or set(stage.errors) == {"overloaded"}) and not load.try_requests(1)
     more_to_do = run.load.search or loads.next_step(report, run)
     return cause if not recovered and (more_to_do or "server_stopped" in causes) else None
-
-
-def run_in_turn(
-    trials: Sequence[Trial],
-    servers: Servers,
-    reporter: Reporter,
-    finished: Callable[[Trial], None],
-    answers: Mapping[Path | None, AnswerCheck],
-) -> None:
-    """Run each trial as its config says, and show it to `finished`. `answers` are keyed by the trials' folders."""
-    with servers:
-        for trial in trials:
-            try:
-                if not trial.report.complete:
-                    loads = Search() if trial.run.load.search else Sweep()
-                    run_trial(trial, loads, servers, NEVER, reporter, answers.get(trial.folder))
-                elif trial.variant.settings:
-                    reporter.say(f"Already done: {trial.variant.label}")
-            finally:
-                if trial.has_result:
-                    finished(trial)

@@ -25,7 +25,7 @@ from txi_backend.measuring.figures.lengths import workload_facts
 from txi_backend.measuring.levels import is_cut_short
 from txi_backend.measuring.reports.html import write_page
 from txi_backend.measuring.store import folder as files
-from txi_backend.measuring.store.results import Report, ServerFacts, Stage, Startup
+from txi_backend.measuring.store.results import Report, ServerFacts, Sizing, Stage, Startup
 from txi_backend.running.variants import Variant
 
 _JOB_FACTS = {"job": "SLURM_JOB_ID", "node": "SLURMD_NODENAME"}
@@ -126,7 +126,7 @@ class Trial:
         whole = list(takewhile(lambda stage: not is_cut_short(stage), report.stages))
         dropped = {stage.load for stage in report.stages[len(whole) :]}
         report.stages, report.pooled = whole, [stage for stage in report.pooled if stage.load not in dropped]
-        report.capacity = report.capacity_below = None
+        report.capacity = report.capacity_below = report.sizing = None
         if self.folder:
             files.save_report(self.folder, report)
             (self.folder / files.PAGE).unlink(missing_ok=True)
@@ -149,6 +149,12 @@ class Trial:
         self.report.stages[-1].warnings.append(CUT_SHORT)
         self.warn(why)
 
+    def save_sizing(self, sizing: Sizing) -> None:
+        self.report.sizing = sizing
+        if self.folder:
+            files.save_report(self.folder, self.report)
+            self._write_page(self.folder)
+
     def warn(self, *notices: Notice) -> None:
         self.report.warnings += [notice for notice in notices if notice not in self.report.warnings]
 
@@ -169,8 +175,11 @@ class Trial:
             for line in islice(log, self._logged, None):
                 file.write(f"{line}\n")
                 self._logged += 1
-        if report.folder:
-            write_page([folder], folder / files.PAGE, in_matrix=bool(report.variant))
+        self._write_page(folder)
+
+    def _write_page(self, folder: Path) -> None:
+        if self.report.folder:
+            write_page([folder], folder / files.PAGE, in_matrix=bool(self.report.variant))
 
 
 def mark_cut_short(stage: Stage) -> None:

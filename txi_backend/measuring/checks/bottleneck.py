@@ -5,6 +5,7 @@ from statistics import fmean, median
 from typing import Any, NamedTuple
 
 from txi_backend.core.display import counted
+from txi_backend.measuring.checks.balance import imbalance
 from txi_backend.measuring.figures.counters import growth
 from txi_backend.measuring.figures.resources import measured_samples, most_input_tokens
 from txi_backend.measuring.store.records import Sample
@@ -81,6 +82,8 @@ BOTTLENECKS: dict[Bottleneck, str] = {
     "prefill": "prefill",
     "server_cpu": "the server's CPU",
     "client": "the client",
+    "router": "the router",
+    "imbalance": "uneven replicas",
 }
 REMEDIES: dict[Bottleneck, tuple[Remedy, ...]] = {
     "batch_limit": (
@@ -107,6 +110,10 @@ REMEDIES: dict[Bottleneck, tuple[Remedy, ...]] = {
         Remedy("workload.batch_size", 1, "a higher --batch-size", lambda setup: not setup.generates),
         Remedy("server.device", 0, "more or faster cores for the server"),
     ),
+    "router": (Remedy("server.replicas", -1, "several endpoints, each with fewer replicas and a router of its own"),),
+    "imbalance": (
+        Remedy("server.routing", 0, "--routing least-busy", lambda setup: setup.settings.get("routing") == "auto"),
+    ),
     "client": (
         Remedy("load.workers", 1, "more --workers"),
         Remedy("workload.batch_size", 1, "a higher --batch-size", lambda setup: not setup.generates),
@@ -117,6 +124,7 @@ _LAST_RESORT: dict[Bottleneck, str] = {
     "batch_limit": "more replicas, or faster hardware",
     "kv_cache": "more memory for the cache, or more replicas",
     "prefill": "more replicas, or faster hardware",
+    "imbalance": "finding the slow replica in the server's log",
 }
 
 _MOST_MEMORY = 0.95
@@ -170,6 +178,8 @@ def _findings(stage: Stage, samples: Sequence[Sample], generates: bool) -> Itera
         queued = []
     found: list[tuple[Bottleneck, str | None]] = [
         ("client", _client(stage)),
+        ("router", _router(samples)),
+        ("imbalance", imbalance(stage)),
         ("kv_cache", _kv_cache(stage, samples, queued)),
         # An encoder's batch on a CPU is as slow as its inputs one by one, so a larger one would not help.
         ("server_cpu", None if generates else _server_cpu(samples)),
@@ -195,6 +205,14 @@ def _client(stage: Stage) -> str | None:
     codes, used = {notice.code for notice in stage.warnings}, client.cpu_share or 0
     if client.loop_lag_ms and ("client_lag" in codes or ("client_saturated" in codes and used >= _FULL)):
         return f"The client used {used:.0%} of a core, and ran up to {client.loop_lag_ms.max:,.0f} ms late."
+    return None
+
+
+def _router(samples: Sequence[Sample]) -> str | None:
+    used = [percent / 100 for sample in samples if (percent := sample.router.get("cpu_percent")) is not None]
+    threads = max((sample.router.get("threads") or 0 for sample in samples), default=0)
+    if len(used) >= _FEWEST_SAMPLES and median(used) >= _FULL * threads:
+        return f"The router kept {median(used):.1f} of its {threads:.0f} threads busy."
     return None
 
 
@@ -235,7 +253,8 @@ def _server_cpu(samples: Sequence[Sample]) -> str | None:
     if len(used) < _FEWEST_SAMPLES:
         return None
     gpus = [use for sample in samples for gpu in sample.gpus if isinstance(use := gpu.get("use_percent"), int | float)]
-    if gpus and fmean(gpus) < _IDLE_GPU_PERCENT and median(used) >= _FULL:
+    replicas = max(1, *(len(sample.replicas) for sample in samples))
+    if gpus and fmean(gpus) < _IDLE_GPU_PERCENT and median(used) >= _FULL * replicas:
         return f"The server kept {median(used):.1f} cores busy, and its GPUs only {fmean(gpus):.0f}% of the time."
     cores = max(sample.host.get("cores") or 0 for sample in samples)
     busy = [percent / 100 for sample in samples if (percent := sample.host.get("cpu_percent")) is not None]

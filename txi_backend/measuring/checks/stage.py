@@ -6,6 +6,7 @@ from txi_backend.config.run import RunConfig
 from txi_backend.core.types import Notice
 from txi_backend.core.warning_table import Effect
 from txi_backend.measuring.checks.backlog import Backlog, growing_queue, too_brief
+from txi_backend.measuring.checks.balance import uneven_replicas
 from txi_backend.measuring.checks.busy_host import busy_host
 from txi_backend.measuring.checks.conversations import conversation_warnings, wrong_mix
 from txi_backend.measuring.checks.load_shape import load_not_reached, waves
@@ -45,6 +46,7 @@ def check_stage(
         yield from check_replies(tally.checks)
         yield from check_sample_size(stage, config)
     yield from sample_warnings(samples, expected_cache_hits(stage, config), most_input_tokens(stage))
+    yield from uneven_replicas(stage)
     yield from filter(None, [busy_host(samples)])
 
 

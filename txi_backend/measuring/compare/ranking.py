@@ -284,6 +284,9 @@ def what_it_holds(entry: RankedRun, unit: str) -> str:
     else:
         held = counted(load.concurrency, "concurrent request") if load.concurrency else "all requests at once"
     slo = wording.limits_phrase(report.config.get("slo") or [])
+    pace = entry.figure("throughput.requests_per_s")
+    if pace and unit != "requests/s" and (not load.rate or load.conversations is True):
+        held += f" ({number(pace)} requests/s)"
     text = f"which holds {held} at {number(entry.pace)} {unit}" + (f" with {slo}" if slo else ", with no SLO set")
     text += f", on {wording.hardware(report)}"
     if entry.cost is not None:

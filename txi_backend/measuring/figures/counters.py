@@ -10,7 +10,15 @@ from itertools import pairwise
 from txi_backend.measuring.store.records import Sample
 from txi_backend.measuring.store.results import grouped
 
-_COUNTERS = ("prefix_cache_hits", "prefix_cache_lookups", "preemptions", "work", "speculation_steps", "accepted_tokens")
+_COUNTERS = (
+    "prefix_cache_hits",
+    "prefix_cache_lookups",
+    "preemptions",
+    "work",
+    "speculation_steps",
+    "accepted_tokens",
+    "requests",
+)
 _OF_INPUT_TOKENS = ("prefix_cache_hits", "prefix_cache_lookups")
 
 

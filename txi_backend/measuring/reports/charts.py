@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate, chain, islice
-from math import exp, floor, inf, log
+from math import ceil, exp, floor, inf, log
 from operator import attrgetter
 from pathlib import Path
 from statistics import fmean
@@ -20,9 +20,10 @@ from txi_backend.core.metrics import METRICS, PER_REQUEST
 from txi_backend.measuring import wording
 from txi_backend.measuring.compare.ranking import RankedRun
 from txi_backend.measuring.reports import tables
+from txi_backend.measuring.sizing import with_replicas
 from txi_backend.measuring.store.folder import read_samples, stage_records
 from txi_backend.measuring.store.records import Record, Sample
-from txi_backend.measuring.store.results import Report, Stage, Startup, grouped
+from txi_backend.measuring.store.results import Report, Sizing, Stage, Startup, grouped
 
 _TIMELINE_METRICS = {"latency": "whole request", "ttft": "first token"}
 """The metrics whose means the timeline draws, with the names of their lines."""
@@ -31,6 +32,7 @@ _STEP = 0.002
 """The relative width of a histogram's bins."""
 _OPENING_RECORDS = 4096
 _MOST_DRAWN, _FEWEST_DRAWN = 100_000, 1000
+_MOST_FLEET_SIZES = 200
 _GIB = 2**30
 PERCENTILES = [0, 0.5, 1, *range(2, 99, 2), 99, 99.5, 99.9, 100]
 
@@ -207,6 +209,20 @@ def frontier(reports: Sequence[Report], runs: list[int], winner: RankedRun | Non
             chosen = next((point for point in points if point["load"] == wording.load_label(winner.load)), None)
     unit = f"output tokens/s per {'GPU' if per_gpu else 'server'}"
     return {"runs": runs, "lines": list(lines.values()), "best": best[::-1], "chosen": chosen, "unit": unit}
+
+
+def fleet_sizes(sizing: Sizing) -> dict[str, Any]:
+    """The GPUs, or else the replicas, and the cost that each amount of traffic needs, up to twice the target's."""
+    most = 2 * sizing.replicas + 1
+    fleets = [with_replicas(sizing, count) for count in range(1, most + 1, ceil(most / _MOST_FLEET_SIZES))]
+    return {
+        "unit": sizing.unit,
+        "counted": "GPUs" if sizing.gpus else "Replicas",
+        "traffic": [fleet.replicas * sizing.capacity_per_replica for fleet in fleets],
+        "counts": [fleet.gpus or fleet.replicas for fleet in fleets],
+        "costs": None if sizing.cost_per_hour is None else [fleet.cost_per_hour for fleet in fleets],
+        "target": {"traffic": sizing.target, "counts": sizing.gpus or sizing.replicas, "costs": sizing.cost_per_hour},
+    }
 
 
 def by_turn(stage: Stage) -> dict[str, Any]:

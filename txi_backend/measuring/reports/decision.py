@@ -15,7 +15,7 @@ from txi_backend.measuring.compare.ranking import Group, RankedRun, Ranking, con
 from txi_backend.measuring.reports import deploy, doubts, tables
 from txi_backend.measuring.reports.doubts import Doubt
 from txi_backend.measuring.store.naming import described, model_family
-from txi_backend.measuring.store.results import Report
+from txi_backend.measuring.store.results import Report, Sizing
 
 _NO_RANKING = wording.Verdict("bad", "Nothing to rank", "No run finished with a valid stage.")
 
@@ -32,6 +32,7 @@ class Recommendation:
     """The commands that serve the winner, by their purpose."""
     remarks: list[str] = field(default_factory=list)
     """What else someone who deploys it must know."""
+    sizing: Sizing | None = None
 
 
 @dataclass(frozen=True)
@@ -62,15 +63,17 @@ def recommend(
     config: Path | None,
     other_doubts: Sequence[Doubt],
     settings: str | None = None,
+    sizing: Sizing | None = None,
 ) -> Recommendation:
     """The verdict on a matrix's or a tune's runs, weakened by what their figures leave in doubt.
 
-    `config` serves the winner, and `settings` describes it where its variant does not.
+    `config` serves the winner, and `settings` describes it where its variant does not. `sizing` replaces its own.
     """
     unsure, best = list(doubts.about_the_figures(group)), group.best
     commands = deploy.commands(config, best.report) if best and config else {}
     lines = _remarks(best, settings) if best else []
-    return Recommendation(doubts.weakened(verdict, unsure), [*unsure, *other_doubts], table, commands, lines)
+    sizing = sizing or (best.report.sizing if best else None)
+    return Recommendation(doubts.weakened(verdict, unsure), [*unsure, *other_doubts], table, commands, lines, sizing)
 
 
 def decision_of(

@@ -5,12 +5,12 @@ import shlex
 from contextlib import suppress
 from pathlib import Path
 
-from txi_backend.config.reading import read_file
+from txi_backend.config.reading import overlaid, read_file
 from txi_backend.core.display import value_at
 from txi_backend.measuring.compare.ranking import Ranking
 from txi_backend.measuring.store.best_file import MATRIX_HEADING, TUNE_HEADING, replace_best, save_best
 from txi_backend.measuring.store.folder import CONFIG
-from txi_backend.measuring.store.results import Report
+from txi_backend.measuring.store.results import Report, Sizing
 from txi_backend.measuring.store.tune_result import BEST
 from txi_backend.measuring.workloads.limits import BATCH_SIZE
 
@@ -31,9 +31,19 @@ def save_winner(root: Path, ranking: Ranking) -> None:
     best = ranking.groups[0].best if ranking.groups else None
     if best and best.folder and was_launched(best.report) and (best.folder / CONFIG).is_file():
         config, chosen = read_file(best.folder / CONFIG), best.report.server.raised_limits
+        if sizing := best.report.sizing:
+            config = overlaid(config, fleet_settings(sizing, best.report))
         save_best(root, _heading(best.folder), config, chosen, open_inputs(best.report))
     else:
         replace_best(root, None)
+
+
+def fleet_settings(sizing: Sizing, report: Report) -> dict[str, object]:
+    """The settings, by dotted name, that turn the server of this report into the sized fleet, without its spares."""
+    settings: dict[str, object] = {"server.replicas": sizing.replicas, "load.price_per_hour": sizing.cost_per_hour}
+    if sizing.gpus and sizing.replicas != report.server.replicas and report.server.runtime != "kubernetes":
+        settings |= {"server.gpus": sizing.gpus, "server.device_ids": None}  # On Kubernetes, they are those of one pod.
+    return settings
 
 
 def config_of(run: Path) -> Path:

@@ -20,6 +20,7 @@ from txi_backend.measuring.reports import markdown, tables
 from txi_backend.measuring.reports.decision import decide
 from txi_backend.measuring.reports.foreign import optimum_config, optimum_results, vllm_results
 from txi_backend.measuring.reports.tune_decision import decide_tune, tune_runs
+from txi_backend.measuring.sizing import sizing_verdict
 from txi_backend.measuring.store.folder import folder_name, repeat_command
 from txi_backend.measuring.store.results import Report, Requests, Resources, Stats, Throughput, Tokens, slo_verdict
 from txi_backend.measuring.store.tune_result import load_tune
@@ -90,6 +91,7 @@ def _markdown(runs: Runs) -> str:
             markdown.text(wording.title(report)) if len(runs) > 1 else f"## {markdown.text(wording.title(report))}"
         )
         blocks += [markdown.verdict(wording.verdict(report)), markdown.bullets("Warning: ", wording.warnings(report))]
+        blocks += [markdown.verdict(sizing_verdict(report.sizing))] if report.sizing else []
         blocks += map(markdown.table, tables.report_tables(report))
         blocks += [markdown.bullets("", tables.footnotes(report)), markdown.code(repeat_command(folder))]
     return markdown.joined(blocks)

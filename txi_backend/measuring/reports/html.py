@@ -18,6 +18,7 @@ from txi_backend.measuring.reports import charts, tables
 from txi_backend.measuring.reports.decision import Decision, decide
 from txi_backend.measuring.reports.document import write_document
 from txi_backend.measuring.reports.tune_decision import decide_tune, tune_runs
+from txi_backend.measuring.sizing import sizing_verdict
 from txi_backend.measuring.store.folder import LOG, PAGE, load_report, repeat_command
 from txi_backend.measuring.store.naming import described
 from txi_backend.measuring.store.results import Report, grouped
@@ -59,11 +60,14 @@ def _write(
 ) -> None:
     """Without a `decision`, the page is that of a single run."""
     winner = groups[0].entries[0].report if groups else None
+    sizing = decision.choices[0].sizing if decision else reports[0].sizing
+    data = _chart_data(folders, reports, list(map(printable, labels)), groups, single=not decision)
     write_document(
         out,
         "report.html",
         script="report.js",
-        data=_chart_data(folders, reports, list(map(printable, labels)), groups, single=not decision),
+        data=data | {"sizing": sizing and charts.fleet_sizes(sizing)},
+        sizing=sizing and sizing_verdict(sizing),
         title=decision.title if decision else wording.title(reports[0]),
         started=min((report.started_at for report in reports if report.started_at), default=""),
         decision=decision,

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from txi_backend.core.display import printable
 from txi_backend.measuring.reports.decision import Decision
 from txi_backend.measuring.reports.tables import Table
+from txi_backend.measuring.sizing import sizing_verdict
 from txi_backend.measuring.wording import Verdict
 
 # What Markdown reads as syntax, and what GitHub turns into links, formulas or emoji.
@@ -45,6 +46,7 @@ def decision(shown: Decision) -> list[str]:
     blocks = [f"## {text(shown.title)}"]
     for choice in shown.choices:
         blocks += [verdict(choice.verdict), bullets("Warning: ", (doubt.summary for doubt in choice.doubts))]
+        blocks += [verdict(sizing_verdict(choice.sizing))] if choice.sizing else []
         blocks += [table(choice.ranking)] if choice.ranking else []
         blocks += [block for purpose, command in choice.commands.items() for block in (f"{purpose}:", code(command))]
         blocks.append(text(" ".join(choice.remarks)))

@@ -87,7 +87,7 @@ def report_tables(report: Report) -> list[Table]:
     labels = [name if stage.valid else f"{name} invalid" for name, stage in zip(names, stages, strict=True)]
     shown_sections = {title: columns for title, columns in sections.items() if columns and stages}
     by_stage = [from_columns(title, {"Load": labels, **columns}) for title, columns in shown_sections.items()]
-    return by_stage + _turns_table(report)
+    return by_stage + _turns_table(report) + _replicas_table(report)
 
 
 def _due_columns(stages: Sequence[Stage]) -> dict[str, list[str]]:
@@ -168,6 +168,26 @@ def _turns_table(report: Report) -> list[Table]:
     }
     title = f"By turn, at {wording.load_phrase(stage.load)}"
     return [from_columns(title, {"Turn": [str(turn.turn) for turn in turns], **filled(columns)})]
+
+
+def _replicas_table(report: Report) -> list[Table]:
+    """Each replica at the capacity, or else at the heaviest load."""
+    stages = {load: judged[-1] for load, judged in report.judged().items() if judged[-1].replicas}
+    if not stages:
+        return []
+    stage = stages[
+        report.capacity if report.capacity and report.capacity in stages else max(stages, key=wording.load_order)
+    ]
+    columns = {
+        "Requests": [number(each.requests) for each in stage.replicas],
+        "Cached\ninput": [share(each.hit_share) for each in stage.replicas],
+        "Mean\nbatch": [number(each.batch_size) for each in stage.replicas],
+        "Mean\nqueue": [number(each.queue_size) for each in stage.replicas],
+        "GPU use\n%": [number(each.gpu_percent) for each in stage.replicas],
+        "CPU use\n%": [number(each.cpu_percent) for each in stage.replicas],
+    }
+    numbers = [str(place) for place in range(1, len(stage.replicas) + 1)]
+    return [from_columns(f"By replica, at {wording.load_phrase(stage.load)}", {"Replica": numbers, **filled(columns)})]
 
 
 def bottlenecks(stages: Iterable[Stage], *, at_loads: bool = True) -> list[str]:

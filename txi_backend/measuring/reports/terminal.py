@@ -15,6 +15,7 @@ from txi_backend.measuring.compare.ranking import rank
 from txi_backend.measuring.reports import tables
 from txi_backend.measuring.reports.decision import Decision, decide
 from txi_backend.measuring.reports.tune_decision import decide_tune, tune_runs
+from txi_backend.measuring.sizing import sizing_verdict
 from txi_backend.measuring.store.naming import full_name
 from txi_backend.measuring.store.results import Report
 from txi_backend.measuring.store.tune_result import TuneResult
@@ -43,6 +44,8 @@ def print_report(report: Report, console: Console) -> None:
         console.print(Text(printable(line), "dim"))
     print_labelled("warning", wording.warnings(report), "yellow", console)
     print_verdict(wording.verdict(report), console)
+    if report.sizing:
+        print_verdict(sizing_verdict(report.sizing), console)
 
 
 def print_ranking(reports: Sequence[Report], console: Console, folders: Sequence[Path] = ()) -> None:
@@ -66,6 +69,8 @@ def _print_decision(decision: Decision, console: Console) -> None:
         print_verdict(choice.verdict, console)
         if choice.remarks:
             console.print(Text(printable(" ".join(choice.remarks)), "dim"))
+        if choice.sizing:
+            print_verdict(sizing_verdict(choice.sizing), console)
         for purpose, command in choice.commands.items():
             console.print(Text.assemble((f"{purpose}:\n  ", "bold"), printable(command)), soft_wrap=True)
 

@@ -87,3 +87,10 @@ class Sample(msgspec.Struct, omit_defaults=True):
     """
     host: dict[str, float | None] = {}
     """`cpu_percent` (100 is all cores) and `memory_bytes`."""
+    replicas: list[dict[str, float | None]] = []
+    """For a fleet, each replica's own `engine` and `server` readings, and the count of requests `routed` to it.
+
+    `engine` is then their total, and `gpus` are in the replicas' order.
+    """
+    router: dict[str, float | None] = {}
+    """`cpu_percent` (100 is one core), `memory_bytes` and `threads`."""

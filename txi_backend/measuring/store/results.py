@@ -14,7 +14,7 @@ FORMAT = 1
 
 Method = Literal["steady", "burst"]
 """`steady` measures a window of a load that is already running; `burst` starts all slots at once and counts all."""
-Bottleneck = Literal["batch_limit", "kv_cache", "prefill", "server_cpu", "client"]
+Bottleneck = Literal["batch_limit", "kv_cache", "prefill", "server_cpu", "client", "router", "imbalance"]
 
 _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
@@ -165,6 +165,23 @@ class Endings(Struct):
     failed: int = 0
 
 
+class Replica(Struct):
+    """One replica's part in a stage. A figure that could not be read is None."""
+
+    requests: int | None = None
+    """The requests that it got, inside the measured window or not."""
+    hit_share: float | None = None
+    """The share of its input tokens that its prefix cache served."""
+    batch_size: float | None = None
+    """How many requests it ran at once, on average."""
+    queue_size: float | None = None
+    """How many requests waited in it, on average."""
+    cpu_percent: float | None = None
+    """Its mean use of the CPU, where 100 is one core."""
+    gpu_percent: float | None = None
+    """How busy its GPUs were, on average."""
+
+
 class Stage(Struct):
     load: StageLoad
     duration_s: float | None = None
@@ -206,6 +223,8 @@ class Stage(Struct):
     """None unless the server speculates, and says how it fares."""
     waived: list[str] = []
     """The codes of checks that txi did not yet have when it judged this stage, and that are not held against it."""
+    replicas: list[Replica] = []
+    """Empty unless txi launched the server with several replicas."""
 
     def figure(self, path: str) -> float | None:
         """Return a figure by its dotted name, such as `ttft_ms.p99`."""
@@ -247,6 +266,35 @@ class ServerFacts(Struct):
     """The server settings that txi chose for the launch. With them, an endpoint gets the same launch."""
     context_tokens: int | None = None
     """The longest request that the server takes, in tokens."""
+    replicas: int = 1
+    """How many replicas txi launched. What is behind a URL counts as one."""
+
+
+class Sizing(Struct):
+    """The fleet that a target needs. `replicas`, `gpus`, `headroom` and `cost_per_hour` leave out the spares."""
+
+    replicas: int
+    gpus: int
+    """For all the replicas. It is 0 on a CPU, and where txi does not know the GPUs."""
+    spare_replicas: int = 1
+    """With these as well, the target is still met while a replica is down."""
+    headroom: float = 0.0
+    """The share by which the traffic may exceed the target before the SLO is missed."""
+    cost_per_hour: float | None = None
+    confirmed: bool = False
+    """Whether this fleet ran at the target and met the SLO. Otherwise it is scaled from `measured_replicas`."""
+    target: float = 0.0
+    unit: str = "requests/s"
+    """Of `target` and `capacity_per_replica`: `requests/s` or `users`."""
+    capacity_per_replica: float = 0.0
+    measured_replicas: int = 1
+    """How many replicas the search ran on."""
+    missed_with: int | None = None
+    """The most replicas that ran at the target and missed the SLO, if any did."""
+    unconfirmed_because: str | None = None
+    """A sentence on why it is not confirmed."""
+    folder: str | None = None
+    """The run of this fleet, relative to the folder of the search."""
 
 
 class Startup(Struct):
@@ -310,6 +358,10 @@ class Report(Struct, dict=True):
     """The user's own mark for this run, such as a commit."""
     capacity_below: StageLoad | None = None
     """The lowest load at which a search missed the SLO. Nothing between `capacity` and this load was tried."""
+    capacity_requests_per_s: float | None = None
+    """The capacity in requests per second, whatever the search counted."""
+    sizing: Sizing | None = None
+    """What `target_rate` or `target_users` needs."""
 
     def by_load(self) -> dict[StageLoad, list[Stage]]:
         return grouped((stage.load, stage) for stage in self.stages)

@@ -64,6 +64,24 @@ function frontier(parent) {
   card(parent, unit[0].toUpperCase() + unit.slice(1), [band, ...traces], { height: 360, xaxis, yaxis, annotations });
 }
 
+function sizing(row) {
+  const { unit, counted, traffic, target } = data.sizing;
+  for (const [key, title, tickprefix] of [["counts", counted, ""], ["costs", "Cost per hour", "$"]]) {
+    const values = data.sizing[key];
+    if (!values) continue;
+    const steps = {
+      x: [0, ...traffic], y: [values[0], ...values], mode: "lines", line: { color: colour(0), width: 2, shape: "vh" },
+      hovertemplate: `up to %{x:,.3~r} ${unit}: ${tickprefix}%{y:,.4~r}<extra></extra>`,
+    };
+    const point = {
+      x: [target.traffic], y: [target[key]], text: ["target"], mode: "markers+text", textposition: "top center",
+      marker: { size: 10, color: colour(1) }, hovertemplate: `%{x:,.4~r} ${unit}: ${tickprefix}%{y:,.4~r}<extra></extra>`,
+    };
+    const whole = key === "counts" ? { dtick: Math.ceil(values.at(-1) / 8) } : {};
+    card(row, title, [steps, point], { xaxis: axis(unit, { rangemode: "tozero" }), yaxis: axis("", { rangemode: "tozero", tickprefix, ...whole }) });
+  }
+}
+
 // The name and the colour of a line that stands for one load of a single run, or for one run of several.
 const named = (line, index) => ({
   ...line,
@@ -169,6 +187,7 @@ function startup(element) {
   });
 }
 
+if (element("sizing")) sizing(element("sizing"));
 if (element("frontier")) frontier(element("frontier"));
 if (element("turns")) turns(element("turns"));
 if (element("curves")) curves(element("curves"));
