@@ -75,6 +75,8 @@ def _fleet(trial: Trial, sizing: Sizing, servers: Servers, deadline: Deadline, d
         return variant
     if not isinstance(server := run.server, ServerConfig):
         raise InputError("txi did not launch this server.")
+    if servers.given:
+        raise InputError("this server stays as it is. Confirm it with that many replicas.")
     if not sizing.gpus:
         raise InputError("each replica needs as many cores as were measured.")
     if trial.report.server.on_this_host is False:

@@ -124,15 +124,15 @@ class Servers(ExitStack):
     def __init__(self, testbed: Testbed, given: Server | None = None) -> None:
         """If a server is `given`, every trial gets that one."""
         super().__init__()
-        self.testbed, self._given = testbed, given
+        self.testbed, self.given = testbed, given
         self._needs: object = None
         self.current: Server | TxiError | None = None
         """The server that is up, or why the last one did not start."""
 
     def switch_to(self, variant: Variant, deadline: Deadline, reporter: Reporter) -> Server:
         """The variant's server. One that failed to start is not tried again until `close`."""
-        if self._given:
-            return self._given
+        if self.given:
+            return self.given
         variant = stoppable(lambda: with_needs(variant), deadline.watching(reporter))
         config = variant.run.server
         needs = (config, variant.demand if isinstance(config, ServerConfig) else variant.run.workload.headers)

@@ -190,7 +190,7 @@ def test_a_lead_is_claimed_only_beyond_noise(tmp_path, stages, words):
 @pytest.mark.parametrize(("repeats", "words"), [(1, "may be noise"), (3, "20% ahead of the next")])
 def test_runs_without_records_show_a_lead_by_their_repeats(tmp_path, repeats, words):
     runs = [write_run(tmp_path / str(factor), [(1, [factor] * 50)] * repeats) for factor in (1, 1.2)]
-    assert words in shown(print_ranking, [replace(load_report(run), folder=None) for run in runs], width=200)
+    assert words in shown(print_ranking, [replace(load_report(run), folder=None) for run in runs], width=400)
 
 
 def test_the_ranking_reads_the_records_of_runs_that_were_moved(tmp_path):
