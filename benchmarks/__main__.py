@@ -5,6 +5,7 @@ A part that this machine cannot run is skipped, with the reason. Exits 1 if a pa
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -37,6 +38,12 @@ def steady_state(args: argparse.Namespace) -> list[str | Path]:
     return ["--tokenizer", args.tokenizer or tools.tokenizer()]
 
 
+def router(args: argparse.Namespace) -> list[str | Path]:
+    if not shutil.which("haproxy", path=f"{os.environ['PATH']}:/usr/sbin"):
+        raise tools.UnavailableError("HAProxy is not installed")
+    return conversations(args)
+
+
 def lifecycle(_: argparse.Namespace) -> list[str | Path]:
     try:
         docker.from_env(timeout=10).ping()
@@ -45,7 +52,7 @@ def lifecycle(_: argparse.Namespace) -> list[str | Path]:
     return []
 
 
-PARTS = {part.__name__: part for part in (client, conversations, steady_state, lifecycle)}
+PARTS = {part.__name__: part for part in (client, conversations, steady_state, router, lifecycle)}
 """Each prepares the module of its name, and returns that module's options."""
 
 

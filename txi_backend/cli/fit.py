@@ -86,7 +86,7 @@ def _cell(setup: "Candidate", sizing: "Sizing") -> str:
         parts.append(f"{setup.requests:,} request{'s' * (setup.requests > 1)}")
     if setup.tokens_per_s_bound:
         parts.append(f"<= {setup.tokens_per_s_bound:,.0f} tokens/s")
-    return ", ".join(parts)
+    return ", ".join(parts) + (f"; or {setup.replicas} replicas" if setup.replicas else "")
 
 
 def _lacks_context(setup: "Candidate", sizing: "Sizing") -> bool:
@@ -94,6 +94,8 @@ def _lacks_context(setup: "Candidate", sizing: "Sizing") -> bool:
 
 
 def _legend(sizing: "Sizing") -> list[str]:
+    from txi_backend.serving.plan.advice import TRADE
+
     setups, lines = sizing.setups, []
     if any(setup.requests for setup in setups):
         lines.append(f"The requests are how many of {sizing.tokens:,} tokens fit in the KV cache at once.")
@@ -101,6 +103,8 @@ def _legend(sizing: "Sizing") -> list[str]:
         lines.append("The speed is the bound that memory bandwidth puts on one stream. It is not a prediction.")
     if any(_lacks_context(setup, sizing) for setup in setups):
         lines.append(f"* The whole context of {sizing.context_tokens:,} tokens does not fit, so set max_total_tokens.")
+    if any(setup.replicas for setup in setups):
+        lines.append(f"{TRADE} For replicas, add --replicas N to --gpus.")
     if any((setup.gpus or 0) > 8 for setup in setups):
         lines.append("More than 8 GPUs usually means several machines, and txi launches a server on only one.")
     if not all(setup.gpus for setup in setups):

@@ -65,6 +65,7 @@ def build_image(
     if ca_bundle:
         arguments |= dict.fromkeys(("PIP_CERT", "SSL_CERT_FILE"), f"/src/{_CA_BUNDLE}")
     tail: deque[str] = deque(maxlen=12)
+    unfinished = ""  # An event may end in the middle of a line.
     try:
         for event in client.api.build(
             fileobj=build_context(kind, ca_bundle),
@@ -77,7 +78,8 @@ def build_image(
             decode=True,
             timeout=_SILENCE_LIMIT_S,
         ):
-            for line in _lines(event.get("stream", "")):
+            whole, _, unfinished = (unfinished + event.get("stream", "\n")).rpartition("\n")
+            for line in _lines(whole):
                 tail.append(line)
                 say(line)
             if "error" in event:

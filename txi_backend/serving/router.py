@@ -11,8 +11,11 @@ from txi_backend.core.http import SESSION_HEADER, NoAnswer, get
 from txi_backend.serving.launch import SCRATCH_VARIABLE, Launch
 
 PROGRAM = "haproxy"
-IMAGE = "docker.io/library/haproxy:3.2.21"
-"""The Debian variant, since the scripts that watch a container need Bash."""
+IMAGE = "docker.io/library/haproxy:3.0.25"
+"""The Debian variant, since the scripts that watch a container need Bash.
+
+Replicas that are equally busy take turns in this version. 3.2 picks one at random, which is less even.
+"""
 FOLDERS = "/usr/local/sbin:/usr/sbin"
 PORT = 8000
 """Where it listens in a container."""

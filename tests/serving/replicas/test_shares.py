@@ -4,8 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from tests.serving.engines.cases import DOCKER, EMBEDDER, GGUF, codes, host, planned, value
+from tests.serving.engines.cases import DOCKER, EMBEDDER, GGUF, LLAMA, LLM, codes, host, model, planned, value
+from tests.support import txi
 from tests.support.hosts import inventory, rocm_host, write
+from tests.support.models import model_folder
 from txi_backend.core.types import Demand
 from txi_backend.errors import InputError, LaunchError
 from txi_backend.serving import router
@@ -137,6 +139,25 @@ def test_the_plan_shows_the_router_and_each_replicas_share():
 
 def test_a_replica_makes_room_for_twice_its_share_of_the_load():
     assert value(planned(EIGHT, GGUF, Demand(64), replicas=8), "--parallel") == "16"
+
+
+def test_plan_and_fit_say_when_replicas_would_serve_more_than_shards(tmp_path):
+    def advice(of=LLM, demand=None, **settings):
+        notes = planned(EIGHT, of, demand, engine="vllm", **settings).notes
+        return [note.partition("Try ")[2].partition(", or let")[0] for note in notes if "fits well" in note]
+
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
+    large = model(configs={"config.json": LLAMA | sizes | {"num_key_value_heads": 8}})  # 140 GB in 16 bits
+    assert advice(gpus=8) == ["--gpus 8 --replicas 8"]
+    assert advice(gpus=8, replicas=2, num_shard=4) == ["--gpus 8 --replicas 8, without num_shard 4"]
+    assert advice(large, gpus=8) == ["--gpus 8 --replicas 2"]
+    assert advice(large, gpus=4) == advice(large, Demand(2000, total_tokens=4000), gpus=8) == advice(gpus=1) == []
+    unused = planned(EIGHT, EMBEDDER, gpus=8).warnings
+    assert "Use them all with --replicas 8" in unused[0].message
+
+    folder = model_folder(tmp_path / "small", **LLAMA)
+    assert "; or 8 replicas" in txi("fit", folder, "--gpu", "h100:8", env={"COLUMNS": "300"}).stdout
+    assert "replicas" not in txi("fit", folder, "--gpu", "h100").stdout
 
 
 def test_on_kubernetes_the_gpus_are_each_pods_and_the_service_routes():

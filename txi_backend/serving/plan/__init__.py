@@ -13,7 +13,7 @@ from txi_backend.serving.launch import DOWNLOADS, Launch, Mount
 from txi_backend.serving.models.budget import with_flags
 from txi_backend.serving.models.fit import context_length, estimate, room_for_context
 from txi_backend.serving.mounts import ModelMounts, with_volumes
-from txi_backend.serving.plan import command, gpus, replicas
+from txi_backend.serving.plan import advice, command, gpus, replicas
 from txi_backend.serving.plan.choice import choose_engine, choose_image
 from txi_backend.serving.plan.needs import settings_for
 from txi_backend.serving.plan.network import check_connections, published
@@ -139,6 +139,10 @@ def _plan_server(
         raise InputError(fit.refusal)
     if fit.refusal:
         draft.warnings.append(Notice("may_not_fit", fit.refusal))
+    if shards > 1 and shards == placement.count:
+        tokens, at_once = draft.request_tokens or advice.USUAL_TOKENS, draft.concurrency or 1
+        if each := advice.gpus_per_replica(resolved, engine, model, placement, tokens, at_once):
+            draft.notes.append(advice.replica_note(config, each, placement))
 
     # 5. Freeze the draft. The runtime then refuses what it cannot do, and adds what only it needs.
     limit = with_flags(config, user_flags)[0].max_total_tokens

@@ -15,10 +15,10 @@ from txi_backend.serving.models.fit import can_shard, context_length, estimate
 from txi_backend.serving.models.kv_cache import cache_bits
 from txi_backend.serving.models.sources import inspect_model
 from txi_backend.serving.models.weights import is_quantized
+from txi_backend.serving.plan.advice import USUAL_TOKENS, gpus_per_replica
 from txi_backend.serving.plan.choice import able_engines
 
 _COUNTS = (1, 2, 4, 8, 16)
-_USUAL_TOKENS = 4096
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,8 @@ class Candidate:
     longest_request_tokens: int | None = None
     tokens_per_s_bound: float | None = None
     """The most that memory bandwidth allows one stream. It is a bound, not a prediction."""
+    replicas: int | None = None
+    """How many replicas these GPUs would hold with memory to spare, if that is more than one."""
     is_marginal: bool = False
     """So little is left that servers of such models have run out of memory."""
 
@@ -76,7 +78,7 @@ def size_model(
     if tokens and context and tokens > context:
         raise InputError(f"{model.name} takes at most {context:,} tokens per request. Lower --tokens.")
     is_given = tokens is not None
-    tokens = tokens or min(_USUAL_TOKENS, context or _USUAL_TOKENS)
+    tokens = tokens or min(USUAL_TOKENS, context or USUAL_TOKENS)
     sizes = estimate(config, engine.memory, model, Placement("nvidia", count=1))
     if not sizes.weights:
         raise InputError(f"{sizes.lines[0]} Repair config.json, or name a copy of the model that has its weights.")
@@ -147,8 +149,11 @@ def _fewest(
         setup, room = replace(setup, weight_bytes=fit.weights.size_bytes if fit.weights else 0), fit.room_bytes or 0
         if room > 0 and ((requests := fit.requests(tokens)) is None or requests >= wanted):
             longest = fit.cache.longest_request(room) if fit.cache else None
+            placement = Placement(gpu.vendor, (gpu,) * count, count)
+            each = gpus_per_replica(config, ENGINES[config.engine], model, placement, tokens, wanted)
             return replace(
                 setup,
+                replicas=each and count // each,
                 gpus=count,
                 num_shard=shards,
                 pipeline_parallel=count // shards,
