@@ -17,7 +17,7 @@ def check_endpoint(stand, settings):
     assert all(generate(row["url"]) for _ in range(2))
     assert json.loads(txi("ps", "--json").stdout)["healthy_replicas"] == 2
     server = find_endpoint("tiny")
-    assert all(server.routed_requests()) and [generate(member.url) for member in server.members()] == [True, True]
+    assert all(server.routed_requests()) and sum(bool(generate(member.url)) for member in server.members()) == 2
     wait_for(lambda: txi("logs", "tiny").stdout.count("Args {") == 2)
     succeeded(txi("down", "tiny"))
     assert stand.servers() == []
