@@ -31,7 +31,8 @@ LOADS = {
     "long": "--input-tokens 8000 --output-tokens 4 --rate 20 --arrival constant --requests 60",
     "streams": "--input-tokens 128 --output-tokens 128 --concurrency 800 --duration 6s",
 }
-_NGINX = """daemon off; pid nginx.pid; error_log stderr; worker_rlimit_nofile 8192; events {{ worker_connections 4096; }}
+_NGINX = """daemon off; pid nginx.pid; error_log stderr; worker_rlimit_nofile 8192;
+events {{ worker_connections 4096; }}
 http {{
   access_log off; client_body_buffer_size 1m;
   client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; uwsgi_temp_path .; scgi_temp_path .;

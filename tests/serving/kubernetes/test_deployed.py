@@ -6,6 +6,10 @@ import pytest
 
 from tests.support import txi, wait_for
 from tests.support.offhost import PACKAGES, TOKEN, gated_hub, generate, succeeded
+from txi_backend import ServerConfig
+from txi_backend.core.http import get
+from txi_backend.core.types import Reporter
+from txi_backend.serving.lifecycle import launched
 
 pytestmark = pytest.mark.kubernetes
 
@@ -39,3 +43,14 @@ def test_a_deployment_answers_through_its_service_and_is_not_txis_to_remove(clus
     assert isinstance(generate(url, "in-the-secret"), str)
     with pytest.raises(OSError, match="401"):
         generate(url)
+
+
+def test_each_pod_is_a_member_and_the_cluster_accepts_an_export_with_a_router(cluster):
+    with launched(ServerConfig(**cluster.config(replicas=2)), Reporter()) as running:
+        first, second = members = running.server.members()
+        assert [member.name for member in members] == sorted(pod["metadata"]["name"] for pod in cluster.get("pods"))
+        assert generate(second.url) and (first.exit(), second.exit()) == (None, None)
+        counts = [get(f"{member.url}/metrics", {}, 60)[1].split()[1] for member in members]
+        assert counts == [b"0", b"1"]
+    text = succeeded(txi("export", *cluster.args(replicas=2, runtime="docker"), "--format", "kubernetes")).stdout
+    assert cluster.kubectl("apply", "--dry-run=server", "-f", "-", text=text).count("created") == 4
