@@ -54,7 +54,8 @@ def test_replicas_are_one_endpoint_that_outlives_one_of_them(stand, routed):
     [row] = map(json.loads, txi("ps", "--json").stdout.splitlines())
     assert (row["url"], row["state"], row["replicas"], row["healthy_replicas"]) == (url, "running", 2, 2)
     if stand.runtime == "docker":
-        assert sorted(any(p.get("PublicPort") for p in each["Ports"]) for each in stand.containers()) == [0, 0, 1]
+        ports = [port for each in stand.containers() for port in each["Ports"] if port.get("PublicPort")]
+        assert {port["PrivatePort"] for port in ports} == {router.PORT}
 
     server = find_endpoint("tiny")
     before = server.routed_requests()
