@@ -25,7 +25,11 @@ def only(subject, *engines):
 
 def failed(subject, **settings):
     """The likely cause that txi names."""
-    done = subject.run("check", **settings)
+    # llama.cpp writes its log from a thread that it does not wait for, so on a busy machine the end is often lost.
+    for _ in range(12 if subject.engine == "llamacpp" else 1):
+        done = subject.run("check", **settings)
+        if not ("names no cause" in done.stderr or "log is empty" in done.stderr):
+            break
     assert done.returncode == 3, done.stdout + done.stderr
     assert KEY not in done.stderr
     assert subject.stand.servers() == []

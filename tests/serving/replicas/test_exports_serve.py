@@ -12,7 +12,7 @@ import pytest
 import requests
 import yaml
 
-from tests.support import signal_all, txi, wait_for
+from tests.support import command_of, signal_all, txi, wait_for
 from txi_backend.serving import router
 from txi_backend.serving.runtimes.process import free_port
 
@@ -73,7 +73,7 @@ def batch_job(in_process, routed, tmp_path):
 def test_the_batch_script_divides_its_gpus_outlives_a_replica_and_drains(batch_job):
     job, url = batch_job("")
     wait_for(lambda: all_healthy(url))
-    engines = [p for p in psutil.Process(job.pid).children() if "--port" in p.cmdline()]
+    engines = [p for p in psutil.Process(job.pid).children() if "--port" in command_of(p)]
     assert sorted(p.environ()["CUDA_VISIBLE_DEVICES"] for p in engines) == ["4,5", "6,7"]
     assert "All 2 replicas are ready.\n" in iter(job.stdout.readline, "")
     signal_all(engines[:1], signal.SIGKILL)
