@@ -63,7 +63,7 @@ def test_every_capacity_is_found_in_few_stages_and_confirmed(shape, start):
             return 0.2 + 0.8 * level / (slots + 0.5) if shape == "slope" else 0.5 if level <= slots else 1.5
 
         report = searched(latency_s, concurrency=start)
-        assert slots / 1.08 <= report.capacity.concurrency <= slots
+        assert slots / 1.1 <= report.capacity.concurrency <= slots
         assert report.judged()[report.capacity][0].requests.ok >= 29
         assert len(report.stages) <= (14 if shape == "slope" else 17)
         assert report.slo_met and not codes(report)

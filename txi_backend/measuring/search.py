@@ -32,6 +32,7 @@ _HURRIED_PRECISION = 1.15
 _FLAT = 0.08
 """The slope of log(score) over log(load) below which more load only lengthens the queue."""
 _OUTWEIGHING_S = 120.0
+_NEAR_MISS = 1.03
 _HOLD_MARGIN = 1.25
 
 
@@ -43,7 +44,7 @@ class Search:
     """The first load, in place of the config's."""
     missed: float = 0
     """A load at which an earlier launch of this server missed the SLO, which is the next to try."""
-    precision: float = 1.08
+    precision: float = 1.1
     """The search narrows the answer down to this factor."""
     score: Score | None = None
     """Look for the load with the best score, as a tune does, and not for the highest.
@@ -123,7 +124,7 @@ class Search:
             near = sum(
                 level.value > low.value / 1.5 for level in levels
             )  # A limit that keeps receding gets longer steps.
-            growth = min(max(self.precision**0.5 * aim / low.value, _LEAST_GROWTH ** max(near - 2, 1)), most)
+            growth = min(max(sqrt(self.precision) * aim / low.value, _LEAST_GROWTH ** max(near - 2, 1)), most)
             return float(max(low.value * growth, low.value + whole))
         precision = max(self.precision, _HURRIED_PRECISION * hurry)
         if _is_narrow(found, precision, run):
@@ -134,7 +135,7 @@ class Search:
         lowest, highest = low.value * margin, high.value / margin
         if whole:
             lowest, highest = max(floor(lowest), low.value + 1), min(ceil(highest), high.value - 1)
-        return float(min(max(crossing / precision**0.4 if crossing else middle, lowest), highest))
+        return float(min(max(crossing / sqrt(precision) if crossing else middle, lowest), highest))
 
     def _doubt(self, levels: list[Level], found: Bracket, run: RunConfig) -> Notice | None:
         by, (best, low, high) = run.load.search_by, found
@@ -193,6 +194,8 @@ def _needs_more(level: Level, run: RunConfig) -> bool:
         spent_s = sum(stage.duration_s or 0 for stage in level.stages)
         in_reach = level.pooled.requests.ok * DECIDING_S >= most_needed(run.objectives) * spent_s
         return not level.is_shown and in_reach and spent_s < DECIDING_S and count < _MOST_STAGES_PER_LOAD
+    if 1 <= level.slo_use < _NEAR_MISS and level.pooled.requests.ok >= most_needed(run.objectives):
+        return False  # It is at the limit, where more requests would only toss the coin again.
     # One bad stage must not cap the answer. It stays in the pooled figures, but more requests may outweigh it.
     return count < 4 and 2 * sum(map(holds, level.stages)) >= count
 

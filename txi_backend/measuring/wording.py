@@ -212,9 +212,9 @@ def verdict(report: Report) -> Verdict:
 
 def _capacity(report: Report, capacity: StageLoad, codes: Container[str]) -> Verdict:
     """A capacity is stated as a range unless the search closed in on it."""
-    met, above = f"The highest load that met {' and '.join(report.config.get('slo') or [])}.", report.capacity_below
-    if (pace := report.capacity_requests_per_s) and pace != capacity.rate:
-        met = f"{met[:-1]}, which was {number(pace)} requests/s."
+    above, pace = report.capacity_below, report.capacity_requests_per_s
+    opening = f"That is {number(pace)} requests/s, and the" if pace and pace != capacity.rate else "The"
+    met = f"{opening} highest load that met {' and '.join(report.config.get('slo') or [])}."
     headline = f"Capacity: {load_phrase(capacity)}"
     if "search_bound" in codes:
         return Verdict("good", f"Capacity: at least {load_phrase(capacity)}", f"{met} No higher load was tried.")
