@@ -33,8 +33,16 @@ def calls(with_text: bool) -> Iterator[dict]:
         for turn in range(rng.randint(1, 5)):
             said, answered = rng.randint(10, 90), rng.randint(20, 200)
             times = [(start + timedelta(seconds=s)).isoformat(" ", "milliseconds") for s in (0, answered / 50)]
-            values = f"chatcmpl-{session:012}-{turn}", "acompletion", *times, "hosted_vllm/acme/chat-8b", tokens + said
-            row = dict(zip(COLUMNS.split(","), (*values, answered, f"s-{session}", "False", "success"), strict=True))
+            values = (
+                f"chatcmpl-COPY-{session:012}-{turn}",
+                "acompletion",
+                *times,
+                "hosted_vllm/acme/chat-8b",
+                tokens + said,
+            )
+            row = dict(
+                zip(COLUMNS.split(","), (*values, answered, f"s-COPY-{session}", "False", "success"), strict=True)
+            )
             if with_text:
                 row["messages"] = [*messages, {"role": "user", "content": text(said)}]
                 messages = [*row["messages"], {"role": "assistant", "content": text(answered)}]
@@ -47,7 +55,9 @@ def write_log(path: Path, rows: int, with_text: bool) -> None:
         if path.suffix == ".csv":
             print(COLUMNS, file=file)
         line = json.dumps if path.suffix == ".jsonl" else lambda row: ",".join(map(str, row.values()))
-        file.writelines(line(row) + "\n" for row in islice(calls(with_text), rows))
+        copies = max(rows // 250_000, 1)  # Copies with other ids are quicker to make, and as slow to import.
+        made = (line(row) + "\n" for row in calls(with_text))
+        file.writelines(islice((text.replace("COPY", str(copy)) for text in made for copy in range(copies)), rows))
 
 
 def measure(log: Path, rows: int) -> bool:

@@ -199,6 +199,14 @@ def test_the_model_is_chosen_by_the_whole_log(imported, monkeypatch):
     assert imported.config()["server"] == {"model": "acme/x"}
 
 
+def test_a_table_gives_the_answered_rows_of_its_main_model(tmp_path):
+    rows = [f"{k},{'small' if k % 4 else 'large'},{100 if k % 10 else 9000},{k % 10}\n" for k in range(100)]
+    (tmp_path / "trace.csv").write_text("".join(["Timestamp,Model,Request tokens,Response tokens\n", *rows]))
+    traffic = import_traffic(tmp_path / "trace.csv")
+    assert (traffic.model, traffic.requests, traffic.input_tokens.max) == ("small", 70, 100)
+    assert traffic.left_out_by_reason == {"for other models": 25, "with 0 output tokens": 5}
+
+
 def test_embeddings_keep_their_batches(imported):
     rows = [call(k, 120, 0, call_type="aembedding", messages=["one", "two", "three"]) for k in range(10)]
     traffic = imported(rows)

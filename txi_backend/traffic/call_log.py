@@ -99,7 +99,19 @@ class CallLog:
         self._database.execute("DROP TABLE IF EXISTS calls")
         self._database.execute(f"CREATE TABLE calls ({', '.join(names)})")
         self._database.executemany(f"INSERT INTO calls VALUES ({', '.join('?' * len(names))})", self._records(rows))
+        if self.outputs[0] and len(self.outputs) > 1:
+            self._drop_unanswered()
         self._database.execute("CREATE INDEX by_time ON calls (time_s)")
+
+    def _drop_unanswered(self) -> None:
+        """Among calls that generate, one without output has failed or is for another task."""
+        execute = self._database.execute
+        self.inputs -= Counter(
+            tokens for (tokens,) in execute("SELECT input_tokens FROM calls WHERE NOT output_tokens")
+        )
+        self.left_out["with 0 output tokens"] += self.outputs.pop(0)
+        execute("DELETE FROM calls WHERE NOT output_tokens")
+        self.first_s, self.last_s = execute("SELECT min(time_s), max(time_s) FROM calls").fetchone()
 
     def times(self) -> Iterator[float]:
         return (time_s for (time_s,) in self._database.execute("SELECT time_s FROM calls ORDER BY time_s"))
@@ -191,10 +203,11 @@ def open_log(
             database.execute("PRAGMA journal_mode = OFF")
             log = CallLog(path, database, likely, wanted)
             log.read(rows())
-            if (likely or wanted) and likely != wanted:
+            if not wanted or likely != wanted:
                 models = log.generating + log.encoding if wanted else log.generating or log.encoding
-                if (model := choose_model(models, wanted)) != likely:
-                    log = CallLog(path, database, model, wanted)
+                log.model = choose_model(models, wanted)
+                if log.model != likely and len(log.generating + log.encoding) > 1:
+                    log = CallLog(path, database, log.model, wanted)
                     log.read(rows())
             yield log
     except sqlite3.OperationalError as error:

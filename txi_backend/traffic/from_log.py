@@ -82,7 +82,9 @@ def import_log(
         window=_described(span, whole, inside, generates),
         ideal_share=_ideal_share(inside) if knows_sharing else None,
         hit_share=None if log.cached_tokens is None else log.cached_tokens / input_tokens,
-        tools_share=log.with_tools / whole.requests if log.with_tools or log.with_messages else None,
+        tools_share=min(log.with_tools / whole.requests, 1)
+        if generates and (log.with_tools or log.with_messages)
+        else None,
         burstiness=burstiness([r.call.time_s - span.start_s for r in inside], span.duration_s)[0],
         conversations=_conversations([*inside, *later], openings) if generates else None,
     )

@@ -80,7 +80,7 @@ def _figures(traffic: Traffic) -> list[tuple[str, str, str]]:
     if traffic.conversations:
         figures.append((share(traffic.ideal_share), "", "of the input is a prefix that a cache could hold"))
     figures.append((share(traffic.hit_share), "", "of the input was in the server's cache"))
-    figures.append((share(traffic.tools_share), "", "of the requests offer tools"))
+    figures.append((share(traffic.tools_share), "", "of the requests were logged with tools"))
     return [figure for figure in figures if figure[0] != DASH]
 
 
