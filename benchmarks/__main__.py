@@ -38,9 +38,22 @@ def steady_state(args: argparse.Namespace) -> list[str | Path]:
     return ["--tokenizer", args.tokenizer or tools.tokenizer()]
 
 
-def router(args: argparse.Namespace) -> list[str | Path]:
+def search(args: argparse.Namespace) -> list[str | Path]:
+    return steady_state(args)
+
+
+def _need_haproxy() -> None:
     if not shutil.which("haproxy", path=f"{os.environ['PATH']}:/usr/sbin"):
         raise tools.UnavailableError("HAProxy is not installed")
+
+
+def replicas(args: argparse.Namespace) -> list[str | Path]:
+    _need_haproxy()
+    return steady_state(args)
+
+
+def router(args: argparse.Namespace) -> list[str | Path]:
+    _need_haproxy()
     return conversations(args)
 
 
@@ -52,7 +65,7 @@ def lifecycle(_: argparse.Namespace) -> list[str | Path]:
     return []
 
 
-PARTS = {part.__name__: part for part in (client, conversations, steady_state, router, lifecycle)}
+PARTS = {part.__name__: part for part in (client, conversations, steady_state, search, replicas, router, lifecycle)}
 """Each prepares the module of its name, and returns that module's options."""
 
 

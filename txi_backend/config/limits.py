@@ -20,9 +20,10 @@ LIMITS = {
         "beam_width": 1000,
     },
     "load": {
-        **dict.fromkeys(("users", "concurrency", "rate", "replay", "warmup"), 1_000_000),
+        **dict.fromkeys(("users", "concurrency", "rate", "replay", "warmup", "target_rate"), 1_000_000),
         **dict.fromkeys(("workers", "pods", "repeats", "burstiness"), 1000),
         **dict.fromkeys(("duration", "request_timeout"), _YEAR_S),
+        "target_users": 100_000_000,
         "requests": 1_000_000_000,
     },
     "server": {

@@ -39,7 +39,7 @@ class Words:
         return (Prompt((f"t{due}",), output_tokens=1, due_s=due) for due in self.times)
 
 
-def prepare(url, dialect="tgi", job="generate", words=None, workload=None, slo=(), key=None, alive=None, **load):
+def prepare(url, dialect="tgi", job="generate", words=None, workload=None, slo=(), key=None, **load):
     if "rate" not in load and "replay" not in load:
         load.setdefault("concurrency", 1)
     load.setdefault("workers", 1)
@@ -49,7 +49,7 @@ def prepare(url, dialect="tgi", job="generate", words=None, workload=None, slo=(
         settings = {"api": "chat", "input_tokens": 4, "output_tokens": words.output if words else 4, **(workload or {})}
         config = RunConfig(server={"url": url}, workload=settings, load=load, slo=list(slo))
         words = open_workload(config.workload, target, None, Reporter())
-    driver = Driver(target, words or Words(), config.workload, config.load, Reporter(), alive or (lambda: True))
+    driver = Driver(target, words or Words(), config.workload, config.load, Reporter())
     return driver, config
 
 

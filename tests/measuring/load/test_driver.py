@@ -18,6 +18,7 @@ from tests.measuring.load.bench import Words, measure, prepare
 from tests.support import need, wait_for
 from tests.support.scripted import CLOSE, Scripted, response
 from txi_backend.config.run import LoadConfig
+from txi_backend.core.concurrency import in_thread
 from txi_backend.errors import TxiError
 from txi_backend.measuring.load.schedule import StageSpec, arrivals, split
 from txi_backend.measuring.load.stages import Reading, is_stable, stage_loads
@@ -189,7 +190,8 @@ def test_a_trace_is_replayed_at_its_own_times(bench, tmp_path, workers):
 def test_a_dead_server_cancels_what_is_open_and_keeps_the_rest(tmp_path, workers):
     with Scripted(lambda call: [600] if call.number >= 5 else None) as server:
         load = {"concurrency": 2, "duration": 60, "burst": True, "workers": workers}
-        driver, config = prepare(server.url, alive=lambda: len(server.calls) < 7, **load)
+        driver, config = prepare(server.url, **load)
+        in_thread(lambda: (wait_for(lambda: len(server.calls) >= 7), driver.stop()))
         requests = measure(driver, config, tmp_path).stage.requests
     assert (requests.ok, requests.failed, requests.cancelled) == (5, 0, 2)
 

@@ -3,7 +3,7 @@
 import random
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import wait
 from math import ceil
 from pathlib import Path
@@ -71,7 +71,6 @@ class Driver:
         config: WorkloadConfig,
         load: LoadConfig,
         reporter: Reporter,
-        alive: Callable[[], bool] = lambda: True,
         skipped: int = 0,
         pods: Sequence[Channel] = (),
     ) -> None:
@@ -79,7 +78,7 @@ class Driver:
         self._workers, self._grows = (load.workers or 1) * (len(pods) or 1), not (load.workers or pods)
         self._config, self._pace, self._cpu_share = config, Pace(), 0.0
         self.warnings = list(_ineffective_settings(target, workload.api, config))
-        self._target, self._workload, self._load, self._reporter, self._alive = target, workload, load, reporter, alive
+        self._target, self._workload, self._load, self._reporter = target, workload, load, reporter
         self._seed = random.randrange(2**31) if config.seed is None else config.seed
         remember(*(value for name, value in config.headers.items() if is_secret_name(name)), target.api_key)
         self._streams = not config.no_stream and target.job == "generate"
@@ -300,8 +299,6 @@ class Driver:
         result = in_thread(lambda: runner.run(lambda: None), "txi-load")
         try:
             while wait([result], _WATCH_S).not_done:
-                if not self._alive():
-                    self.stop()
                 if runner.started:
                     runner.advance(rule.phase(runner.progress, max(now_us() - runner.started, 0) / 1e6))
                 if time.monotonic() - shown_at >= _SHOW_S:
