@@ -77,6 +77,7 @@ class LiveLoad:
     deadline: Deadline
 
     def warm_up(self) -> None:
+        self.server.check_alive("before the benchmark")  # An endpoint may have lost a replica long ago.
         with deferred(self.driver.stop):
             self.driver.warm_up(judged=bool(self.run.slo))
         self.server.check_alive("during the warm-up")

@@ -1,4 +1,7 @@
-"""The router's configuration, on a real HAProxy in front of scripted servers."""
+"""The router's configuration, on a real HAProxy in front of scripted servers.
+
+The even spreads that are expected here need a version before 3.2; see `router.IMAGE`.
+"""
 
 import http.client
 import json

@@ -125,6 +125,7 @@ def wait_for_expiry(
 
     idle_for, server, why = idleness(read_key(token)), None, ""
     idle = f"it was idle for {idle_timeout_s or 0:g} s (--idle-timeout)"
+    interval_s, look_at = min(_CHECK_S, (idle_timeout_s or 1e9) / 10), 0.0
     with suppress(LaunchError):  # A job's time began only when it left the queue.
         server = next(iter(find()), None)
         expires_at = server.lease.expires_at if server else expires_at
@@ -137,11 +138,14 @@ def wait_for_expiry(
             server = server if server and server.tunnelled else found[0]  # Keep the object that holds the tunnel.
             if traits_of(server.runtime).enforces_lifetime:
                 server.tend(_RARE_CHECK_S)
-            elif idle_timeout_s and idle_for(member_urls(server)) >= idle_timeout_s:
-                why = f"its server had exited, and {idle}" if server.exit() else idle
-                break
+            elif idle_timeout_s and time.monotonic() >= look_at:  # Some engines log each look at their metrics.
+                look_at = time.monotonic() + interval_s
+                if idle_for(member_urls(server)) >= idle_timeout_s:
+                    why = f"its server had exited, and {idle}" if server.exit() else idle
+                    break
+                server.tend(interval_s)
             else:
-                server.tend(min(_CHECK_S, (idle_timeout_s or 1e9) / 10))
+                server.tend(interval_s)
         time.sleep(0.5)
     if server and (why or (expires_at and expires_at <= time.time())):
         note_end(server, why or "it reached its time limit")

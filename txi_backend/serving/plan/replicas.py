@@ -145,14 +145,17 @@ def _cpu_shares(config: ServerConfig, host: Host, runtime: Traits, whole: Placem
 
 
 def without_router(launch: Launch, config: ServerConfig) -> Launch:
-    """The launch with a word on the router's settings, if the config has any."""
+    """The launch of one server or of a cluster's pods, with a word on the settings that mean something else there."""
+    notes, warnings = list(launch.notes), list(launch.warnings)
     given = " and ".join(["routing"] * (config.routing != "auto") + ["router_image"] * bool(config.router_image))
+    if config.replicas > 1 and launch.gpu_count:
+        notes.append(f"Each of the {config.replicas} pods takes {counted(launch.placement.count, 'GPU')}.")
     if given and config.replicas > 1:
         unused = f"Without a router, {given} can have no effect: the cluster's Service spreads the connections."
-        return replace(launch, warnings=(*launch.warnings, Notice("ignored_setting", unused)))
-    return (
-        replace(launch, notes=(*launch.notes, f"One server needs no router, and so no {given}.")) if given else launch
-    )
+        warnings.append(Notice("ignored_setting", unused))
+    elif given:
+        notes.append(f"One server needs no router, and so no {given}.")
+    return replace(launch, notes=tuple(notes), warnings=tuple(warnings))
 
 
 def with_router(members: Sequence[Launch], config: ServerConfig, host: Host, runtime: Traits) -> Launch:
