@@ -36,6 +36,7 @@ def series(requests, given=300, generated=40, model="acme/chat-8b", **labels):
     yield "vllm:prefix_cache_hits_total", labels, requests * given / 4
     for name, length in ("vllm:request_prompt_tokens", given), ("vllm:request_generation_tokens", generated):
         yield f"{name}_sum", labels, requests * length
+        yield f"{name}_count", labels, requests
         for bound in BOUNDS:
             yield (
                 f"{name}_bucket",
@@ -94,6 +95,19 @@ def test_a_page_gives_lengths_hits_and_with_a_duration_a_rate(tmp_path, encoding
     assert any("no bursts, conversations" in note for note in traffic.notes)
     assert fmean(row["input_length"] for row in trace(tmp_path / "out")[:50]) == pytest.approx(350, rel=0.03)
     assert import_traffic(tmp_path / "saved", model="small").input_tokens.mean == pytest.approx(9, abs=0.1)
+
+
+@pytest.mark.parametrize("dropped", ["_bucket", "request_success"])
+def test_a_page_that_lacks_some_series_keeps_its_means(tmp_path, dropped):
+    (tmp_path / "saved").write_text(page(line for line in series(300, 210) if dropped not in line[0]))
+    traffic = import_traffic(tmp_path / "saved")
+    assert (traffic.requests, traffic.input_tokens.mean) == (300, pytest.approx(210, abs=0.5))
+
+
+def test_the_page_of_another_program_is_refused(tmp_path):
+    (tmp_path / "saved").write_text("# HELP up Whether it runs\n# TYPE up gauge\nup 1\n")
+    with pytest.raises(InputError, match="counts no request of vLLM, SGLang, TGI or TEI"):
+        import_traffic(tmp_path / "saved")
 
 
 def test_the_workload_gets_the_cache_hits_of_the_counters(tmp_path, monkeypatch):

@@ -51,6 +51,7 @@ SERIES = {
 }
 ENGINES = "vLLM, SGLang, TGI or TEI"
 REQUESTS = {series.requests: engine for engine, series in SERIES.items()}
+_PARTS = "_bucket", "_sum", "_count"
 BACKLOG = {
     name: engine
     for engine in ("vllm", "sglang", "tgi")  # TEI's queue counts inputs, and not requests.
@@ -63,7 +64,7 @@ ARRIVALS = (*REQUESTS, *BACKLOG)
 
 def _names(engine: str) -> Iterator[str]:
     series, facts = SERIES[engine], SERVERS[engine]
-    yield from (name + part for name in (series.inputs, series.outputs) if name for part in ("_bucket", "_sum"))
+    yield from (name + part for name in (series.inputs, series.outputs) if name for part in _PARTS)
     yield from filter(None, (series.requests, series.input_total, series.output_total, series.failures))
     yield from (*facts.gauges.get("prefix_cache_hits", ()), *facts.prefix_cache_lookups)
 
@@ -112,6 +113,9 @@ def read_page(text: str) -> Page:
     for name, labels, value in samples(text, name_pattern()):
         key = key_of(name, labels)
         has_repeats |= values.setdefault(key, value) != value and key.name not in BACKLOG
+    if not any(key.name in REQUESTS for key in values):  # The histogram of inputs counts requests too.
+        names = {f"{series.inputs}_count": series.requests for series in SERIES.values()}
+        values |= {Key(names[key.name], key.labels): value for key, value in values.items() if key.name in names}
     start_s = max((value for *_, value in samples(text, PROCESS_START)), default=None)
     has_engine = bool(re.search(r"^(vllm|sglang|tgi|te)[:_]", text, re.MULTILINE))
     return Page(values, start_s, has_repeats, has_engine)

@@ -75,14 +75,17 @@ def import_metrics(observed: Observed, model: str | None) -> Imported:
 def _lengths(totals: Totals, histogram: str, total: str, requests: str, stride: int) -> list[int]:
     if buckets := totals.histogram(histogram):
         lengths = matched_lengths(buckets, totals.sums[f"{histogram}_sum"] / buckets.total())
-    elif totals.sums[total] and totals.sums[requests]:
-        mean = totals.sums[total] / totals.sums[requests]
+    elif mean := _mean(totals, f"{histogram}_sum", f"{histogram}_count") or _mean(totals, total, requests):
         lengths = matched_lengths(Counter({(max(int(mean), 1), int(mean) + 1): 1}), mean)
     else:
         raise InputError(
             f"the metrics count requests, but {histogram} has no lengths; check that it is not filtered out"
         )
     return [lengths[(row * stride + ROWS // 2) % ROWS] for row in range(ROWS)]
+
+
+def _mean(totals: Totals, total: str, count: str) -> float:
+    return totals.sums[total] / totals.sums[count] if totals.sums[count] else 0.0
 
 
 def matched_lengths(buckets: Counter[tuple[int, float]], mean: float) -> list[int]:

@@ -65,11 +65,12 @@ class Observed:
 
 
 def saved_page(path: Path) -> Page | None:
-    """The engine's /metrics page in a file, or None if it is another kind of file."""
+    """The /metrics page in a file, or None if it is another kind of file."""
     with suppress(OSError, InputError):  # The reader of logs names the cause.
         if path.is_file() and path.stat().st_size <= PAGE_BYTES:
             text = text_of(path.read_bytes(), path)
-            return page if _PAGE_START.match(text) and (page := read_page(text)).has_engine else None
+            if _PAGE_START.match(text) and ((page := read_page(text)).has_engine or "\n# TYPE " in text):
+                return page
     return None
 
 
@@ -78,7 +79,9 @@ def from_page(page: Page, name: object, duration_s: float | None, model: str | N
     if page.has_repeats:
         raise InputError(f"{name} holds several /metrics pages; save one to a file, or import from Prometheus")
     growth = [Growth(key, 0, duration_s or 0, value) for key, value in page.values.items()]
-    observed = _observed(growth, model, f"{name} counts no request of {counters.ENGINES}; save it after some traffic")
+    observed = _observed(
+        growth, model, f"{name} counts no request of {counters.ENGINES}; save one of their pages after some traffic"
+    )
     if duration_s:
         observed.whole = observed.window = Span(0, duration_s, observed.requests)
         observed.rate = Rate(observed.whole.rate, observed.whole.rate)
