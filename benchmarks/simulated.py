@@ -20,7 +20,7 @@ from txi_backend.config.server import ServerConfig
 from txi_backend.config.slo import VALID_SHARE
 from txi_backend.core.deadline import Deadline
 from txi_backend.core.metrics import METRICS
-from txi_backend.core.types import Reporter
+from txi_backend.core.types import Notice, Reporter
 from txi_backend.errors import LaunchError
 from txi_backend.measuring.steps import Step
 from txi_backend.measuring.store.records import StageLoad
@@ -41,7 +41,7 @@ from txi_backend.running.server_groups import ServerGroup, plan_servers
 from txi_backend.running.testbed import Call, Downloads, Servers
 from txi_backend.running.trial import Trial, mark_cut_short
 from txi_backend.running.variants import Variant
-from txi_backend.serving.facts import Gpu
+from txi_backend.serving.facts import Gpu, ModelInfo
 from txi_backend.serving.launch import Launch
 from txi_backend.serving.models.cards import assumed_gpus
 
@@ -50,8 +50,8 @@ class SimulatedServer(ABC):
     startup_s, removal_s = 120.0, 3.0
     failure: LaunchError | None = None
     """If set, the launch fails with it after `startup_s`."""
-    request_s = 1.0
-    """How long a warm-up or a burst takes."""
+    request_s, burst_s = 1.0, 1.0
+    """How long a warm-up and a burst take."""
 
     @abstractmethod
     def stage(self, run: RunConfig, step: Step) -> tuple[Stage, float]:
@@ -98,6 +98,12 @@ class SimulatedTestbed(ABC):
 
     def gpus(self, config: ServerConfig) -> Sequence[Gpu]:
         return assumed_gpus(self._gpus)
+
+    def idle_gpus(self, config: ServerConfig) -> Sequence[Gpu]:
+        return self.gpus(config)
+
+    def checkpoints(self, model: ModelInfo) -> tuple[tuple[ModelInfo, ...], tuple[Notice, ...]]:
+        return (), ()
 
     def downloads(self, config: ServerConfig, launch: Launch) -> Downloads:
         return Downloads()
@@ -235,7 +241,7 @@ class _Server:
 
     def check_answers(self, check: AnswerCheck, run: RunConfig, deadline: Deadline, reporter: Reporter) -> Verification:
         found, seconds = self.simulated.answers()
-        self.testbed.sleep(seconds, deadline)
+        self.testbed.sleep(seconds * (1 + check.is_reference), deadline)  # A reference answers twice.
         return Verification("same", agreement=1.0, is_reference=True) if check.is_reference else found
 
     def check_responsive(self, when: str, timeout_s: float, deadline: Deadline, *, grace_s: float = 0) -> None:
@@ -256,7 +262,7 @@ class _Load:
         self.server.testbed.sleep(self.server.simulated.request_s, self.deadline)
 
     def try_requests(self, count: int, *, at_once: bool = False) -> str | None:
-        self.warm_up()
+        self.server.testbed.sleep(self.server.simulated.burst_s, self.deadline)
         return self.server.simulated.burst(count)
 
     def measure(self, step: Step) -> Stage:

@@ -26,9 +26,9 @@ class Formula(SimulatedServer):
 class FormulaTestbed(SimulatedTestbed):
     """`change` may alter each new server, given its config. `launches` holds those configs."""
 
-    def __init__(self, change=lambda server, config: None, noise=0.0, gpus="h100"):
+    def __init__(self, change=lambda server, config: None, noise=0.0, gpus="h100", seed=0):
         super().__init__(gpus)
-        self.change, self.noise, self.launches, self._random = change, noise, [], random.Random(0)
+        self.change, self.noise, self.launches, self._random = change, noise, [], random.Random(seed)
 
     def launch(self, variant, launch):
         self.launches.append(variant.run.server)

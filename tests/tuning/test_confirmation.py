@@ -1,34 +1,40 @@
-"""When a tune confirms a gain. `python -m benchmarks.confirmation` runs the same simulation at full size."""
+"""When a tune confirms a gain. `python -m benchmarks.confirmation` runs the same tunes in larger numbers."""
 
+import random
 from statistics import fmean
 
 import pytest
 
-from benchmarks.confirmation import MEANS, NOISES, Means, share_confirmed, tuned
+from benchmarks.confirmation import MEANS, NOISES, Means, tuned
+from tests.tuning.trials import WIDE, fresh, trial
+from txi_backend.tuning.confirmation import compare
+
+
+@pytest.mark.parametrize("noise", NOISES)
+def test_a_leader_that_was_only_lucky_is_rarely_confirmed(noise):
+    """A resumed tune looks after two pairs and again after three, and either look counts."""
+    rng, default, leader = random.Random(0), trial({}, 100), trial(WIDE, 150)
+
+    def is_confirmed():
+        pairs = [(rng.lognormvariate(0, noise), rng.lognormvariate(0, noise)) for _ in range(3)]
+        return any(compare(fresh(WIDE, *pairs[:count]), default, leader).confirmed for count in (2, 3))
+
+    assert 0 < fmean(is_confirmed() for _ in range(400)) <= 0.05
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("noise", NOISES)
-def test_identical_set_ups_are_rarely_confirmed_whatever_the_means(noise):
-    """Only means that can afford a confirmation count, so that the others do not dilute the share."""
-    able = [means for means in MEANS if means.attempts > 1 or min(means.launches, means.budget_s / 120) >= 12]
-    results = [tuned(seed, noise, 0, able[seed % len(able)]) for seed in range(160)]
+def test_identical_set_ups_are_rarely_confirmed_or_handed_over_whatever_the_means():
+    results = [tuned(seed, noise, 0, MEANS[seed % len(MEANS)]) for seed in range(12) for noise in NOISES]
     assert fmean(result.confirmed for result in results) <= 0.05
-    assert fmean(any(trial.confirms for trial in result.trials) for result in results) > 0.5
+    assert fmean(bool(result.best.settings) for result in results) <= 0.15
 
 
-@pytest.mark.parametrize(("noise", "least"), [(0.02, 0.95), (0.05, 0.9), (0.1, 0.5)])
-def test_a_real_gain_of_30_percent_is_mostly_confirmed(noise, least):
-    assert share_confirmed(noise, 0.3, Means(launches=20), 30) >= least
-
-
-@pytest.mark.parametrize("launches", [2, 3, 4, 5])
-def test_one_launch_of_each_gives_no_interval_however_large_the_gain(launches):
-    result = tuned(0, 0.02, 3, Means(launches=launches))
-    assert result.gain.value > 2 and result.gain.low is None and not result.confirmed
+def test_one_launch_of_each_gives_no_interval_however_large_the_gain():
+    result = tuned(0, 0.02, 3, Means(launches=3))
+    assert result.gain.value > 1.5 and result.gain.low is None and not result.confirmed
     assert "not confirmed" in result.verdict and result.best.settings
 
 
-def test_resuming_does_not_test_a_leader_again():
-    result = tuned(1, 0.05, 0, Means(launches=30, attempts=5))
-    assert not result.confirmed and sum(trial.confirms for trial in result.trials) == 6
+def test_a_short_tune_confirms_its_gain_when_it_is_resumed():
+    result = tuned(0, 0.01, 0.3, Means("12m", attempts=6))
+    assert result.confirmed and result.elapsed_s > 12 * 60

@@ -26,6 +26,7 @@ from txi_backend.serving.diagnosis import diagnose
 from txi_backend.tuning import run
 from txi_backend.tuning.candidates import Candidates
 from txi_backend.tuning.failures import note_failure
+from txi_backend.tuning.offers import Offers
 from txi_backend.tuning.resuming import reopen
 
 LOAD = ["--input-tokens", 64, "--output-tokens", 8, "--concurrency", 8, "--duration", "0.2s", "--warmup", 1]
@@ -118,7 +119,8 @@ def test_the_price_follows_the_number_of_gpus(rig):
 def test_a_resume_puts_back_the_secret_of_a_stored_set_up(rig, case):
     stored = json.dumps(TuneResult(trials=[TuneTrial(case | {"server.quantize": "fp8"})]).to_dict())
     [trial] = msgspec.json.decode(stored, type=TuneResult).trials
-    reopen([trial], candidates_on(rig, **{"matrix.cases": [case]}))
+    candidates = candidates_on(rig, **{"matrix.cases": [case]})
+    reopen([trial], candidates, Offers(candidates).space)
     assert "sesame" not in stored and trial.settings == case | {"server.quantize": "fp8"}
 
 

@@ -1,6 +1,8 @@
 """Whole tunes, from the config to best.yaml, in simulated time."""
 
 import signal
+from itertools import combinations
+from pathlib import Path
 
 import pytest
 import yaml
@@ -9,7 +11,10 @@ from tests.support.simulated import FormulaTestbed
 from txi_backend import LaunchError
 from txi_backend.config.loading import load_config
 from txi_backend.core.types import Reporter
+from txi_backend.measuring.store.records import StageLoad
 from txi_backend.measuring.store.verification import Verification
+from txi_backend.running.testbed import Downloads
+from txi_backend.tuning import pool
 from txi_backend.tuning.run import TuneOptions, run_tune
 
 
@@ -17,9 +22,9 @@ from txi_backend.tuning.run import TuneOptions, run_tune
 def tuned(rig, tmp_path):
     settings = {"server.model": rig()[0], "server.engine": "vllm", "slo": ["tpot.p95<30ms"]}
 
-    def tune(testbed, **options):
-        config = load_config(None, settings)
-        return run_tune(config, TuneOptions(**options), tmp_path / "tuned", reporter=Reporter(), testbed=testbed)
+    def tune(testbed, given=None, **options):
+        config, reporter = load_config(None, settings | (given or {})), Reporter(print)
+        return run_tune(config, TuneOptions(**options), tmp_path / "tuned", reporter=reporter, testbed=testbed)
 
     return tune
 
@@ -36,7 +41,8 @@ def test_a_gain_is_confirmed_in_alternating_launches_within_the_budget(tuned, tm
     fresh = [bool(trial.settings) for trial in result.trials if trial.confirms]
     assert fresh == [False, True] * 3 and len(testbed.launches) == result.launches
     best = yaml.safe_load((tmp_path / "tuned/best.yaml").read_text())
-    assert best["server"]["quantize"] == "fp8" and best["load"]["concurrency"][0] == pytest.approx(116, rel=0.05)
+    assert result.best.settings == {"server.quantize": "fp8"}  # The 8-bit cache was tried with it, and added nothing.
+    assert best["server"]["quantize"] == "fp8" and best["load"]["concurrency"] == [result.best.capacity.concurrency]
 
 
 def test_the_fastest_set_up_loses_if_its_answers_differ(tuned):
@@ -67,8 +73,8 @@ def test_a_precision_that_nothing_can_check_is_named_and_not_handed_over(tuned, 
     def needs_fp8(server, config):
         server.failure = None if config.quantize else LaunchError("CUDA out of memory", cause="memory")
 
-    result = tuned(FormulaTestbed(needs_fp8), max_launches=3)
-    assert result.best is None and "quantize=fp8 reached" in result.verdict
+    result = tuned(FormulaTestbed(needs_fp8), budget="1h")
+    assert result.best is None and "quantize=fp8" in result.verdict and "could not be checked" in result.verdict
     assert not (tmp_path / "tuned/best.yaml").exists()
 
 
@@ -77,4 +83,134 @@ def test_a_signal_keeps_the_best_so_far_and_a_resume_goes_on(tuned):
     assert (result.ended_by, result.signal, result.best.settings) == ("interrupt", signal.SIGINT, {})
     result = tuned(testbed := FormulaTestbed(fp8_is_faster), resume=True, max_launches=3)
     assert [config.quantize for config in testbed.launches] == ["fp8"]
-    assert result.best.settings == {"server.quantize": "fp8"}
+    assert result.best.settings["server.quantize"] == "fp8"
+
+
+def deployed():
+    return yaml.safe_load(Path("tuned/best.yaml").read_text())
+
+
+def overlapping(result):
+    spans = [(trial.started_s, trial.started_s + trial.seconds, trial) for trial in result.trials if trial.engine]
+    return [(one, other) for (_, ends, one), (begins, _, other) in combinations(spans, 2) if begins < ends - 1e-6]
+
+
+def test_trials_share_the_given_gpus_and_the_winner_fills_them(tuned, capsys):
+    testbed = FormulaTestbed(fp8_is_faster, gpus="h100:8")
+    result = tuned(testbed, {"server.device_ids": "2,3,4,5", "load.price_per_hour": 8}, parallel=3)
+    launched = [trial for trial in result.trials if trial.engine]
+    gpus = {t.number: set(config.device_ids.split(",")) for t, config in zip(launched, testbed.launches, strict=True)}
+    pairs = overlapping(result)
+    assert pairs and set().union(*gpus.values()) <= set("2345") and len(gpus[1]) == 1
+    assert not any(gpus[one.number] & gpus[other.number] or other.confirms or one.alone for one, other in pairs)
+    assert max(sum(other is trial for _, other in pairs) for trial in launched) == 2
+    assert result.confirmed and testbed.now() <= 1800 and "so this tune has room for about" in capsys.readouterr().out
+    server, load = deployed()["server"], deployed()["load"]
+    assert (server["replicas"], server["device_ids"], load["price_per_hour"]) == (4, "2,3,4,5", 8)
+
+
+@pytest.mark.parametrize(("cores", "at_once"), [(2, 1), (7, 2), (64, 4)])
+def test_the_cores_limit_how_many_trials_run_at_once(monkeypatch, cores, at_once):
+    monkeypatch.setattr(pool, "_cores", lambda: cores)
+    four = pool.Pool(tuple("0123"), named=True)
+    assert (four.trials_at_once(None)[0], four.trials_at_once(3)[0]) == (at_once, 3)
+    assert pool.Pool().trials_at_once(3)[0] == 1
+
+
+def test_by_default_a_tune_takes_the_idle_gpus(tuned):
+    testbed = FormulaTestbed(gpus="h100:4")
+    testbed.idle_gpus = lambda config: testbed.gpus(config)[1:3]
+    tuned(testbed, max_launches=4, parallel=4)
+    assert {each for config in testbed.launches for each in config.device_ids.split(",")} == {"1", "2"}
+    assert (deployed()["server"]["gpus"], deployed()["server"]["replicas"]) == (2, 2)
+
+
+def test_an_image_is_pulled_while_trials_run_and_a_failed_pull_only_costs_its_engine(tuned):
+    class Pulling(FormulaTestbed):
+        def downloads(self, config, launch):
+            return Downloads(image=None if launch.engine == "tgi" else f"the image of {launch.engine}")
+
+        def prefetch(self, variant, deadline, reporter):
+            self.sleep(100, deadline)
+            if variant.run.server.engine == "sglang":
+                raise LaunchError("no space left on device")
+
+    result = tuned(Pulling(fp8_is_faster), {"server.engine": "auto"}, budget="15m")
+    default, favourite = result.trials[:2]
+    assert favourite.engine == "vllm" and favourite.started_s < default.seconds + 10
+    assert {trial.engine for trial in result.trials} <= {"tgi", "vllm", "trtllm"} and result.passed
+    assert [notice.code for notice in result.warnings] == ["not_fetched"]
+
+
+def test_a_default_that_is_spelled_out_is_not_launched_again(tuned):
+    given = {"matrix": {"server.num_shard": [1], "server.max_batch_tokens": [512]}}
+    result = tuned(testbed := FormulaTestbed(), given, exact=True, budget="15m")
+    [same] = [trial for trial in result.trials if trial.settings == {"server.num_shard": 1}]
+    assert same.outcome == "pruned" and "same launch as the default" in same.reason
+    assert not any(config.num_shard for config in testbed.launches)
+    assert any(config.max_batch_tokens == 512 for config in testbed.launches)
+
+
+def test_a_model_that_does_not_fit_gets_its_reference_from_shards(tuned):
+    result = tuned(FormulaTestbed(fp8_is_faster, gpus="12g:4"), max_launches=4, parallel=1)
+    default, reference = result.trials[:2]
+    assert default.outcome == "pruned" and reference.is_reference and reference.gpus > 1
+    assert result.passed and result.best.settings["server.quantize"] == "fp8"
+
+
+@pytest.mark.parametrize(
+    ("cause", "runs"),
+    [
+        ("memory", lambda config: (config.max_batch_tokens or 8192) <= 2048),
+        ("memory", lambda config: (config.gpu_memory_fraction or 1) <= 0.85),
+        ("kv_cache", lambda config: (config.max_batch_size or 1024) <= 256),
+    ],
+)
+def test_a_lack_of_memory_is_repaired(tuned, cause, runs):
+    def change(server, config):
+        server.failure = None if runs(config) else LaunchError("out of memory", cause=cause)
+
+    result = tuned(testbed := FormulaTestbed(change), exact=True, budget="25m")
+    assert result.passed and "crashed, and this leaves more memory" in result.trials[1].why
+    assert cause == "memory" or not any(config.gpu_memory_fraction for config in testbed.launches[:4])
+
+
+def test_a_tune_gives_up_when_nothing_starts(tuned):
+    failure = LaunchError("unknown architecture", cause="setup")
+    result = tuned(FormulaTestbed(lambda server, config: setattr(server, "failure", failure)), budget="10h")
+    assert result.ended_by == "search" and result.launches <= 8 and "without a crash" in result.verdict
+
+
+def test_an_engine_without_fp8_does_not_keep_fp8_from_the_others(tuned):
+    def change(server, config):
+        server.speed *= {"vllm": 1.15, "sglang": 1.1, "trtllm": 1.25}.get(config.engine, 1)
+        fp8_is_faster(server, config)
+
+    best = tuned(FormulaTestbed(change), {"server.engine": "auto"}).best.settings
+    assert (best["server.engine"], best["server.quantize"]) == ("vllm", "fp8")
+
+
+@pytest.mark.parametrize(("row", "tried"), [('{"prompt": "Say it again."}', True), ('{"input_length": 64}', False)])
+def test_speculation_is_tried_only_on_real_text(tuned, row, tried):
+    Path("rows.jsonl").write_text(f"{row}\n" * 3)
+    result = tuned(testbed := FormulaTestbed(), {"workload.dataset": "rows.jsonl"}, exact=True, max_launches=3)
+    assert any(config.speculation for config in testbed.launches) == tried == ("does not pay" in result.verdict)
+
+
+@pytest.mark.parametrize(("users", "replicas", "confirmed"), [(200, 3, True), (1000, 13, False)])
+def test_best_yaml_has_the_replicas_that_a_target_needs(tuned, users, replicas, confirmed):
+    def change(server, config):
+        alone = server.stage
+
+        def stage(run, step):
+            found, seconds = alone(run, step._replace(load=StageLoad(round(step.load.users / config.replicas))))
+            found.load = step.load
+            return found, seconds
+
+        server.stage = stage
+
+    given = {"load.search": True, "load.target_users": users, "workload.turns": 2, "load.price_per_hour": 2}
+    sizing = tuned(FormulaTestbed(change, gpus="h100:4"), given, exact=True, budget="20m", parallel=2).sizing
+    assert sizing.replicas == sizing.gpus == pytest.approx(replicas, rel=0.1)
+    assert (sizing.confirmed, sizing.cost_per_hour) == (confirmed, 2 * sizing.gpus)
+    assert deployed()["server"]["replicas"] == deployed()["server"]["gpus"] == sizing.replicas

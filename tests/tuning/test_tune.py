@@ -31,8 +31,11 @@ def servers():
 
 @pytest.mark.slow
 def test_it_lifts_a_limit_rejects_damage_and_hands_over_a_file(rig):
-    server = rig(default_max_num_seqs=4, kv_fp8_damage=0.5, quantization={"fp8": [1, 1, 0.5]})
-    done = txi("tune", *server, *LOAD, *OUT, "--set", "server.max_batch_tokens=2048", "--max-launches", 3, "--json")
+    server = rig(default_max_num_seqs=4, quantization={"fp8": [1, 3, 0.5]})
+    fixed = ["--set", "server.max_batch_tokens=2048", "--set", "server.kv_cache_dtype=auto"]
+    fixed += ["--set", "server.environment=[VLLM_ROCM_USE_AITER=0]"]
+    fixed += ["--set", "server.engine_args.attention_backend=TRITON_ATTN"]
+    done = txi("tune", *server, *LOAD, *OUT, *fixed, "--max-launches", 3, "--json")
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout)
     assert result == saved() and len(launches()) == 3 and not servers()

@@ -2,35 +2,65 @@
 
 import pytest
 
-from benchmarks.confirmation import SPACE
+from tests.tuning.trials import FP8, KV, WIDE, fresh, trial
 from txi_backend.measuring.store.records import StageLoad
-from txi_backend.measuring.store.tune_result import TuneResult, TuneTrial
-from txi_backend.tuning.pacing import Allowance, next_order
-from txi_backend.tuning.proposals import counted, propose, untried
-from txi_backend.tuning.space import KV_CACHE, MEMORY
+from txi_backend.measuring.store.tune_result import TuneResult
+from txi_backend.tuning.schedule import Means, next_closing
 from txi_backend.tuning.winner import decide
-
-FP8, WIDE = {"server.quantize": "fp8"}, {"server.max_batch_size": 1024}
-
-
-def trial(settings, score=None, **fields):
-    figures = {"capacity": StageLoad(16), "throughput": score, "score": score, "shown": True} if score else {}
-    return TuneTrial(settings, engine="vllm", **figures | fields)
-
-
-def fresh(settings, *pairs, **fields):
-    return [
-        trial(own, score, confirms=True, **fields)
-        for pair in pairs
-        for own, score in zip(({}, settings), pair, strict=True)
-    ]
 
 
 def decided(*trials, ended_by="search"):
-    result = TuneResult(trials=list(trials), ended_by=ended_by)
-    result.untried = [] if ended_by == "search" else untried(SPACE, counted(trials))
+    result = TuneResult(trials=list(trials), ended_by=ended_by, untried=[] if ended_by == "search" else [FP8])
     decide(result)
     return result
+
+
+@pytest.mark.parametrize(("launches", "kept"), [(1, FP8), (3, FP8 | KV)])
+def test_a_change_of_6_percent_leads_only_once_repeated_launches_show_less_noise(launches, kept):
+    repeated = [trial(settings, score) for settings, score in ((FP8, 150), (FP8 | KV, 159)) for _ in range(launches)]
+    assert decided(trial({}, 100), *repeated).best.settings == kept
+
+
+def test_a_change_of_15_percent_does_not_lead_where_launches_differ_by_as_much():
+    noisy = [trial(FP8, score) for score in (125, 150, 180)]
+    assert decided(trial({}, 100), *noisy, trial(FP8 | KV, 172)).best.settings == FP8
+
+
+def test_the_luckiest_of_many_changes_needs_more_than_a_single_one():
+    lucky, others = trial(WIDE, 112), [trial({"server.max_batch_tokens": 2**n}, 100) for n in range(8)]
+    assert decided(trial({}, 100), lucky).best.settings == WIDE
+    assert decided(trial({}, 100), lucky, *others).best.settings == {}
+
+
+def test_a_set_up_that_leaves_gpus_idle_counts_for_less():
+    shards = trial({"server.num_shard": 4}, 130, pool_share=4 / 6)
+    assert decided(trial({}, 100), shards).best.settings == {}
+
+
+def test_an_unchecked_set_up_does_not_win():
+    assert decided(trial({}, 100), trial(FP8, 200, answers="unchecked")).best.settings == {}
+
+
+def test_the_contributions_lead_through_the_measured_parts_of_the_winner():
+    steps = decided(trial({}, 100), trial(FP8 | KV, 180), trial(FP8, 150), trial(WIDE, 90)).contributions
+    assert [(step.settings, round(step.gain, 2)) for step in steps] == [(FP8, 0.5), (KV, 0.2)]
+
+
+@pytest.mark.parametrize(
+    ("ms_per_token", "words"),
+    [
+        (
+            [(1, 5), (17, 45)],
+            "pays up to about concurrency 4: replies were 100% faster at concurrency 1 and 33%",
+        ),
+        ([(1, 5), (17, 15)], "pays up to the highest load that was compared"),
+        ([(1, 10.2), (17, 33)], "does not pay on this text"),
+    ],
+)
+def test_the_verdict_says_up_to_which_load_speculation_pays(ms_per_token, words):
+    plain = trial({}, 100, ms_per_token=[(1, 10), (33, 50)])
+    guessing = trial({"server.speculation": "ngram"}, 90, ms_per_token=ms_per_token, accepted_length=2.5)
+    assert f"Speculation (ngram), which gave 2.50 tokens per step, {words}" in decided(plain, guessing).verdict
 
 
 def test_the_interval_is_students_for_the_fresh_launches_alone():
@@ -76,12 +106,12 @@ def test_the_verdict_states_the_range_the_context_and_close_answers():
 
 
 def test_an_unproven_winner_does_not_pass_and_gets_one_longer_launch():
-    trials, means = [trial({}, 100, shown=False, seconds=10)], Allowance(600, 300, 1)
+    trials, means = [trial({}, 100, shown=False, seconds=10)], Means(600, 300, 1)
     assert decided(*trials).best and not decided(*trials).passed
-    order = next_order(SPACE, trials, means, searching=False)
-    assert order.extends and order.proposal.settings == {}
+    order = next_closing(trials, means)
+    assert order.extends and order.settings == {}
     longer = {"confirms": True, "extends": True}
-    assert next_order(SPACE, [*trials, trial({}, 90, shown=False, **longer)], means, searching=False) is None
+    assert next_closing([*trials, trial({}, 90, shown=False, **longer)], means) is None
     result = decided(*trials, trial({}, 90, **longer))
     assert result.passed and result.best.score == 90
 
@@ -105,15 +135,3 @@ def test_when_the_default_cannot_run_shards_win_and_an_unchecked_precision_does_
         result.best is None and "quantize=fp8 reached 300" in result.verdict and "set that yourself" in result.verdict
     )
     assert decided(*trials, trial({"server.num_shard": 2}, 100)).passed
-
-
-@pytest.mark.parametrize("crash", ["kv_cache", "memory"])
-def test_a_small_kv_cache_and_a_lack_of_memory_get_opposite_repairs(crash):
-    trials = []
-    while proposal := propose(SPACE, trials):
-        trials.append(trial(proposal.settings, outcome="pruned" if proposal.pruned else "crashed", crash=crash))
-    repair = trials[1].settings
-    assert repair == {MEMORY: 0.95} if crash == "kv_cache" else list(repair) == ["server.max_batch_tokens"]
-    assert crash == "memory" or all(each.settings.get(MEMORY, 1) >= 0.95 for each in trials)
-    assert any(KV_CACHE in each.settings for each in trials) == (crash == "kv_cache")
-    assert sum(each.outcome == "crashed" for each in trials) <= 12

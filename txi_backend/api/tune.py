@@ -26,6 +26,7 @@ def tune(
     vary: Mapping[str, Sequence[Any]] | None = None,
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
+    parallel: int | None = None,
     **settings: Any,
 ) -> TuneResult:
     """Find the best set-up for a model's name or a `ServerConfig`, as `txi tune` does.
@@ -38,7 +39,7 @@ def tune(
     given = as_config(server).model_dump(exclude_unset=True)
     limits = {"slo": slo if isinstance(slo, str) else list(slo)} if slo else {}
     axes = {key: list(values) if isinstance(values, tuple | range) else values for key, values in (vary or {}).items()}
-    options = TuneOptions(budget, max_launches, objective, exact, tolerance, resume)
+    options = TuneOptions(budget, max_launches, objective, exact, tolerance, resume, parallel)
     with with_dataset_file(settings, out) as settings:
         config = LoadedConfig({"server": given, **sections_of(settings), **limits, "matrix": axes})
         result = run_tune(config, options, out, reporter=LOGGING, kept=out is not None)

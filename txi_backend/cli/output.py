@@ -13,6 +13,7 @@ from txi_backend.core.secrets import mask, mask_tree
 
 if TYPE_CHECKING:
     from rich.console import Console
+    from rich.live import Live
     from rich.progress import Progress
 
     from txi_backend.core.types import Reporter
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 _LOGGED_PROGRESS_S = 10.0
 _lock = threading.RLock()
 _bar: "Progress | None" = None
+_table: "Live | None" = None
 
 
 class _Terminal(io.FileIO):
@@ -90,12 +92,30 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 
 def _clear_progress() -> None:
-    global _bar
+    global _bar, _table
     with _lock:
-        if _bar:
+        if drawn := _bar or _table:
             with suppress(OSError):
-                _bar.stop()
-            _bar = None
+                drawn.stop()
+        _bar = _table = None
+
+
+def _draw_table(title: str, rows: list[list[str]]) -> None:
+    """Draw a table that stays below the messages, until the next one replaces it."""
+    global _table
+    from rich.live import Live
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(*rows[0], title=title, title_justify="left", box=None, pad_edge=False)
+    for row in rows[1:]:
+        table.add_row(*(Text(plain(cell)) for cell in row))
+    with _lock, suppress(OSError):
+        if not _table:
+            quiet = {"auto_refresh": False, "redirect_stdout": False, "redirect_stderr": False}
+            _table = Live(console=console(stderr=True), transient=True, **quiet)  # type: ignore[arg-type]
+            _table.start()
+        _table.update(table, refresh=True)
 
 
 def _draw_progress(label: str, done: float, total: float | None) -> None:
@@ -139,6 +159,7 @@ def reporting() -> Iterator["Reporter"]:
                 say(f"{label}: {min(done / total, 1):.0%}" if total else f"{label}...")
 
     try:
-        yield Reporter(say, progress, lambda notice: say(f"warning: {notice.message}"))
+        table = _draw_table if live else None
+        yield Reporter(say, progress, lambda notice: say(f"warning: {notice.message}"), table=table)
     finally:
         _clear_progress()

@@ -50,11 +50,21 @@ def tune(
         ),
     ] = False,
     tolerance: Tolerance = None,
+    parallel: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            metavar="N",
+            help="Run at most N trials at once. By default, as many as the GPUs and the cores allow.",
+            rich_help_panel="Tuning",
+        ),
+    ] = None,
 ) -> None:
     """Find the set-up with the most throughput within an SLO, and the same answers.
 
-    It tries engines, precisions and limits, confirms the winner against the default, and writes best.yaml for
-    `txi up -c`. It takes the options of `txi bench`. Whatever you set stays fixed.
+    It tries engines, precisions, layouts and limits side by side on the idle GPUs, or on those of --gpus or
+    --device-ids. It confirms the winner against the default, and writes best.yaml for `txi up -c`, with the replicas
+    that fill those GPUs. It takes the options of `txi bench`. Whatever else you set stays fixed.
 
     \b
     Examples:
@@ -68,7 +78,7 @@ def tune(
     from txi_backend.measuring.store.tune_result import load_tune
     from txi_backend.tuning.run import TuneOptions, run_tune
 
-    options = TuneOptions(budget, max_launches, objective, exact, tolerance, resume)
+    options = TuneOptions(budget, max_launches, objective, exact, tolerance, resume, parallel)
     given = given._replace(flags=given.flags | {"load.search": True})
     with reporting() as reporter:
         folder = Path(str(run_tune(loaded_config(given), options, out, reporter=reporter, began=began).folder))

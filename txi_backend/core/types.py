@@ -62,6 +62,8 @@ class Reporter:
     """Takes each `Stage` of a trial as it ends."""
     check: Callable[[], None] = never_stops
     """Raises `Stopped` if the work should end, as `progress` then does. A wait calls one of them every second."""
+    table: Callable[[str, list[list[str]]], None] | None = None
+    """Replaces the live table by one with this title and these rows, the heading first. None without a terminal."""
 
 
 @dataclass(frozen=True)

@@ -98,6 +98,8 @@ WARNINGS: dict[Subject, list[Meaning]] = {
                 "The replies mean nothing. Confirm the figures that matter with the real weights."),
         Meaning("checkpoints_unknown", Effect.NONE, "The Hub did not say which quantized checkpoints exist",
                 "Name one with `--vary server.model`."),
+        Meaning("not_fetched", Effect.NONE, "A tune could not fetch an image or a checkpoint",
+                "The message gives the cause. Mend it, and go on with `--resume`."),
         Meaning("cached_model", Effect.NONE, "The Hub was not reached, so a cached commit was used",
                 "Set `revision` if the commit matters."),
         Meaning("gpu_unused", Effect.NONE, "A GPU is not used",

@@ -74,12 +74,16 @@ class Search:
             if all(load != level.load for level in levels):
                 return Step(load, brief=True)
         if self.score:
-            may_win = best and best.score >= self.to_beat and _needs_more(best, run)
-            return _affordable(best, run, self.allowance_s - spent_s, left_s) if best and may_win else None
+            return self.proving_step(best, run, spent_s, left_s) if best else None
         for level in filter(None, (low, high)):
             if _needs_more(level, run):
                 return _deciding_step(level, run)
         return _control_step(report, levels, low) if low else None
+
+    def proving_step(self, best: Level, run: RunConfig, spent_s: float, left_s: float) -> Step | None:
+        """The stage that the best load still needs, if it may win and there is time."""
+        may_win = best.score >= self.to_beat and _needs_more(best, run)
+        return _affordable(best, run, self.allowance_s - spent_s, left_s) if may_win else None
 
     def conclude(self, report: Report, run: RunConfig) -> None:
         """Set the capacity, unless no load is shown to meet the SLO, and warn if the answer is in doubt."""

@@ -12,7 +12,7 @@ from txi_backend.client.calls import first_request
 from txi_backend.config.run import RunConfig
 from txi_backend.config.server import ServerConfig
 from txi_backend.core.deadline import CHECK_S, Deadline, stoppable
-from txi_backend.core.types import Reporter, TaskKind
+from txi_backend.core.types import Notice, Reporter, TaskKind
 from txi_backend.errors import LaunchError, RequestError
 from txi_backend.measuring.store.results import ServerFacts, Startup
 from txi_backend.measuring.store.verification import Verification
@@ -24,9 +24,12 @@ from txi_backend.running.trial import Trial
 from txi_backend.running.variants import Variant
 from txi_backend.running.workers import ChildProcess, wait_for_any
 from txi_backend.serving.devices.discovery import discover
-from txi_backend.serving.facts import Gpu
+from txi_backend.serving.devices.selection import is_idle
+from txi_backend.serving.facts import Gpu, ModelInfo
 from txi_backend.serving.launch import Launch
 from txi_backend.serving.lifecycle import image_to_pull, model_to_download
+from txi_backend.serving.models.checkpoints import find_checkpoints
+from txi_backend.serving.runtimes import observe
 
 
 class LiveTestbed:
@@ -46,6 +49,15 @@ class LiveTestbed:
 
     def gpus(self, config: ServerConfig) -> Sequence[Gpu]:
         return discover(config.host_root, os.environ).gpus
+
+    def idle_gpus(self, config: ServerConfig) -> Sequence[Gpu]:
+        host, runtimes = observe(config)
+        leased = (server for runtime in runtimes.values() for server in runtime.instances() if server.lease.gpus)
+        held = frozenset(key for server in leased if server.exit() is None for key in server.lease.gpus)
+        return [gpu for gpu in host.inventory.gpus if is_idle(gpu, held)]
+
+    def checkpoints(self, model: ModelInfo) -> tuple[tuple[ModelInfo, ...], tuple[Notice, ...]]:
+        return find_checkpoints(model)
 
     def downloads(self, config: ServerConfig, launch: Launch) -> Downloads:
         return Downloads(model_to_download(launch), image_to_pull(config, launch))

@@ -12,7 +12,7 @@ from txi_backend.answers.checker import AnswerCheck
 from txi_backend.config.run import RunConfig
 from txi_backend.config.server import ServerConfig
 from txi_backend.core.deadline import Deadline, stoppable
-from txi_backend.core.types import Reporter, TaskKind
+from txi_backend.core.types import Notice, Reporter, TaskKind
 from txi_backend.errors import TxiError
 from txi_backend.measuring.steps import Step
 from txi_backend.measuring.store.results import ServerFacts, Stage, Startup
@@ -20,7 +20,7 @@ from txi_backend.measuring.store.verification import Verification
 from txi_backend.running.server_groups import ServerGroup, with_needs
 from txi_backend.running.trial import Trial
 from txi_backend.running.variants import Variant
-from txi_backend.serving.facts import Gpu
+from txi_backend.serving.facts import Gpu, ModelInfo
 from txi_backend.serving.launch import Launch
 
 
@@ -103,6 +103,12 @@ class Testbed(Protocol):
 
     def gpus(self, config: ServerConfig) -> Sequence[Gpu]:
         """The GPUs of the host on which this server would run."""
+
+    def idle_gpus(self, config: ServerConfig) -> Sequence[Gpu]:
+        """Those of them that nothing uses now."""
+
+    def checkpoints(self, model: ModelInfo) -> tuple[tuple[ModelInfo, ...], tuple[Notice, ...]]:
+        """The quantized copies that the model's owner publishes, and warnings about any that could not be read."""
 
     def downloads(self, config: ServerConfig, launch: Launch) -> Downloads: ...
 

@@ -12,10 +12,11 @@ from txi_backend.measuring.compare.same_work import Work, shortfall, work_of
 from txi_backend.measuring.store.results import Report
 from txi_backend.measuring.store.tune_result import TuneTrial
 from txi_backend.measuring.store.verification import PROBES, Verification
+from txi_backend.tuning.options import Space, affecting_answers, needs_check
 from txi_backend.tuning.progress import label
-from txi_backend.tuning.space import STEP_TOKENS, Choice, Range, Space
 
 RECORDING = "reference.json"
+_STEP = "server.max_batch_tokens"
 _FEWEST_PROBES = 40
 _TOKENS_PER_PROBE = 80
 
@@ -34,7 +35,7 @@ def check_work(trial: TuneTrial, earlier: Sequence[TuneTrial], reports: Mapping[
         if why := shortfall(own, work, _name(reference), is_reference=True):
             trial.outcome, trial.reason = "rejected", why
             return
-    for peer, work in () if trial.confirms or space.needing_check(trial.settings) else peers:
+    for peer, work in () if trial.confirms or needs_check(space.picks_of(trial.settings)) else peers:
         if why := shortfall(work, own, _name(trial), is_reference=False):
             peer.outcome, peer.reason, peer.is_reference = "rejected", why, False
 
@@ -68,13 +69,17 @@ def needed_check(
     longest = _longest_input(report)
     if not random and any(each.is_reference for each in earlier):
         at_once = (trial.capacity and trial.capacity.concurrency) or 0
-        covered = _inherits(trial, earlier, space, longest)
-        return None if covered else AnswerCheck(root / RECORDING, tolerance, concurrency=at_once)
-    if space.needing_check(trial.settings):
+        if _inherits(trial, earlier, space, longest):
+            return None
+        if trial.dropped or not trial.score:  # It gets its check as a finalist, should it ever come to lead.
+            trial.answers = "unchecked"
+            return None
+        return AnswerCheck(root / RECORDING, tolerance, concurrency=at_once)
+    if needs_check(space.picks_of(trial.settings)):
         why = "the weights are random" if random else "no set-up ran the model as it is"
         trial.outcome, trial.answers = "rejected", "unchecked"
         trial.reason = f"Its answers could not be checked, since {why}."
-    elif not (random or trial.confirms) and _has_doubtful_axes(space, longest):
+    elif not (random or trial.confirms) and _may_need_reference(space, longest):
         return AnswerCheck(root / RECORDING, tolerance, is_reference=True, probes=_affordable(report, seconds))
     return None
 
@@ -84,7 +89,7 @@ def note_answers(trial: TuneTrial, found: Verification, earlier: Sequence[TuneTr
     if found.is_reference:
         trial.is_reference = True
         for each in earlier:
-            each.retried = each.retried or each.answers == "unchecked"
+            each.retried = each.retried or (each.answers == "unchecked" and each.outcome == "rejected")
         return
     trial.answers, trial.agreement = found.verdict, found.agreement
     if not found.passed or (exact and found.verdict != "same"):
@@ -99,21 +104,17 @@ def _inherits(trial: TuneTrial, earlier: Sequence[TuneTrial], space: Space, long
     Some engines cut an input that one step cannot hold, and need not show that in their counts. So a set-up that
     may win is checked again if its step is shorter than the longest input, and than any that passed.
     """
-    affecting = space.affecting_answers
-    passed = (each for each in earlier if each.is_reference or (each.answers and each.outcome == "measured"))
-    alike = [each for each in passed if affecting(each.settings) == affecting(trial.settings)]
-    for other in alike:
-        if (trial.settings.get(STEP_TOKENS) or inf) >= min(other.settings.get(STEP_TOKENS) or inf, longest):
+    own = affecting_answers(space.picks_of(trial.settings))
+    passed = (t for t in earlier if t.is_reference or (t.answers in ("same", "close") and t.outcome == "measured"))
+    for other in (each for each in passed if affecting_answers(space.picks_of(each.settings)) == own):
+        if (trial.settings.get(_STEP) or inf) >= min(other.settings.get(_STEP) or inf, longest):
             trial.answers, trial.agreement = other.answers, other.agreement
             return True
-    return bool(alike) and (trial.dropped or not trial.score)
+    return False
 
 
-def _has_doubtful_axes(space: Space, longest: float) -> bool:
-    axes = (*space.shared, *(axis for own in space.engines.values() for axis in own))
-    settings = {axis.key: 0 for axis in axes if not isinstance(axis, Choice) or axis.options}
-    steps = (step for axis in axes if isinstance(axis, Range) and axis.key == STEP_TOKENS for step in axis.values)
-    return bool(space.affecting_answers(settings)) or min(steps, default=inf) < longest
+def _may_need_reference(space: Space, longest: float) -> bool:
+    return any(each.kind != "limits" or each.settings.get(_STEP, inf) < longest for each in space.options())
 
 
 def _longest_input(report: Report) -> float:

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from txi_backend.measuring.compare.intervals import DRIFT, t_quantile
 from txi_backend.measuring.store.tune_result import Gain, TuneTrial
-from txi_backend.tuning.proposals import leaders
+from txi_backend.tuning.options import key_of
+from txi_backend.tuning.standings import leader_of, standings
 
 FEWEST_PAIRS, MOST_PAIRS = 2, 3
 """However often a tune is resumed, it tests a leader at most twice, and each errs in its favour 2.5% of the time."""
@@ -41,18 +42,25 @@ class Comparison(NamedTuple):
         return not self.confirmed and (self.gain.value or 0) < _WORTH_A_TRY
 
 
+def _contest(trials: Sequence[TuneTrial]) -> tuple[TuneTrial | None, TuneTrial | None]:
+    """The search's trials of the default and of the leader."""
+    ranked = standings(trials)
+    default, leader = next((each for each in ranked if not each.settings and each.may_win), None), leader_of(ranked)
+    return default and default.trial, leader and leader.trial
+
+
 def challenger(trials: Sequence[TuneTrial]) -> TuneTrial | None:
     """The leader, if it is another set-up than the default and both have a score to compare."""
-    found = leaders(trials)
-    return found[-1] if len(found) > 1 and not found[0].settings and found[0].score else None
+    default, leader = _contest(trials)
+    return leader if default and leader and leader.settings else None
 
 
 def winner_of(trials: Sequence[TuneTrial]) -> TuneTrial | None:
     """The search's trial of the set-up to hand over: the leader, unless it cannot be told from the default."""
-    found = leaders(trials)
-    if challenger(trials) and compare(trials, found[0], found[-1]).keeps_default:
-        return found[0]
-    return found[-1] if found and found[-1].score else None
+    default, leader = _contest(trials)
+    return (
+        default if default and leader and leader.settings and compare(trials, default, leader).keeps_default else leader
+    )
 
 
 def pairs_of(trials: Sequence[TuneTrial], leader: TuneTrial) -> list[tuple[TuneTrial, TuneTrial]]:
@@ -67,11 +75,13 @@ def compare(trials: Sequence[TuneTrial], default: TuneTrial, leader: TuneTrial) 
     after = [trial for _, trial in pairs if trial.score] if pairs else [leader]
     if len(after) < len(pairs):
         return Comparison(before, after, len(pairs), Gain())
-    a, b = ([log(trial.score or 0) for trial in side] for side in (before, after))
+    # A screening may have stopped some way below the capacity, so its estimate is the fairer figure.
+    a, b = ([log((not t.confirms and t.estimate) or t.score or 0) for t in side] for side in (before, after))
     change = fmean(b) - fmean(a)
     gain = Gain(exp(change) - 1)
     if min(len(a), len(b)) >= FEWEST_PAIRS:
-        rivals = (trial for trial in trials if trial.settings not in ({}, leader.settings) and not trial.confirms)
+        others = (trial for trial in trials if trial.settings not in ({}, leader.settings) and trial.confirms)
+        rivals = {key_of(trial.settings): trial for trial in others}.values()
         risk = _RISK / _STRICTER ** sum(len(pairs_of(trials, rival)) >= FEWEST_PAIRS for rival in rivals)
         freedom = len(a) + len(b) - 2
         spread = sqrt(((len(a) - 1) * variance(a) + (len(b) - 1) * variance(b)) / freedom)

@@ -1,4 +1,4 @@
-"""What a tune keeps in its folder: a run folder for each trial, and best.yaml."""
+"""What a tune keeps in its folder: a run folder for each trial."""
 
 import itertools
 from collections.abc import Sequence
@@ -6,18 +6,13 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-import yaml
-
-from txi_backend.config.saving import config_yaml
 from txi_backend.core.own_files import is_tune
 from txi_backend.errors import InputError
 from txi_backend.measuring.store import folder as files
-from txi_backend.measuring.store.best_file import TUNE_HEADING, save_best
 from txi_backend.measuring.store.results import Report
-from txi_backend.measuring.store.tune_result import BEST, TUNE, Setup, TuneTrial
+from txi_backend.measuring.store.tune_result import BEST, TUNE, TuneTrial, telling
 from txi_backend.running.trial import Trial
 from txi_backend.running.variants import Variant
-from txi_backend.tuning.candidates import Candidates
 from txi_backend.tuning.checks import RECORDING
 
 
@@ -40,7 +35,7 @@ def earlier_reports(root: Path, trials: Sequence[TuneTrial]) -> dict[int, Report
 
 def open_trial(root: Path | None, variant: Variant, trial: TuneTrial, *, kept: bool) -> Trial:
     """The trial with a new run folder in `root`. A tune that was killed may have left one of that name, which stays."""
-    setup = files.folder_name("", trial.settings) if trial.settings else "default"
+    setup = files.folder_name("", telling(trial.settings)) if trial.settings else "default"
     name = trial.folder = f"{trial.number:02}-{'confirm-' * trial.confirms}{setup}"
     folder = None
     if root:
@@ -59,12 +54,3 @@ def discard_if_unused(run: Trial, trial: TuneTrial) -> None:
             (run.folder / files.RECORDS).unlink()
             run.folder.rmdir()
         trial.folder = None
-
-
-def save_best_setup(root: Path, candidates: Candidates, best: Setup, trial: TuneTrial) -> Path | None:
-    """Write the winner's whole config. As a benchmark, it searches for the capacity again, starting from this one."""
-    by = candidates.baseline.variant.run.load.search_by
-    load = {f"load.{by}": [getattr(best.capacity, by)]} | candidates.price_of(best.settings, best.gpus)
-    config = yaml.safe_load(config_yaml(candidates.variant(best.settings | load).run))
-    chosen = {key.removeprefix("server."): value for key, value in trial.resolved.items()}
-    return save_best(root, TUNE_HEADING, config, chosen, trial.in_flight)

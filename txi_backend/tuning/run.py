@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -19,7 +20,7 @@ from txi_backend.core.types import Reporter
 from txi_backend.errors import InputError, TxiError
 from txi_backend.measuring.reports.html import write_tune_page
 from txi_backend.measuring.store import folder as files
-from txi_backend.measuring.store.tune_result import TUNE, Goal, TuneResult, load_tune, save_tune
+from txi_backend.measuring.store.tune_result import TUNE, Goal, TuneResult, load_tune, save_tune, telling
 from txi_backend.running.folder import drop_marker, open_folder
 from txi_backend.running.jobs import in_job, is_submitted
 from txi_backend.running.live import LIVE
@@ -30,7 +31,10 @@ from txi_backend.tuning import progress
 from txi_backend.tuning.budget import Budget
 from txi_backend.tuning.candidates import Candidates
 from txi_backend.tuning.folder import check_unused
-from txi_backend.tuning.tuner import Tuner
+from txi_backend.tuning.offers import Offers
+from txi_backend.tuning.options import Space
+from txi_backend.tuning.ordering import Guess, Ordering
+from txi_backend.tuning.tuner import Limits, Tuner
 
 BUDGET = "30m"
 _JOB_SPARE_S, _EXIT_S = 120, 1
@@ -46,6 +50,7 @@ class TuneOptions:
     exact: bool = False
     tolerance: float | str | None = None
     resume: bool = False
+    parallel: int | None = None
 
 
 def run_tune(
@@ -57,13 +62,16 @@ def run_tune(
     kept: bool = True,
     began: float | None = None,
     testbed: Testbed = LIVE,
+    ordering: Callable[[Space, Guess], Ordering] = Ordering,
 ) -> TuneResult:
     """Do the whole tune. After a signal, it still saves and returns the best so far.
 
-    The budget counts from `began`, a time of the testbed's clock, or else from now.
+    The budget counts from `began`, a time of the testbed's clock, or else from now. A benchmark may give another
+    `ordering` of the launches.
     """
     budget, tolerance = Budget(_checked_budget(options), testbed.now, began), read_tolerance(options.tolerance)
-    candidates = _plan_in_time(config, options, testbed, budget)
+    offers = _plan_in_time(config, options, testbed, budget)
+    candidates = offers.candidates
     result = _new_result(candidates, options, tolerance)
     submitted, folder = is_submitted(candidates.baseline.variant.run), Path(out) if out else None
     # A folder that holds no tune yet gets a new one, so that a job may always pass --resume.
@@ -80,14 +88,15 @@ def run_tune(
             result = load_tune(root)
         result.budget_s, result.ended_by, result.signal = budget.seconds, None, None
         result.folder = str(root) if kept else None
+        result.warnings = list(offers.warnings)
         save_tune(root, result)
         drop_marker(root)
-        progress.announce(result, candidates, reporter)
+        _announce(result, offers, reporter)
         if not submitted:
-            _search(candidates, options, result, root, testbed, budget, reporter)
+            _search(offers, options, result, root, budget, reporter, ordering)
             return result
         call = partial(_search_in_job, config, options, result, root.resolve())
-        in_job(call, _fetch_all(candidates, reporter), reporter, {}, budget.seconds + _JOB_SPARE_S)
+        in_job(call, _fetch_all(offers, reporter), reporter, {}, budget.seconds + _JOB_SPARE_S)
         return load_tune(root)
 
 
@@ -95,30 +104,52 @@ def _holds_tune(fingerprint: str | None, folder: Path) -> bool:
     return load_tune(folder).fingerprint == fingerprint
 
 
-def _plan_in_time(config: LoadedConfig, options: TuneOptions, testbed: Testbed, budget: Budget) -> Candidates:
+def _plan_in_time(config: LoadedConfig, options: TuneOptions, testbed: Testbed, budget: Budget) -> Offers:
     """Plan the candidates within the budget, since that reads the dataset and asks the Hub."""
     deadline = budget.deadline.within(budget.deadline.left_s - min(_EXIT_S, budget.seconds / 10))
     with suppress(Stopped):
-        return stoppable(partial(Candidates, config, testbed, exact=options.exact), deadline.watching(Reporter()))
+        return stoppable(
+            lambda: Offers(Candidates(config, testbed, exact=options.exact)), deadline.watching(Reporter())
+        )
     raise TxiError(
         f"the budget of {progress.minutes(budget.seconds)} ended while the dataset and the model were being read, so "
         "nothing was launched or changed; raise --budget"
     )
 
 
+def _announce(result: TuneResult, offers: Offers, reporter: Reporter) -> None:
+    """Say what may change, and what may be downloaded or pulled, before any of it is."""
+    place = f", into {result.folder}" if result.folder else ""
+    verb = f"Going on after trial {result.trials[-1].number}, tuning" if result.trials else "Tuning"
+    reporter.say(f"{verb} {result.model} for {result.objective} within {progress.minutes(result.budget_s or 0)}{place}")
+    for line in offers.candidates.baseline.launch.notes:
+        if not (offers.candidates.pool.ids and line.startswith("It takes ")):  # The pool has a line of its own.
+            reporter.say(line)
+    keys = (key for option in offers.space.options() for key in telling(option.settings))
+    names = ", ".join(dict.fromkeys(key.rpartition(".")[2] for key in keys))
+    reporter.say(f"It may change: {names}." if names else "Every setting is fixed, so only the default is measured.")
+    for line in offers.notes:
+        reporter.say(line)
+    for notice in offers.warnings:
+        reporter.warn(notice)
+    fetched = "; ".join(dict.fromkeys(words for each in offers.downloads.values() for words in each))
+    reporter.say(f"It may download, within the budget: {fetched}." if fetched else "Nothing needs to be downloaded.")
+
+
 def _search(
-    candidates: Candidates,
+    offers: Offers,
     options: TuneOptions,
     result: TuneResult,
     root: Path,
-    testbed: Testbed,
     budget: Budget,
     reporter: Reporter,
+    ordering: Callable[[Space, Guess], Ordering],
 ) -> None:
     with budget.listening():
-        tolerance = read_tolerance(options.tolerance)
-        Tuner(candidates, result, root, testbed, budget, reporter, options.max_launches, tolerance).run()
-        if result.folder and testbed.keeps_runs:
+        reporter.say(offers.candidates.pool.trials_at_once(options.parallel)[1])
+        limits = Limits(read_tolerance(options.tolerance), options.max_launches, options.parallel)
+        Tuner(offers, result, root, budget, reporter, limits, ordering).run()
+        if result.folder and offers.candidates.testbed.keeps_runs:
             write_tune_page(root, load_tune(root))  # As saved, it holds no secret.
 
 
@@ -127,12 +158,12 @@ def _search_in_job(
 ) -> None:
     """The budget starts when the job does, and the candidates are planned again for the node's own GPUs."""
     budget = Budget(_checked_budget(options), LIVE.now)
-    _search(_plan_in_time(config, options, LIVE, budget), options, result, root, LIVE, budget, reporter)
+    _search(_plan_in_time(config, options, LIVE, budget), options, result, root, budget, reporter, Ordering)
 
 
-def _fetch_all(candidates: Candidates, reporter: Reporter) -> list[Launch]:
-    """Fetch for every large choice, since a job runs offline. A rival that cannot be fetched fails in its trial."""
-    baseline, *rivals = candidates.large
+def _fetch_all(offers: Offers, reporter: Reporter) -> list[Launch]:
+    """Fetch for every engine and checkpoint, since a job runs offline. What cannot be fetched fails there."""
+    baseline, rivals = offers.candidates.baseline, offers.plans.values()
     launches = [fetch_for(baseline.variant, reporter)[1]]
     for rival in rivals:
         try:
@@ -147,6 +178,8 @@ def _checked_budget(options: TuneOptions) -> float:
         raise InputError(f"the objective is {options.objective!r}; use {', '.join(get_args(Goal))}")
     if options.max_launches is not None and options.max_launches < 1:
         raise InputError(f"max_launches is {options.max_launches}; a tune needs at least one launch")
+    if options.parallel is not None and options.parallel < 1:
+        raise InputError(f"parallel is {options.parallel}; give the most trials that may run at once, such as 4")
     if not 0 < (seconds := parse_duration(options.budget)) < 1e8:
         raise InputError(f"the budget is {options.budget}; give the time that the tune may take, such as 30m")
     return seconds
@@ -154,7 +187,7 @@ def _checked_budget(options: TuneOptions) -> float:
 
 def _new_result(candidates: Candidates, options: TuneOptions, tolerance: float) -> TuneResult:
     baseline = candidates.baseline
-    run, unit = baseline.variant.run, "tokens/s" if baseline.launch.model.job == "generate" else "inputs/s"
+    run, unit = candidates.asked.run, "tokens/s" if baseline.launch.model.job == "generate" else "inputs/s"
     if options.objective == "cost" and not run.load.price_per_hour:
         raise InputError("--objective cost needs the hardware's price; add --price-per-hour")
     if options.objective == "energy" and not baseline.launch.placement.gpus:

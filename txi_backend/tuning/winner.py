@@ -9,12 +9,14 @@ from txi_backend.core.secrets import mask_tree
 from txi_backend.core.types import Notice
 from txi_backend.measuring.compare.ranking import its_limits
 from txi_backend.measuring.store.naming import described
-from txi_backend.measuring.store.tune_result import Contribution, Gain, Setup, TuneResult, TuneTrial
+from txi_backend.measuring.store.tune_result import Contribution, Gain, Setup, TuneResult, TuneTrial, telling
 from txi_backend.tuning.confirmation import FEWEST_PAIRS, MOST_PAIRS, Comparison, challenger, compare, winner_of
-from txi_backend.tuning.proposals import counted, leaders
-from txi_backend.tuning.space import Settings
+from txi_backend.tuning.options import Settings
+from txi_backend.tuning.speculation import about_speculation
+from txi_backend.tuning.standings import Standing, counted, leader_of, noise_of, standings, steps_to
 
 _MOST_NAMED = 4
+_CROWDED = "It has run only beside other trials; --resume runs it alone."
 
 
 def decide(result: TuneResult) -> None:
@@ -43,13 +45,21 @@ def decide(result: TuneResult) -> None:
     else:
         opening = "The default is as good as any other set-up that was measured and kept the answers."
     own = [each for each in trials if each.settings == winner.settings and each.shown and each.outcome == "measured"]
-    best = result.best = _setup(launches if any(each.shown for each in launches) else own[-1:] or launches or [winner])
+    # Figures from a launch that had the machine to itself come first.
+    proven = [each for each in launches if each.shown and each.confirms] or sorted(own, key=lambda t: t.alone)[-1:]
+    best = result.best = _setup(launches if proven and proven[0] in launches else proven or launches or [winner])
     if not winner.settings:
         result.baseline, result.gain = best, Gain(0.0, 0.0, 0.0)
-    elif default:
-        steps = [default, *(trial for trial in leaders(trials) if trial.settings)]
-        result.contributions = [_contribution(*pair) for pair in pairwise(steps)]
-    result.verdict = " ".join([opening, *_about(best, left_open)])
+    ranked = standings(trials)
+    if winner.settings:
+        steps: list[Standing | None] = [*steps_to(next(s for s in ranked if s.settings == winner.settings), ranked)]
+        steps = steps if steps[0] and not steps[0].settings else [None, *steps]
+        result.contributions = [_contribution(before, after) for before, after in pairwise(steps) if after]
+    load = best.capacity
+    by = "rate" if load and load.rate else "users" if load and load.users else "concurrency"
+    speculation = about_speculation(trials, noise_of(ranked), by)
+    crowded = [_CROWDED] * (not any(each.alone for each in trials if each.folder == best.folder))
+    result.verdict = " ".join([opening, *_about(best, left_open), *crowded, *filter(None, [speculation])])
 
 
 def _default(trials: Sequence[TuneTrial]) -> TuneTrial | None:
@@ -67,14 +77,14 @@ def _fate(default: TuneTrial | None) -> str:
     if not default or default.cut_short or default.crash == "busy_gpu":
         return "was not measured"
     fates = {"crashed": "crashed", "pruned": "cannot run", "rejected": "did not do the same work"}
-    return fates.get(default.outcome, "meets the SLO at no load")
+    return fates.get(default.outcome, "missed the SLO even at the lowest load")
 
 
 def _compared(result: TuneResult, found: Comparison, trials: Sequence[TuneTrial]) -> str:
     """Set the gain, and return the sentences about it."""
     gain, pairs = found.gain, found.pairs
     if gain.value is None:
-        return "Its best rival met the SLO at no load when it was launched again."
+        return "When its best rival was launched again, it missed the SLO at every load."
     result.gain, result.confirmed = gain, found.confirmed
     interval = "" if gain.low is None or gain.high is None else f" (95% interval {gain.low:+.0%} to {gain.high:+.0%})"
     launches = f"{pairs} fresh launch{'es' * (pairs > 1)} of each" if pairs else "one launch of each during the search"
@@ -109,11 +119,12 @@ def _left_open(result: TuneResult, trials: Sequence[TuneTrial]) -> list[str]:
     """Sentences on the set-ups that might have won, had they been measured to the end or been checked."""
     searched = [trial for trial in trials if trial.settings and not trial.confirms]
     settled = [trial.settings for trial in searched if not (trial.cut_short or trial.crash == "busy_gpu")]
-    top = max((trial.score or 0 for trial in leaders(trials)), default=0)
+    leader = leader_of(standings(trials))
+    top = leader.score / leader.trial.pool_share if leader else 0
     lines, waiting = [], list(result.untried)
     for trial in searched:
         ahead, reached = (trial.score or 0) > top, f"{number(trial.score)} {result.score_unit}"
-        if trial.answers == "unchecked" and ahead:
+        if trial.answers == "unchecked" and trial.outcome == "rejected" and ahead:
             lines.append(
                 f"{_name(trial.settings)} reached {reached}, but cannot win, since its answers could not be checked. "
                 "If you accept them as they are, set that yourself and tune again."
@@ -129,7 +140,7 @@ def _left_open(result: TuneResult, trials: Sequence[TuneTrial]) -> list[str]:
 
 
 def _name(settings: Settings) -> str:
-    return described(mask_tree(settings))
+    return described(mask_tree(telling(settings)))
 
 
 def _setup(launches: Sequence[TuneTrial]) -> Setup:
@@ -143,16 +154,15 @@ def _setup(launches: Sequence[TuneTrial]) -> Setup:
     return setup
 
 
-def _contribution(before: TuneTrial, after: TuneTrial) -> Contribution:
-    keys = [key for key in {**before.settings, **after.settings} if before.settings.get(key) != after.settings.get(key)]
-    gain = after.score / before.score - 1 if before.score and after.score and before.outcome != "rejected" else None
-    return Contribution({key: after.settings.get(key) for key in keys}, gain)
+def _contribution(before: Standing | None, after: Standing) -> Contribution:
+    added = {key: value for key, value in after.settings.items() if not before or key not in before.settings}
+    return Contribution(added, after.score / before.score - 1 if before else None)
 
 
 def _nothing_found(result: TuneResult, trials: Sequence[TuneTrial], *, is_open: bool) -> str:
     whole = [trial for trial in trials if not trial.cut_short]
     go_on = "Go on with --resume, or raise --budget or --max-launches."
-    if any(trial.answers == "unchecked" for trial in whole):
+    if any(trial.answers == "unchecked" and trial.outcome == "rejected" for trial in whole):
         default = _default(trials)
         return f"There is no winner: the default {_fate(default)}."
     if any(trial.outcome == "measured" and not trial.score for trial in whole):

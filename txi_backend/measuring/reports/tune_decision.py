@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from txi_backend.core.display import DASH, counted, number
 from txi_backend.measuring import wording
@@ -13,7 +14,7 @@ from txi_backend.measuring.reports.doubts import Doubt
 from txi_backend.measuring.store.folder import REPORT, load_report
 from txi_backend.measuring.store.naming import DEFAULT, described, model_family, short_names
 from txi_backend.measuring.store.results import Report
-from txi_backend.measuring.store.tune_result import BEST, Setup, TuneResult, TuneTrial
+from txi_backend.measuring.store.tune_result import BEST, Setup, TuneResult, TuneTrial, telling
 
 _ENDINGS = {
     "budget": "The time budget ended the search, so a longer one may find more.",
@@ -38,16 +39,23 @@ class TuneRuns:
 
 
 def tune_runs(root: Path, result: TuneResult) -> TuneRuns:
-    names = short_names([{}, *(trial.settings for trial in result.trials)])[1:]
-    labels, folders, confirmations = [], [], dict.fromkeys(names, 0)
+    names = _names([telling(trial.settings) for trial in result.trials])
+    labels, folders, launches = [], [], dict.fromkeys(names, 0)
     for name, trial in zip(names, result.trials, strict=True):
         if trial.folder and (root / trial.folder / REPORT).is_file() and root / trial.folder not in folders:
-            confirmations[name] += trial.confirms
-            labels.append(f"{name} (confirmation {confirmations[name]})" if trial.confirms else name)
+            launches[name] += 1
+            labels.append(f"{name} (launch {launches[name]})" if launches[name] > 1 else name)
             folders.append(root / trial.folder)
     reports = list(map(load_report, folders))
     group = _group(root, result, names, dict(zip(folders, reports, strict=True)))
     return TuneRuns(names, labels, folders, reports, group)
+
+
+def _names(setups: list[dict[str, Any]]) -> list[str]:
+    """Each set-up by all of its changes, with long values shortened as far as they stay distinct."""
+    keys = {key for settings in setups for key in settings}
+    parts = {key: short_names([{}, *({key: s[key]} if key in s else {} for s in setups)])[1:] for key in keys}
+    return [", ".join(parts[key][place] for key in settings) or DEFAULT for place, settings in enumerate(setups)]
 
 
 def _group(root: Path, result: TuneResult, names: list[str], reports: Mapping[Path, Report]) -> Group | None:
@@ -56,7 +64,7 @@ def _group(root: Path, result: TuneResult, names: list[str], reports: Mapping[Pa
     failed = [each.settings for each in result.trials if each.outcome in ("crashed", "rejected") and not each.retried]
     failed = [settings for settings in failed if not (result.best and settings == result.best.settings)]
     for name, trial in zip(names, result.trials, strict=True):
-        if trial.outcome == "measured" and not trial.confirms and trial.capacity and trial.settings not in failed:
+        if _is_ranked(trial) and trial.settings not in failed:
             finals = (final for final in (result.best, result.baseline) if final and final.settings == trial.settings)
             setups[name] = next(finals, trial)
     entries = []
@@ -70,13 +78,18 @@ def _group(root: Path, result: TuneResult, names: list[str], reports: Mapping[Pa
     return Group(wording.job(entries[0].report), field, unit, entries)
 
 
+def _is_ranked(trial: TuneTrial) -> bool:
+    return trial.outcome == "measured" and bool(trial.capacity) and not trial.confirms
+
+
 def decide_tune(root: Path, result: TuneResult, runs: TuneRuns) -> Decision:
     on_top = [Doubt(_ENDINGS[result.ended_by])] if result.ended_by in _ENDINGS else []
     on_top += [doubts.shortened(notice.message) for notice in result.warnings]
     group, best = runs.group, result.best
     if group and best and group.entries[0].folder == root / (best.folder or ""):
         finalists, verdict = replace(group, entries=group.entries[:2]), _verdict(result, best, group)
-        choice = recommend(finalists, verdict, _ranking(result, runs), root / BEST, on_top, described(best.settings))
+        table, settings = _ranking(result, runs), described(telling(best.settings))
+        choice = recommend(finalists, verdict, table, root / BEST, on_top, settings, result.sizing)
         choice.remarks.extend(_remarks(root, result, group))
     else:
         headline = "The winner's run folder is missing" if best else "The tune found no winner"
@@ -103,18 +116,18 @@ def _remarks(root: Path, result: TuneResult, group: Group) -> Iterator[str]:
     cut = {root / (trial.folder or "") for trial in result.trials if trial.cut_short}
     whole = [entry for entry in group.entries if entry.folder not in cut]
     if result.objective == "throughput" and any(entry.score > group.entries[0].score for entry in whole):
-        yield "Another set-up measured more, but by too little to tell from noise."
+        yield "Another set-up measured more in one launch, but by too little to tell from the noise between launches."
     if any(trial.agreement is not None for trial in result.trials):
         yield (
-            "The column Answers gives the share of a set-up's replies that matched the default's on the same prompts. "
-            "Close means that some differed, but no more than --tolerance allows."
+            "Each set-up got the same prompts as the unchanged model, and the column Answers says how much of what "
+            "they wrote was the same. Close means that some of it differed, but no more than --tolerance allows."
         )
 
 
 def _ranking(result: TuneResult, runs: TuneRuns) -> tables.Table:
     assert runs.group
     named = zip(runs.names, result.trials, strict=True)
-    trials = {name: trial for name, trial in named if trial.outcome == "measured" and not trial.confirms}
+    trials = {name: trial for name, trial in named if _is_ranked(trial)}
     finals = [final for final in (result.best, result.baseline) if final]
     setups = [trials[entry.label] for entry in runs.group.entries]
     scores = [next((f for f in finals if f.settings == setup.settings), setup).score for setup in setups]
@@ -128,8 +141,11 @@ def _ranking(result: TuneResult, runs: TuneRuns) -> tables.Table:
     }
     if result.objective != "throughput":
         more = {result.score_unit.capitalize().replace(" ", "\n", 1): list(map(number, scores)), **more}
+    searched = [trial.settings for trial in result.trials if trial.confirms or trial.repeats]
+    if any(trial.estimate for trial in result.trials):
+        more["Measured"] = ["in full" if setup.settings in searched else "briefly" for setup in setups]
     entries = [
-        replace(entry, label=f"{entry.label} (ended early)") if setup.dropped or setup.cut_short else entry
+        replace(entry, label=f"{entry.label} (cut short)") if setup.cut_short else entry
         for entry, setup in zip(runs.group.entries, setups, strict=True)
     ]
     title = f"Ranking, by {result.score_unit} within the SLO"
@@ -144,10 +160,12 @@ def _answers(trial: TuneTrial) -> str:
 def _contributions(result: TuneResult) -> tables.Table:
     steps = result.contributions
     columns = {
-        "Change": [described({key: DEFAULT if v is None else v for key, v in s.settings.items()}) for s in steps],
-        "Gain": ["meets the SLO" if step.gain is None else f"{step.gain:+.0%}" for step in steps],
+        "Change": [
+            described({key: DEFAULT if v is None else v for key, v in telling(s.settings).items()}) for s in steps
+        ],
+        "Gain": ["no default to compare" if step.gain is None else f"{step.gain:+.0%}" for step in steps],
     }
-    return tables.from_columns("What each change contributed, in order (one launch each; the gains multiply)", columns)
+    return tables.from_columns("What each change contributed, in order (the gains multiply)", columns)
 
 
 def _set_aside(result: TuneResult, runs: TuneRuns) -> tables.Table:
@@ -162,7 +180,11 @@ def _set_aside(result: TuneResult, runs: TuneRuns) -> tables.Table:
     columns = {
         "Set-up": [name for name, _ in found],
         "Outcome": [
-            "ended early" if (t.dropped or t.cut_short) and t.outcome == "measured" else words.get(t.outcome, t.outcome)
+            "well behind"
+            if t.dropped and t.outcome == "measured"
+            else "cut short"
+            if t.cut_short
+            else words.get(t.outcome, t.outcome)
             for _, t in found
         ],
         "Why": [trial.reason for _, trial in found],

@@ -12,7 +12,7 @@ from txi_backend.core.secrets import mask_tree
 from txi_backend.core.types import Notice
 from txi_backend.errors import InputError
 from txi_backend.measuring.store.records import StageLoad
-from txi_backend.measuring.store.results import FORMAT, Bottleneck
+from txi_backend.measuring.store.results import FORMAT, Bottleneck, Sizing
 from txi_backend.measuring.store.upgrade import upgrade_tune, upgraded
 
 TUNE = "tune.json"
@@ -87,6 +87,24 @@ class TuneTrial(Setup):
     """The most inputs that were open at its capacity."""
     burst_error: str | None = None
     """How a request failed when its whole capacity came at once, if one did."""
+    estimate: float | None = None
+    """The likely score at the SLO's limit, from the loads measured near it. The search compares set-ups by it."""
+    requests_per_s: float | None = None
+    """At its capacity."""
+    repeats: bool = False
+    """Whether it launched a finalist again, to tell it from its rivals and to find its full capacity."""
+    alone: bool = True
+    """Whether no other trial ran beside it."""
+    started_s: float | None = None
+    """When it was launched, in seconds from the start of the tune."""
+    fetch_s: float = 0.0
+    """The part of `seconds` that pulls and downloads took."""
+    pool_share: float = 1.0
+    """The share of the tune's GPUs that replicas of this set-up can fill."""
+    ms_per_token: list[tuple[float, float]] = []
+    """Each load that was measured, with the mean latency of its requests per output token."""
+    accepted_length: float | None = None
+    """With speculation, the tokens that one step gave on average."""
 
 
 class Gain(Struct):
@@ -106,7 +124,7 @@ class Contribution(Struct):
     settings: dict[str, Any]
     """The settings that this step changed. None stands for a setting that went back to its default."""
     gain: float | None
-    """From one launch on each side, so without an interval. None if the set-up before it met the SLO at no load."""
+    """From the search's launches, so without an interval. None if the default has no figure to compare with."""
 
 
 class TuneResult(Struct):
@@ -127,6 +145,8 @@ class TuneResult(Struct):
     confirmed: bool = False
     """Whether fresh, alternating launches show that `best` beats `baseline`."""
     contributions: list[Contribution] = []
+    sizing: Sizing | None = None
+    """With `target_rate` or `target_users`, the replicas of `best` that the target needs. best.yaml has them."""
     trials: list[TuneTrial] = []
     """In the order in which they were considered."""
     untried: list[dict[str, Any]] = []
@@ -151,6 +171,12 @@ class TuneResult(Struct):
     def to_dict(self) -> dict[str, Any]:
         """The contents of tune.json."""
         return dict(mask_tree(msgspec.to_builtins(self)))
+
+
+def telling(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings that tell a set-up from others. A checkpoint's commit and served name only go with it."""
+    implied = ("server.revision", "server.served_name") if "server.model" in settings else ()
+    return {key: value for key, value in settings.items() if key not in implied}
 
 
 def save_tune(folder: Path, result: TuneResult) -> None:

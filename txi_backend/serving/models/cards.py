@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
+from functools import lru_cache
 
 from txi_backend.errors import InputError
 from txi_backend.serving.facts import Gpu, Vendor
@@ -70,6 +71,7 @@ CARDS = (
 _ALIASES = {"a10080gb": "a100", "h100sxm": "h100", "h10080gb": "h100", "h200sxm": "h200"}
 
 
+@lru_cache(maxsize=64)
 def find_card(name: str, memory_bytes: int | None = None) -> Card | None:
     """Return the card with this key or driver's name, or None if it is not in the table.
 

@@ -4,8 +4,10 @@ The counts are those of the loaded model. Tied weights count once. Buffers (mask
 only speculative decoding uses do not count, so a checkpoint's files can be a little larger.
 """
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 
 from txi_backend.serving.models.layers import (
     CONFIG_ERRORS,
@@ -46,6 +48,13 @@ class Shape:
 
 def shape_of(config: Config) -> Shape | None:
     """Count the parameters of a `language_config`. Returns None if it lacks a size that is needed."""
+    return _counted(json.dumps(config, default=dict))
+
+
+@lru_cache(maxsize=32)
+def _counted(text: str) -> Shape | None:
+    """A tune sizes the same model for hundreds of set-ups."""
+    config = json.loads(text)
     try:
         shape = _FAMILIES.get(_family(config), _decoder)(config)
         return shape if isinstance(shape.parameters, int) and shape.parameters > 0 else None

@@ -1,0 +1,108 @@
+"""Saves the best so far: the verdict, and best.yaml with the replicas that fill the GPUs or meet the target."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import yaml
+
+from txi_backend.config.saving import config_yaml
+from txi_backend.core.types import Reporter
+from txi_backend.core.warning_table import Subject
+from txi_backend.measuring.sizing import size_for
+from txi_backend.measuring.store.best_file import TUNE_HEADING, replace_best, save_best
+from txi_backend.measuring.store.results import Sizing
+from txi_backend.measuring.store.tune_result import BEST, Setup, TuneResult, TuneTrial, save_tune
+from txi_backend.tuning.offers import Offers
+from txi_backend.tuning.options import PRICE, Picks, Settings, settings_of
+from txi_backend.tuning.standings import counted, leader_of, standings
+from txi_backend.tuning.winner import decide, doubts
+
+_MOST_UNTRIED = 12
+_REPLICAS = "server.replicas"
+
+
+class Handover:
+    def __init__(self, offers: Offers, root: Path, reporter: Reporter) -> None:
+        self._candidates, self._space, self._root, self._reporter = offers.candidates, offers.space, root, reporter
+        self._written: object = None
+        self.tested_fleet: Sizing | None = None
+        """The winner's sizing, once that fleet has been run."""
+
+    def share_filled(self, gpus: int) -> float:
+        """The share of the pool that best.yaml would use with servers of this size."""
+        return self._candidates.pool.share_filled(gpus) if self._fills_pool() else 1.0
+
+    def conclude(self, result: TuneResult, waiting: Sequence[Picks]) -> None:
+        """Set the verdict from the trials so far. `waiting` are the set-ups that the search would still try."""
+        leader = leader_of(standings(counted(result.trials)))
+        lead = self._space.picks_of(leader.settings) if leader else frozenset()
+        tried = {self._space.picks_of(each.settings) for each in result.trials if not (each.retried or each.cut_short)}
+        changes = dict.fromkeys(picks - lead for picks in waiting[:_MOST_UNTRIED] if picks not in tried)
+        result.untried = [settings_of(change) for change in changes if change]
+        decide(result)
+        result.warnings = [each for each in result.warnings if each.subject not in (Subject.WINNER, Subject.SEARCH)]
+        result.sizing = None
+        if best := result.best:
+            result.warnings += doubts(winning_trial(result))
+            result.sizing = self.tested_fleet or self._sizing(best, winning_trial(result))
+            if (replicas := self._replicas(best, result.sizing)) > 1 and self._fills_pool():
+                result.verdict += f" {BEST} has {replicas} replicas of it, to fill {replicas * best.gpus} GPUs."
+
+    def save(self, result: TuneResult) -> None:
+        moved = None
+        if best := result.best:
+            replicas = self._replicas(best, result.sizing)
+            if self._written != (best.folder, replicas):
+                self._written, moved = (best.folder, replicas), self._write(best, winning_trial(result), replicas)
+        elif result.trials:
+            self._written, moved = None, replace_best(self._root, None)
+        if moved:
+            self._reporter.say(f"The earlier {BEST} may hold your own edits, so it is kept as {moved}.")
+        save_tune(self._root, result)
+
+    def _replicas(self, best: Setup, sizing: Sizing | None) -> int:
+        if sizing:
+            return sizing.replicas
+        if self._fills_pool() and best.gpus:
+            return max(len(self._candidates.pool.ids) // best.gpus, 1)
+        return self._measured_replicas(best)
+
+    def _measured_replicas(self, best: Setup) -> int:
+        return int(best.settings.get(_REPLICAS) or self._candidates.server.replicas)
+
+    def _fills_pool(self) -> bool:
+        """Replicas that the user set are part of each trial, and stay as they are."""
+        candidates, load = self._candidates, self._candidates.asked.run.load
+        is_set = "replicas" in candidates.server.model_fields_set or _REPLICAS in candidates.varied_keys
+        return not (is_set or load.target_rate or load.target_users)
+
+    def _sizing(self, best: Setup, trial: TuneTrial) -> Sizing | None:
+        load = self._candidates.asked.run.load
+        if not (best.capacity and trial.requests_per_s):
+            return None
+        if price := self._candidates.price_of(best.settings, best.gpus).get(PRICE) or best.settings.get(PRICE):
+            load = load.model_copy(update={"price_per_hour": price})
+        measured = {"replicas": self._measured_replicas(best), "gpus": best.gpus}
+        return size_for(load, best.capacity, trial.requests_per_s, **measured)
+
+    def _write(self, best: Setup, trial: TuneTrial, replicas: int) -> Path | None:
+        """Write the winner's whole config. As a benchmark, it searches for the capacity again, from this one."""
+        candidates, load = self._candidates, self._candidates.asked.run.load
+        scale, each = replicas / self._measured_replicas(best), best.gpus // self._measured_replicas(best)
+        fleet: Settings = {_REPLICAS: replicas} if scale != 1 else {}
+        fleet |= candidates.pool.deployed(each, replicas)
+        if price := candidates.price_of(best.settings, best.gpus).get(PRICE) or best.settings.get(PRICE):
+            fleet[PRICE] = price * scale
+        elif load.price_per_hour:
+            fleet[PRICE] = load.price_per_hour * scale
+        value = getattr(best.capacity, load.search_by) * scale
+        start = float(f"{value:.4g}") if load.search_by == "rate" else max(round(value), 1)
+        variant = candidates.variant(best.settings | fleet | {f"load.{load.search_by}": [start]})
+        chosen = {key.removeprefix("server."): value for key, value in trial.resolved.items()}
+        if candidates.pool.ids:  # A stored trial may state the GPUs of one server.
+            chosen.pop("gpus", None)
+        return save_best(self._root, TUNE_HEADING, yaml.safe_load(config_yaml(variant.run)), chosen, trial.in_flight)
+
+
+def winning_trial(result: TuneResult) -> TuneTrial:
+    return next(trial for trial in result.trials if result.best and trial.folder == result.best.folder)

@@ -1,0 +1,157 @@
+"""Divides the time and the launches between the search and its end, from what the trials so far took. It is pure.
+
+The search runs trials side by side. The end runs them alone: the default and the leader in turn, to confirm the gain,
+or only the leader if the means do not allow that.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import inf
+from statistics import median
+from typing import Literal, NamedTuple
+
+from txi_backend.measuring.store.tune_result import TuneTrial
+from txi_backend.tuning.confirmation import FEWEST_PAIRS, MOST_PAIRS, challenger, pairs_of, winner_of
+from txi_backend.tuning.options import Settings
+
+_FEWEST_TO_CONFIRM, _FEWEST_FOR_ALL_PAIRS = 4, 10
+"""How many set-ups the search must still hold for it to make way for a confirmation, or for a full one."""
+_ROUNDS_TO_CONFIRM, _ROUNDS_FOR_ALL_PAIRS = 2.5, 6
+"""The same in trials one after another, since later ones learn from earlier ones."""
+_FULL_SEARCH = 1.3
+"""How much longer a trial takes that finds the whole capacity, until one has shown it."""
+_MARGIN = 1.15
+_HURRIED = 0.75
+"""A trial is begun if this share of its usual time is left, since it can then settle for fewer stages."""
+
+Ending = Literal["search", "budget", "launches"]
+
+
+@dataclass(frozen=True)
+class Means:
+    """What a tune has to spend, and has spent."""
+
+    budget_s: float = inf
+    left_s: float = inf
+    launches: int = 0
+    max_launches: float = inf
+    lanes: float = 1
+    """How many trials usually run at once."""
+    spent_s: float = 0
+
+
+class Pace(NamedTuple):
+    """How long a trial takes, from its launch to the removal of its server. Both are 0 until one has ended."""
+
+    screening_s: float
+    full_s: float
+
+
+class Closing(NamedTuple):
+    """A launch of the end."""
+
+    settings: Settings
+    why: str
+    limit_s: float
+    allowance_s: float
+    """How long it may measure before it settles for a rough answer."""
+    extends: bool = False
+
+
+def pace_of(trials: Sequence[TuneTrial]) -> Pace:
+    whole = [trial for trial in trials if trial.outcome in ("measured", "rejected") and not trial.cut_short]
+    short = [trial.seconds - trial.fetch_s for trial in whole if not (trial.confirms or trial.repeats)]
+    full = [trial.seconds - trial.fetch_s for trial in whole if trial.confirms or trial.repeats]
+    usual_s = median(short or full or [0])
+    return Pace(usual_s, max(_MARGIN * median(full), usual_s) if full else _FULL_SEARCH * usual_s)
+
+
+def closing_launches(trials: Sequence[TuneTrial], means: Means) -> int:
+    """How many launches the search leaves for the end."""
+    pace = pace_of(trials)
+    done = sum(trial.outcome != "pruned" and not trial.confirms for trial in trials)
+    rounds_done = means.spent_s / pace.screening_s if pace.screening_s else 0
+
+    def leaves(kept: int, setups: int, rounds: float) -> bool:
+        """Whether the search would hold that many set-ups and rounds in all."""
+        more = (means.left_s - kept * pace.full_s) / pace.screening_s if pace.screening_s else inf
+        by_count = means.max_launches - means.launches - kept
+        total = done + min(more * means.lanes, by_count)
+        return more > -0.5 and by_count >= 0 and total >= setups and rounds_done + more >= rounds
+
+    if (leader := challenger(trials)) or not pace.screening_s:
+        made = len(pairs_of(trials, leader)) if leader else 0
+        if leaves(2 * (MOST_PAIRS - made), _FEWEST_FOR_ALL_PAIRS, _ROUNDS_FOR_ALL_PAIRS):
+            return 2 * (MOST_PAIRS - made)
+        if made < FEWEST_PAIRS and leaves(2 * (FEWEST_PAIRS - made), _FEWEST_TO_CONFIRM, _ROUNDS_TO_CONFIRM):
+            return 2 * (FEWEST_PAIRS - made)
+    return int((means.lanes > 1 or bool(_not_shown(trials))) and leaves(1, 2, 1))
+
+
+def search_time_s(trials: Sequence[TuneTrial], means: Means) -> float:
+    """How long the search may go on."""
+    return means.left_s - closing_launches(trials, means) * pace_of(trials).full_s
+
+
+def what_ends_the_search(trials: Sequence[TuneTrial], means: Means) -> Ending | None:
+    """`launches` or `budget` if no further trial of the search fits."""
+    if means.max_launches - means.launches <= closing_launches(trials, means):
+        return "launches"
+    return "budget" if search_time_s(trials, means) <= _HURRIED * pace_of(trials).screening_s else None
+
+
+def trial_limit_s(trials: Sequence[TuneTrial], means: Means) -> float:
+    """When a trial of the search that begins now is cut off. One slow start must leave time for the others."""
+    usual_s = pace_of(trials).screening_s
+    limit_s = min(means.left_s, search_time_s(trials, means) + (1 - _HURRIED) * usual_s)
+    return min(limit_s, max(4 * usual_s, means.budget_s / 3)) if usual_s else limit_s
+
+
+def next_closing(trials: Sequence[TuneTrial], means: Means) -> Closing | None:
+    """The next launch of the end. How many there are depends on the means, and never on their results."""
+    full_s, by_count = pace_of(trials).full_s, means.max_launches - means.launches
+    affordable = min(by_count, means.left_s / full_s if full_s else inf)
+    if means.left_s <= 0 or by_count < 1 or any(trial.confirms and trial.outcome == "pruned" for trial in trials):
+        return None
+    if leader := challenger(trials):
+        made, last = len(pairs_of(trials, leader)), trials[-1]
+        half_made = last.confirms and not (last.settings or last.cut_short or last.extends)
+        if made < MOST_PAIRS and (half_made or (affordable >= 2 * _HURRIED and by_count >= 2)):
+            # The leader's launch comes second, and must not go short.
+            limit_s = means.left_s / (1 if half_made else 2)
+            side = "leader" if half_made else "default"
+            to_come = max(min(2 * (MOST_PAIRS - made) - half_made, affordable), 1)
+            why = f"The {side} runs alone in a fresh launch, to confirm the gain."
+            return Closing(leader.settings if half_made else {}, why, limit_s, 0.5 * means.left_s / to_come)
+    if affordable >= _HURRIED / _FULL_SEARCH and (best := _not_shown(trials, in_full=True)):
+        why = "The winner runs alone, to show its capacity."
+        return Closing(best.settings, why, means.left_s, 0.6 * means.left_s, extends=True)
+    return None
+
+
+def _not_shown(trials: Sequence[TuneTrial], *, in_full: bool = False) -> TuneTrial | None:
+    """The winner, unless a launch of it alone showed that the SLO holds, or was made for just that.
+
+    With `in_full`, a screening does not count.
+    """
+    if not (best := winner_of(trials)):
+        return None
+    own = (trial for trial in trials if trial.settings == best.settings)
+    enough = (t.extends or (t.shown and t.alone and (t.confirms or t.repeats or not in_full)) for t in own)
+    return None if any(enough) else best
+
+
+def setups_within(budget_s: float, pace: Pace, lanes: float) -> int:
+    """About how many set-ups a budget holds."""
+    rounds = (budget_s - _closing_s(budget_s, pace, lanes)) / pace.screening_s
+    return max(int(int(rounds + 1 - _HURRIED) * lanes), 1)
+
+
+def budget_for(setups: int, pace: Pace, lanes: float) -> float:
+    """About how long it takes to try that many set-ups and to confirm the gain."""
+    return max(setups / lanes, _ROUNDS_TO_CONFIRM) * pace.screening_s + 2 * FEWEST_PAIRS * pace.full_s
+
+
+def _closing_s(budget_s: float, pace: Pace, lanes: float) -> float:
+    confirms = budget_s >= budget_for(_FEWEST_TO_CONFIRM, pace, lanes)
+    return pace.full_s * (2 * FEWEST_PAIRS if confirms else lanes > 1)
