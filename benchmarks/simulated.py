@@ -36,6 +36,7 @@ from txi_backend.measuring.store.results import (
     Throughput,
     Tokens,
 )
+from txi_backend.measuring.store.stress_result import Scenario
 from txi_backend.measuring.store.verification import Verification
 from txi_backend.running.server_groups import ServerGroup, plan_servers
 from txi_backend.running.testbed import Call, Downloads, Servers
@@ -60,6 +61,10 @@ class SimulatedServer(ABC):
     def answers(self) -> tuple[Verification, float]:
         """Its answers against the reference's, and how long their check takes."""
         return Verification("same", agreement=1.0), 20.0
+
+    def stress(self, name: str) -> tuple[Scenario, float]:
+        """How a scenario of a stress test ends, and how long it takes."""
+        return Scenario(name, True, "Simulated."), 20.0
 
     def burst(self, count: int) -> str | None:
         """The error of that many requests at once, if any."""
@@ -246,6 +251,11 @@ class _Server:
 
     def check_responsive(self, when: str, timeout_s: float, deadline: Deadline, *, grace_s: float = 0) -> None:
         self.testbed.sleep(grace_s, deadline)
+
+    def stress(self, name: str, play: object, deadline: Deadline) -> Scenario:
+        found, seconds = self.simulated.stress(name)
+        self.testbed.sleep(seconds, deadline)
+        return found
 
     def log(self) -> list[str]:
         return []

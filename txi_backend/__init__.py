@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from txi_backend.api.importing import import_traffic
     from txi_backend.api.report import Report, load_report, load_reports
     from txi_backend.api.serve import Server, serve
+    from txi_backend.api.stress import stress
     from txi_backend.api.tune import tune
     from txi_backend.api.verify import verify
     from txi_backend.compat.config import PyTXIConfig
@@ -34,6 +35,7 @@ __all__ = [
     "load_report",
     "load_reports",
     "serve",
+    "stress",
     "tune",
     "verify",
 ]
@@ -49,6 +51,7 @@ _HOMES = {
     "load_report": "api.report",
     "load_reports": "api.report",
     "serve": "api.serve",
+    "stress": "api.stress",
     "tune": "api.tune",
     "verify": "api.verify",
 }

@@ -21,7 +21,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("model", nargs="?", default=Settings.model)
     for flag in ("--port", "--max-num-seqs", "--max-num-batched-tokens", "--max-model-len"):
         parser.add_argument(flag, type=int)
-    for flag in ("--tensor-parallel-size", "--data-parallel-size"):
+    for flag in ("--tensor-parallel-size", "--data-parallel-size", "--max-num-queued-reqs", "--shutdown-timeout"):
         parser.add_argument(flag, type=int)
     for flag in ("--served-model-name", "--quantization", "--kv-cache-dtype", "--input-tokens", "--output-tokens"):
         parser.add_argument(flag)

@@ -6,6 +6,7 @@ import zlib
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from benchmarks.simulator.settings import Profile, Settings
 
@@ -97,6 +98,8 @@ class Engine:
         self.caching = settings.enable_prefix_caching
         self.offloaded_tokens = int(settings.kv_offloading_size * 2**30 / self.kv_bytes_per_token)
         self.guesses = int(settings.speculative_config.get("num_speculative_tokens", 0))
+        self.lost_slots = 0
+        """Slots that a planted fault never gave back."""
         self.random = random.Random(0)
         self.cached_blocks: OrderedDict[int, None] = OrderedDict()
         self.waiting: deque[Request] = deque()
@@ -105,7 +108,7 @@ class Engine:
 
     @property
     def idle(self) -> bool:
-        return not self.waiting and all(request.ended for request in self.running)
+        return all(request.ended for request in chain(self.waiting, self.running))
 
     def step(self) -> tuple[float, list[Request]]:
         """Schedules one forward pass. Returns its seconds, and the requests that get a token from it."""

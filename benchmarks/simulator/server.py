@@ -2,11 +2,14 @@
 
 import asyncio
 import json
+import os
+import signal
 import time
 from dataclasses import dataclass, field
 from typing import Any
 
 from benchmarks.simulator.engine import Engine, Request
+from benchmarks.simulator.faults import Faults
 from benchmarks.simulator.settings import Settings
 
 Json = dict[str, Any]
@@ -68,8 +71,8 @@ class Reply:
 
     def on_token(self, request: Request, likeliest: list[str]) -> None:
         if self.writer.is_closing():
-            request.ended = True
-        elif self.stream:
+            return
+        if self.stream:
             self._send_event(request, likeliest)
         else:
             self.positions.append(likeliest)
@@ -109,23 +112,45 @@ class Server:
         """Each rank's engine, and the event that wakes it."""
         self.engine = next(iter(self.ranks))
         self.model = settings.served_model_name or settings.model
+        self.faults = Faults(settings.profile.faults)
+        self._latest: dict[asyncio.StreamWriter, tuple[Engine, Request]] = {}
+        """The last request of each open connection."""
+        self._stopping = asyncio.Event()
 
     async def run(self) -> None:
         print(f"INFO GPU KV cache size: {self.engine.kv_tokens:,} tokens", flush=True)
         await asyncio.sleep(self.settings.profile.startup_s)
         listener = await asyncio.start_server(self._connection, "127.0.0.1", self.settings.port, backlog=4096)
         print(f"listening on http://127.0.0.1:{listener.sockets[0].getsockname()[1]}", flush=True)
-        await asyncio.gather(*(self._work(engine, has_work) for engine, has_work in self.ranks.items()))
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._stopping.set)
+        work = asyncio.gather(self.faults.watch_peer(), *(self._work(*rank) for rank in self.ranks.items()))
+        drained = asyncio.ensure_future(self._drain(listener))
+        for ended in (await asyncio.wait([work, drained], return_when=asyncio.FIRST_COMPLETED))[0]:
+            ended.result()
+        os._exit(0)
+
+    async def _drain(self, listener: asyncio.Server) -> None:
+        """After SIGTERM, take nothing new, and give the open requests `shutdown_timeout` seconds."""
+        await self._stopping.wait()
+        listener.close()
+        for _, request in self._latest.values() if "ends_early_at_stop" in self.faults else ():
+            request.max_tokens = min(request.generated + 1, request.max_tokens)
+        until = time.monotonic() + self.settings.shutdown_timeout * ("cuts_at_stop" not in self.faults)
+        while self._open_requests() and time.monotonic() < until:
+            await asyncio.sleep(0.02)
+
+    def _open_requests(self) -> int:
+        return sum(not request.ended for _, request in self._latest.values())
 
     async def _work(self, engine: Engine, has_work: asyncio.Event) -> None:
         due = 0.0
         while True:
-            if engine.idle:
+            while engine.idle or self.faults.hangs:
                 has_work.clear()
                 await has_work.wait()
                 due = time.monotonic()
             seconds, ready = engine.step()
-            due = max(due, time.monotonic() - MAX_CATCH_UP_S) + seconds
+            due = max(due, time.monotonic() - MAX_CATCH_UP_S) + seconds * self.faults.slowdown
             await asyncio.sleep(max(due - time.monotonic(), 0))
             engine.finish(ready)
 
@@ -138,6 +163,14 @@ class Server:
                 self._route(writer, request_line.split()[1], body)
         except (asyncio.IncompleteReadError, OSError):
             writer.close()
+            self._hung_up(writer)
+
+    def _hung_up(self, writer: asyncio.StreamWriter) -> None:
+        if latest := self._latest.pop(writer, None):
+            engine, request = latest
+            if "leaks_slots" in self.faults and not request.ended:
+                engine.max_sequences, engine.lost_slots = engine.max_sequences - 1, engine.lost_slots + 1
+            request.ended |= "ignores_hang_ups" not in self.faults
 
     def _route(self, writer: asyncio.StreamWriter, path: str, body: bytes) -> None:
         match path:
@@ -150,7 +183,7 @@ class Server:
             case "/v1/models":
                 model = {"id": self.model, "owned_by": "vllm", "max_model_len": self.engine.max_model_len}
                 _respond(writer, 200, {"data": [model]})
-            case "/metrics":
+            case "/metrics" if "no_metrics" not in self.faults:
                 _respond(writer, 200, self._metrics())
             case _:
                 _respond(writer, 404, {"detail": "Not Found"})
@@ -158,25 +191,38 @@ class Server:
     def _generate(self, writer: asyncio.StreamWriter, body: Json, chat: bool) -> None:
         words = _prompt_words(body, chat)
         max_tokens = body.get("max_completion_tokens") or body.get("max_tokens") or 16
-        if len(words) + max_tokens > self.engine.max_model_len:
-            message = f"This model's maximum context length is {self.engine.max_model_len} tokens."
-            _respond(writer, 400, {"error": {"message": message, "type": "BadRequestError", "code": 400}})
+        half, others = self.engine.max_model_len // 2, self._open_requests()
+        words = words[-half:] if "cuts_long" in self.faults else words
+        words = words[: 2 * half - max_tokens] if "takes_too_long" in self.faults else words
+        if refusal := self._refusal(len(words) + max_tokens, others):
+            status, kind, message = refusal
+            _respond(writer, status, {"error": {"message": message, "type": kind, "code": status}})
             return
+        self.faults.admit(words, len(words) > 1.5 * half, others)
         stream, details = bool(body.get("stream")), self.settings.enable_prompt_tokens_details
         if stream:
             writer.write(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n")
         reply = Reply(writer, self.model, chat, stream, _top_logprobs(body, chat), details)
         engine = min(self.ranks, key=lambda rank: len(rank.waiting) + sum(not each.ended for each in rank.running))
-        engine.waiting.append(Request(words, max_tokens, reply.on_token))
+        engine.waiting.append(request := Request(words, max_tokens, reply.on_token))
+        self._latest[writer] = engine, request
         self.ranks[engine].set()
+
+    def _refusal(self, tokens: int, others: int) -> tuple[int, str, str] | None:
+        limit, most = self.engine.max_model_len, self.settings.max_num_queued_reqs
+        if tokens > (limit // 2 if "refuses_long" in self.faults else limit):
+            return 400, "BadRequestError", f"This model's maximum context length is {limit} tokens."
+        if self._stopping.is_set() or (most is not None and others >= most):
+            return 503, "ServiceUnavailableError", "The engine is busy, and takes no new request."
+        return (500, "InternalServerError", "Its peer is gone.") if self.faults.has_lost_peer else None
 
     def _metrics(self) -> str:
         lines = ["# simulated\n"]
         for rank, engine in enumerate(self.ranks):
             running = [request for request in engine.running if not request.ended]
             values = {
-                "num_requests_running": len(running),
-                "num_requests_waiting": len(engine.waiting),
+                "num_requests_running": len(running) + engine.lost_slots,
+                "num_requests_waiting": sum(not request.ended for request in engine.waiting),
                 "kv_cache_usage_perc": sum(len(request.words) for request in running) / engine.kv_tokens,
                 **{f"{name}_total": count for name, count in engine.counters.items()},
             }

@@ -38,6 +38,8 @@ class Profile:
     """The same two numbers for a backend. One that is not listed changes nothing."""
     acceptance: float = 0.5
     """The chance that a speculated token is right, if those before it were."""
+    faults: dict[str, float] = field(default_factory=dict)
+    """Planted faults, each with its size."""
 
 
 def profile_from_environment() -> Profile:
@@ -54,6 +56,8 @@ class Settings:
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
     max_model_len: int | None = None
+    max_num_queued_reqs: int | None = None
+    shutdown_timeout: int = 0
     quantization: str | None = None
     kv_cache_dtype: str = "auto"
     gpu_memory_utilization: float = 0.9

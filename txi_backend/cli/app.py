@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from txi_backend import __version__
-from txi_backend.cli import bench, endpoints, export, fit, importing, reports, system, tune, verify
+from txi_backend.cli import bench, endpoints, export, fit, importing, reports, stress, system, tune, verify
 from txi_backend.cli.help import PanelCommand, PanelGroup
 from txi_backend.cli.internal import inside
 from txi_backend.cli.output import prepare_streams, show_error
@@ -23,7 +23,16 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 _PANELS: dict[str, list[Any]] = {
-    "Benchmarks": [tune.tune, bench.bench, bench.plan, importing.import_, fit.fit, bench.check, verify.verify],
+    "Benchmarks": [
+        tune.tune,
+        bench.bench,
+        bench.plan,
+        importing.import_,
+        fit.fit,
+        bench.check,
+        stress.stress,
+        verify.verify,
+    ],
     "Endpoints": [endpoints.up, endpoints.ps, endpoints.logs, endpoints.down, endpoints.forward, endpoints.run],
     "Deployment": [export.export],
     "Analysis": [reports.report, reports.compare, reports.history],

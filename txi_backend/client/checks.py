@@ -28,7 +28,8 @@ _OPINIONS = ["I loved every minute of this wonderful film.", "This awful product
 @dataclass(frozen=True)
 class CheckResult:
     name: str
-    passed: bool
+    passed: bool | None
+    """None for a scenario of a stress test that was skipped."""
     detail: str
     """What the check saw, in words."""
     seconds: float
@@ -52,21 +53,22 @@ def run_checks(client: Client, semantic: bool = True) -> list[CheckResult]:
     return results
 
 
-def junit_xml(model: str, results: Sequence[CheckResult]) -> str:
+def junit_xml(model: str, results: Sequence[CheckResult], command: str = "check") -> str:
     totals = {
         "tests": str(len(results)),
-        "failures": str(sum(not result.passed for result in results)),
+        "failures": str(sum(result.passed is False for result in results)),
+        "skipped": str(sum(result.passed is None for result in results)),
         "errors": "0",
         "time": f"{sum(result.seconds for result in results):.3f}",
     }
     root = ElementTree.Element("testsuites", totals)
-    suite = ElementTree.SubElement(root, "testsuite", totals, name=_xml_text(f"txi check {model}"))
+    suite = ElementTree.SubElement(root, "testsuite", totals, name=_xml_text(f"txi {command} {model}"))
     for result in results:
         names = {"classname": _xml_text(model), "name": _xml_text(result.name)}
         case = ElementTree.SubElement(suite, "testcase", names, time=f"{result.seconds:.3f}")
         detail = _xml_text(result.detail)
-        tag, attributes = ("system-out", {}) if result.passed else ("failure", {"message": detail})
-        ElementTree.SubElement(case, tag, attributes).text = detail
+        tag = {True: "system-out", False: "failure", None: "skipped"}[result.passed]
+        ElementTree.SubElement(case, tag, {} if result.passed else {"message": detail}).text = detail
     ElementTree.indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
 

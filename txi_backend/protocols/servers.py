@@ -59,6 +59,8 @@ class WireFacts:
     aborts_past_grammar: bool = False
     """The server aborts when `ignore_eos` forces a reply past the end of a grammar."""
     classify_route: str = "/classify"
+    limits_queue: bool = False
+    """Whether it can be launched to refuse requests beyond `max_concurrent_requests`."""
 
     # Prometheus metrics.
     metrics_path: str = "/metrics"
@@ -80,6 +82,7 @@ _TEI_COUNTERS = ("te_request_count", "te_request_success")
 
 SERVERS: dict[str, WireFacts] = {
     "tgi": WireFacts(
+        limits_queue=True,
         gauges={"queue_size": ("tgi_queue_size",), "batch_size": ("tgi_batch_current_size",)},
         activity_counters=_TGI_COUNTERS,
         request_counters=("tgi_request_count",),
@@ -88,12 +91,14 @@ SERVERS: dict[str, WireFacts] = {
         ),
     ),
     "tei": WireFacts(
+        limits_queue=True,
         gauges={"queue_size": ("te_queue_size",)},
         activity_counters=_TEI_COUNTERS,
         request_counters=("te_request_count",),
     ),
     "vllm": WireFacts(
         owned_by="vllm",
+        limits_queue=True,
         version_routes=("/version",),
         takes_ignore_eos=True,
         takes_stop_token_ids=True,
@@ -117,6 +122,7 @@ SERVERS: dict[str, WireFacts] = {
     ),
     "sglang": WireFacts(
         owned_by="sglang",
+        limits_queue=True,
         version_routes=("/server_info", "/get_server_info"),
         context_field="context_length",
         task_routes=("/model_info", "/get_model_info"),
@@ -188,7 +194,7 @@ SERVERS: dict[str, WireFacts] = {
         },
     ),
     # It publishes TGI's series for a generator and TEI's for an encoder.
-    "builtin": WireFacts(takes_ignore_eos=True, activity_counters=_TGI_COUNTERS + _TEI_COUNTERS),
+    "builtin": WireFacts(limits_queue=True, takes_ignore_eos=True, activity_counters=_TGI_COUNTERS + _TEI_COUNTERS),
 }
 _UNKNOWN = WireFacts()
 

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +15,7 @@ from txi_backend.core.deadline import CHECK_S, Deadline, stoppable
 from txi_backend.core.types import Notice, Reporter, TaskKind
 from txi_backend.errors import LaunchError, RequestError
 from txi_backend.measuring.store.results import ServerFacts, Startup
+from txi_backend.measuring.store.stress_result import Scenario
 from txi_backend.measuring.store.verification import Verification
 from txi_backend.running.measure import open_load
 from txi_backend.running.ready_server import ReadyServer, connected
@@ -115,6 +116,9 @@ class LiveServer:
         except RequestError as error:
             self.ready.check_alive(when, grace_s=1)
             raise LaunchError(f"It stopped answering {when}: {error}") from None
+
+    def stress(self, name: str, play: Callable[[ReadyServer], Scenario], deadline: Deadline) -> Scenario:
+        return play(self.ready)
 
     def log(self) -> Iterator[str]:
         return self.ready.log()

@@ -90,7 +90,8 @@ def with_needs(variant: Variant) -> Variant:
         return variant
     model = variant.model or inspect_model(config, cache_dir())
     check_for_task(run := variant.run_for(model.job), model.job)
-    return replace(variant, model=model, demand=variant.demand or demand_of([run], model.job))
+    demand = None if variant.is_deployed else variant.demand or demand_of([run], model.job)
+    return replace(variant, model=model, demand=demand)
 
 
 def _plan_server(

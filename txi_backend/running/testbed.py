@@ -16,7 +16,9 @@ from txi_backend.core.types import Notice, Reporter, TaskKind
 from txi_backend.errors import TxiError
 from txi_backend.measuring.steps import Step
 from txi_backend.measuring.store.results import ServerFacts, Stage, Startup
+from txi_backend.measuring.store.stress_result import Scenario
 from txi_backend.measuring.store.verification import Verification
+from txi_backend.running.ready_server import ReadyServer
 from txi_backend.running.server_groups import ServerGroup, with_needs
 from txi_backend.running.trial import Trial
 from txi_backend.running.variants import Variant
@@ -59,6 +61,9 @@ class Server(Protocol):
 
     def check_responsive(self, when: str, timeout_s: float, deadline: Deadline, *, grace_s: float = 0) -> None:
         """Raise `LaunchError` if it dies within `grace_s`, or no longer answers the smallest request."""
+
+    def stress(self, name: str, play: Callable[[ReadyServer], Scenario], deadline: Deadline) -> Scenario:
+        """Go through a scenario of a stress test, which `play` performs on a real server."""
 
     def log(self) -> Iterable[str]: ...
 

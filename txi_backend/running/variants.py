@@ -59,6 +59,8 @@ class Variant:
     """The task-specific settings that some variant uses. If this variant's model cannot, it runs without them."""
     refusal: TxiError | None = None
     """Why planning found that it cannot run."""
+    is_deployed: bool = False
+    """Whether its server is launched as `txi up` would, with its config alone and no room made for the load."""
 
     def run_for(self, kind: TaskKind) -> RunConfig:
         """Its run as it applies to this kind of model."""

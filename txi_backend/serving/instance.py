@@ -43,6 +43,8 @@ class Member:
     """The keys of its GPUs, where they are known."""
     usage: Callable[[], AbstractContextManager[Usage]]
     exit: Callable[[], Exit | None]
+    kill: Callable[[], None] | None = None
+    """Ends it at once, as a crash would. None where a scheduler runs it."""
 
 
 def no_usage() -> AbstractContextManager[Usage]:
@@ -125,6 +127,10 @@ class Instance(ABC):
 
     def drain(self) -> None:  # noqa: B027 (a scheduler does this as part of `remove`)
         """Stop an endpoint that has been in use, and give its open requests up to `lease.stop_s` to finish."""
+
+    def kill(self) -> None:
+        """End it at once, as a crash would, and keep its log. Only the parts of a `Fleet` are asked to."""
+        raise NotImplementedError
 
     def usage(self) -> AbstractContextManager[Usage]:
         """A context that yields a function, which reads the server's `cpu_percent` and `memory_bytes`."""

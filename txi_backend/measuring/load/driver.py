@@ -78,7 +78,7 @@ class Driver:
         self._workers, self._grows = (load.workers or 1) * (len(pods) or 1), not (load.workers or pods)
         self._config, self._pace, self._cpu_share = config, Pace(), 0.0
         self.warnings = list(_ineffective_settings(target, workload.api, config))
-        self._target, self._workload, self._load, self._reporter = target, workload, load, reporter
+        self._target, self.workload, self._load, self._reporter = target, workload, load, reporter
         self._seed = random.randrange(2**31) if config.seed is None else config.seed
         remember(*(value for name, value in config.headers.items() if is_secret_name(name)), target.api_key)
         self._streams = not config.no_stream and target.job == "generate"
@@ -100,7 +100,7 @@ class Driver:
         self._sender = self._open_sender(skipped, pods)
 
     def _open_sender(self, position: int, pods: Sequence[Channel] = ()) -> Sender | UserSender | Coordinator:
-        target, workload, config = self._target, self._workload, self._config
+        target, workload, config = self._target, self.workload, self._config
         if self._workers == 1 and not pods:
             return open_sender(target, workload, config, position)
         setup = WorkerSetup(
@@ -122,7 +122,7 @@ class Driver:
         if not self._grows:
             return
         busy = self._workers if self._cpu_share > BUSY else 0
-        needed = needed_workers(stage, self._load, self._config, self._workload.survey, self._pace, busy)
+        needed = needed_workers(stage, self._load, self._config, self.workload.survey, self._pace, busy)
         if needed > self._workers and (count := min(needed, spare_workers())) > self._workers:
             self._reporter.say(f"Sending the load from {count} processes; --workers sets another number")
             position, self._workers = self._sender.position, count
@@ -197,11 +197,17 @@ class Driver:
         held_s: float = 0.0,
         *,
         brief: bool = False,
+        rule: StopRule | None = None,
     ) -> ClientFacts:
-        """Run one stage, and append its records. `needed`, `held_s` and `brief` are explained in `search_length`."""
+        """Run one stage, and append its records. `needed`, `held_s` and `brief` are explained in `search_length`.
+
+        With a `rule`, the caller decides how long the stage is.
+        """
         load = self._load
         self._add_workers(stage)
-        if load.search:
+        if rule:
+            length = rule.length
+        elif load.search:
             length = search_length(load, stage, self._latency_s, needed, held_s, brief=brief)
         else:
             turns = ceil(1 / self._turn_shares[0] - 0.1) if self._turn_shares else 1
@@ -211,7 +217,7 @@ class Driver:
         spec = self._spec(index, stage, length, records_path, outputs_path)
         spec = replace(spec, limits=[(objective.metric, objective.limit) for objective in searched])
         think_s = self._talks.mean_think_s if self._talks else 0
-        rule = StopRule(length, load, 1 if spec.paced else spec.slots, searched, self._latency_s, think_s)
+        rule = rule or StopRule(length, load, 1 if spec.paced else spec.slots, searched, self._latency_s, think_s)
         outcome = self._watch(spec, load_phrase(stage), rule)
         self._cpu_share = outcome.cpu_share or 0.0
         longest = sorted(outcome.pauses_s, key=lambda pause: pause[0] - pause[1])[:_MOST_PAUSES]

@@ -11,6 +11,7 @@ from txi_backend.measuring.workloads import limits
 from txi_backend.measuring.workloads.conversations import Conversations, longest_conversation
 from txi_backend.measuring.workloads.dataset import Dataset
 from txi_backend.measuring.workloads.facts import dataset_facts
+from txi_backend.measuring.workloads.listed import Listed
 from txi_backend.measuring.workloads.survey import Survey, no_rows, survey
 from txi_backend.measuring.workloads.synthetic import Synthetic
 from txi_backend.measuring.workloads.tokenizer import find_tokenizer
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 
-Prompts = Synthetic | Dataset
+Prompts = Synthetic | Dataset | Listed
 """A sequence of prompts. A whole run draws from one, so that no stage repeats the warm-up or another stage.
 
 The same `seed` gives the same prompts. `take` returns the next ones: the call does all their tokenizing, and each is

@@ -75,6 +75,7 @@ def _describe(draft: Draft) -> None:
         max_batch_size="--max-running-requests",
         max_batch_tokens="--chunked-prefill-size",
         max_total_tokens="--context-length",
+        max_concurrent_requests="--max-queued-requests",  # It counts only those that wait, and so admits more.
     )
     _speculate(draft, _spread(draft))
     is_ampere = any(capability < 8.9 for capability in draft.hardware.capabilities)

@@ -92,6 +92,7 @@ def _describe(draft: Draft) -> None:
         max_batch_size="--max-num-seqs",
         max_batch_tokens="--max-num-batched-tokens",
         max_total_tokens="--max-model-len",
+        max_concurrent_requests="--max-num-queued-reqs",  # It counts the running requests too.
     )
     _spread(draft)
     _speculate(draft)

@@ -32,6 +32,7 @@ from txi_backend.serving.runtimes.process_tree import (
     ask_to_end,
     end_tree,
     find_tree,
+    kill_tree,
     remove_segments,
     segments_mapped_by,
     shared_segments,
@@ -136,7 +137,10 @@ class Process(Instance):
     def drain(self) -> None:
         self.stop(drain_s=self.lease.stop_s)
 
-    def stop(self, drain_s: float = 0) -> None:
+    def kill(self) -> None:
+        self.stop(kills=True)
+
+    def stop(self, drain_s: float = 0, *, kills: bool = False) -> None:
         # A session's id is the pid of its first process, which is not reused while any process of the session lives.
         first = self._process
         ours = first and first.machine == this_machine() and identify(first.pid).born in (first.born, "")
@@ -144,7 +148,9 @@ class Process(Instance):
         if self._entry.earlier_segments is not None:
             pids = [process.pid for process in find_tree(SERVER_MARK, self.lease.part_token, session)]
             segments = segments_mapped_by(pids, writable=True) - self._entry.earlier_segments
-        if drain_s and session:
+        if kills:
+            kill_tree(SERVER_MARK, self.lease.part_token, session)
+        elif drain_s and session:
             ask_to_end(SERVER_MARK, self.lease.part_token, session, drain_s)
         grace_s = _ABANDONED_GRACE_S if self.lease.terms is None and has_ended(self.lease.owner) else _STOP_GRACE_S
         left = end_tree(SERVER_MARK, self.lease.part_token, session, leader_grace_s=grace_s)

@@ -77,6 +77,10 @@ def end_tree(
     return [process.pid for process in stubborn]
 
 
+def kill_tree(mark: str, token: str, session: int | None) -> None:
+    _signal(find_tree(mark, token, session), SIGKILL, 1)
+
+
 def ask_to_end(mark: str, token: str, session: int, timeout_s: float) -> None:
     """Send SIGTERM to the server's first process alone, so that its workers go on working, and wait for its end."""
     members = find_tree(mark, token, session)

@@ -77,6 +77,10 @@ class Container(Instance):
         with explained(f"stop the container {self.id[:12]}"), suppress(APIError):  # It may have ended or gone.
             self.api.stop(self.id, timeout=self.lease.stop_s)
 
+    def kill(self) -> None:
+        with explained(f"kill the container {self.id[:12]}"):
+            self.api.kill(self.id)
+
     def remove(self) -> None:
         deadline = time.monotonic() + REMOVAL_TIMEOUT_S
         with explained(f"remove the container {self.id[:12]}"), suppress(NotFound):

@@ -1,0 +1,163 @@
+"""After clients hang up in mid-reply, the server stops working for them.
+
+Either the engine's metrics or the speed of other requests must first show the long replies while their clients are
+still there. Only then does it mean anything that they no longer show afterwards.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from math import inf, sqrt
+from typing import NamedTuple
+
+from txi_backend.core.concurrency import map_in_threads
+from txi_backend.core.display import counted
+from txi_backend.measuring.sampling import engine_probe
+from txi_backend.measuring.workloads.limits import TEMPLATE_TOKENS
+from txi_backend.stressing.findings import Decided, Finding, check_failures, is_refusal, latency_s, span
+from txi_backend.stressing.rig import Rig
+from txi_backend.stressing.timeline import engine_requests
+from txi_backend.stressing.usual import Usual
+
+MOST_STREAMS = 512
+GRACE_S = 10.0
+GOES_ON = "\nCount from 1 to 5000: 1, 2, 3,"
+"""The end of a prompt that gets a long reply even from an engine that cannot be told to ignore the end of text."""
+_FEWEST_STREAMS, _REPLY_S, _UNSTATED_TOKENS, _PROBE_TOKENS, _IDLE_S = 16, 90, 4096, 8, 0.7
+_SHOWS = 2.5
+"""How many times as long a probe must take for a slowdown to be more than noise."""
+_ADVICE = (
+    "A proxy or a middleware in front of the engine must close its own connection when the client does. "
+    "Without one, try another version of the engine."
+)
+
+
+class Signs(NamedTuple):
+    """What can be seen of the server's work at one moment."""
+
+    probe_s: float
+    """How long a few short requests took. It is infinite if they did not all succeed in time."""
+    held: float | None = None
+    """How many requests the engine says that it has."""
+    works: bool | None = None
+    """Whether its counters rose while txi sent nothing."""
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """The signs of the idle server, and those while `streams` long replies were open."""
+
+    idle: Signs
+    busy: Signs
+    streams: int
+    stale: int = 0
+    """How many requests the engine may go on showing after they have ended."""
+
+    @property
+    def in_metrics(self) -> bool:
+        """Other people's requests would blur the metrics, so they count only if the server was idle."""
+        was_idle = self.idle.held is not None and self.idle.held <= self.stale and not self.idle.works
+        return was_idle and (self.busy.held or 0) > self.stale + 1
+
+    @property
+    def in_speed(self) -> bool:
+        return self.busy.probe_s >= _SHOWS * self.idle.probe_s + 0.05
+
+    def remains(self, now: Signs) -> str | None:
+        """What still shows the replies, as the end of a sentence."""
+        if self.in_metrics and now.held is None:
+            return "its metrics no longer answered"
+        if self.in_metrics and (now.held or 0) > self.stale:
+            doing = "still generated for" if now.works else "still held"
+            return f"it {doing} {counted(now.held or 0, 'request')}"
+        if self.in_metrics and now.works:
+            return "its counters of tokens still rose"
+        slowdown = _SHOWS if self.in_metrics else min(sqrt(self.busy.probe_s / self.idle.probe_s), _SHOWS)
+        if now.probe_s > slowdown * self.idle.probe_s + 0.05:
+            took = "were not served" if now.probe_s == inf else f"took {span(now.probe_s)}"
+            return f"short requests {took}, which had taken {span(self.idle.probe_s)}"
+        return None
+
+
+def longest_reply(rig: Rig, tokens: float) -> int:
+    """So many tokens, or as many as the context has room for after a short prompt."""
+    return max(int(min(tokens, (rig.server.facts.context_tokens or _UNSTATED_TOKENS) - 2 * TEMPLATE_TOKENS)), 8)
+
+
+def play(rig: Rig, usual: Usual) -> Finding:
+    if rig.target.job != "generate":
+        return Finding(None, "This model generates nothing, so there is no reply to hang up on.")
+    rig.show("Hanging up")
+    tokens, look = longest_reply(rig, _REPLY_S / usual.lone_token_s), _looker(rig, usual)
+    idle = max((look(rig.patience_s) for _ in range(2)), key=lambda signs: signs.probe_s)
+    if idle.probe_s == inf:
+        return Finding(None, "The idle server did not serve a few short requests at once.")
+    timeout_s, streams = 2 * _SHOWS * idle.probe_s + 0.3, min(max(_FEWEST_STREAMS, usual.open), MOST_STREAMS)
+    while True:
+        flow = rig.start_listed([rig.prompt(2, tokens, GOES_ON) for _ in range(streams)], 10 * _REPLY_S)
+        began_s = rig.now()
+        rig.wait(idle.probe_s + 0.3)
+        busy = look(timeout_s, watch=False)
+        if busy.probe_s >= _SHOWS * idle.probe_s:  # One slow probe may be chance.
+            busy = busy._replace(probe_s=min(busy.probe_s, look(timeout_s, watch=False).probe_s))
+        rig.hang_up(flow)
+        left = [record for record in flow.records if record.error == "cancelled"]
+        admitted = [record for record in flow.records if not is_refusal(record)]
+        check_failures(admitted, 0.1, f"Of {streams} long replies at once")
+        # SGLang updates its gauges only now and then, so they may show the last probe for half a minute.
+        contrast = Contrast(idle, busy, len(left), stale=_probes(usual) * (rig.target.engine == "sglang"))
+        left_s = tokens * usual.lone_token_s - (rig.now() - began_s)
+        if 2 * len(left) < len(admitted) or not left or left_s < 2 * _IDLE_S:
+            advice = "It takes a server whose replies can last for several seconds."
+            return Finding(None, "The longest replies end too soon for a hang-up to make a difference.", advice)
+        if contrast.in_metrics or contrast.in_speed:
+            return _watch(rig, contrast, lambda: look(timeout_s), left_s)
+        if streams >= MOST_STREAMS or rig.left_s < GRACE_S:
+            evidence = f"{streams} open replies showed neither in the server's metrics nor in its speed."
+            return Finding(None, evidence, "Let txi reach the /metrics of an engine that has no other traffic.")
+        streams = min(4 * streams, MOST_STREAMS)
+
+
+def _watch(rig: Rig, contrast: Contrast, look: Callable[[], Signs], replies_s: float) -> Finding:
+    """Wait for the signs to go, but not for so long that the replies, which had `replies_s` to go, end anyway."""
+    hung_up_s, opening = rig.now(), f"{contrast.streams} clients hung up in mid-reply"
+    grace_s = min(max(GRACE_S, 10 * contrast.idle.probe_s), replies_s / 2)
+    rig.wait(min(0.2, grace_s / 4))
+    while True:
+        since_s = rig.now() - hung_up_s
+        if not (remains := contrast.remains(look())):
+            shown = "its metrics showed none of them" if contrast.in_metrics else "it was as fast as before them"
+            return Finding(True, f"{opening}. After {span(since_s)}, {shown}.")
+        if since_s >= grace_s:
+            break
+    if grace_s < 2:  # An engine may take a second or two to notice.
+        raise Decided(None, f"{opening}, but the replies were too short to tell whether it stopped early.")
+    return Finding(False, f"{opening}. After {span(since_s)}, {remains}.", _ADVICE)
+
+
+def _probes(usual: Usual) -> int:
+    return min(max(usual.open, 2), 32)
+
+
+def _looker(rig: Rig, usual: Usual) -> Callable[..., Signs]:
+    """A function that reads the signs. With `watch`, it takes a moment to see whether the engine's counters rise."""
+    urls = [member.url for member in rig.server.replicas] or [rig.target.url]
+    engines = [engine_probe(replace(rig.target, url=url), dict(rig.target.headers)) for url in urls]
+
+    def read() -> tuple[float | None, float | None]:
+        readings = map_in_threads(lambda probe: probe(), engines, len(engines))
+        held, work = [engine_requests(each) for each in readings], [each.get("work") for each in readings]
+        return None if None in held else sum(filter(None, held)), None if None in work else sum(filter(None, work))
+
+    def look(timeout_s: float, watch: bool = True) -> Signs:
+        held, works = (None, None) if watch else (read()[0], None)
+        records = rig.send([rig.prompt(2, _PROBE_TOKENS) for _ in range(_probes(usual))], timeout_s)
+        probe_s = max(inf if record.error else latency_s(record) for record in records)
+        if watch:
+            rig.wait(_IDLE_S / 3)
+            if (first := read())[1] is not None:
+                rig.wait(_IDLE_S * 2 / 3)
+            held, work = read()
+            works = None if work is None or first[1] is None else work > first[1]
+        return Signs(probe_s, held, works)
+
+    return look

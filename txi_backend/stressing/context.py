@@ -1,0 +1,167 @@
+"""The longest prompt that the server claims is served, also under load, and a longer one is refused cleanly.
+
+The server's own count of tokens sizes the prompts, so this needs no tokenizer and allows for any template.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from math import ceil, log
+
+import msgspec
+
+from txi_backend.measuring.store.records import Record
+from txi_backend.measuring.workloads.limits import TEMPLATE_TOKENS
+from txi_backend.stressing.findings import (
+    SEE_LOG,
+    Decided,
+    Finding,
+    allowed_errors,
+    check_failures,
+    is_refusal,
+    latency_s,
+    span,
+    why,
+)
+from txi_backend.stressing.rig import Rig
+from txi_backend.stressing.usual import Usual
+
+_REPLY_TOKENS, _MARGIN_TOKENS = 4, 8
+"""Engines differ by a few tokens in what they keep free."""
+_FEW_WORDS, _MORE_WORDS, _FIRST_STEP_TOKENS, _STEP, _TIMES_UNDER_LOAD = 2, 10, 256, 4, 3
+_HANG_SHOWS_S = 7
+"""A hang of the whole server should be reported as that, and not as the timeout of one request."""
+_MORE_TIME = "Give it more time with --only context, or lower server.max_total_tokens to what you need."
+
+
+@dataclass(frozen=True)
+class Ruler:
+    """How many tokens the server counts for a prompt of so many words."""
+
+    fixed: float
+    per_word: float
+    is_exact: bool = True
+
+    def tokens(self, words: int) -> int:
+        return round(self.fixed + self.per_word * words)
+
+    def words(self, tokens: int) -> int:
+        return max(int((tokens - self.fixed) / self.per_word), 0)
+
+
+def ruler_of(few: Record, more: Record) -> Ruler:
+    if not (few.input_tokens and more.input_tokens and more.input_tokens > few.input_tokens):
+        return Ruler(TEMPLATE_TOKENS, 1, is_exact=False)
+    per_word = (more.input_tokens - few.input_tokens) / (_MORE_WORDS - _FEW_WORDS)
+    return Ruler(few.input_tokens - per_word * _FEW_WORDS, per_word)
+
+
+def problem_with(record: Record, tokens: int) -> str | None:
+    """What the server did to a prompt of so many tokens, if it did not serve it whole. It ends a sentence."""
+    if record.error:
+        return "got no reply in time." if record.error == "timeout" else f"failed: {why(record)}"
+    if record.input_tokens and record.input_tokens < tokens - max(_MARGIN_TOKENS, tokens // 200):
+        return f"was cut to {record.input_tokens:,} tokens, and answered as if it were whole."
+    return None
+
+
+def judge_too_long(record: Record, tokens: int, *, says_it_cuts: bool) -> Finding:
+    opening = f"One of {tokens:,} tokens"
+    if record.error == "invalid_request":
+        return Finding(True, f"{opening} was refused cleanly.")
+    if is_refusal(record):
+        return Finding(None, f"{opening} was turned away for another reason: {why(record)}")
+    if record.error:
+        advice = "Clients retry such an error. Refuse these prompts with a 400 in a gateway, or use another engine."
+        return Finding(False, f"{opening} was not refused cleanly: {why(record)}", advice)
+    if not problem_with(record, tokens) and record.input_tokens:
+        advice = "Set server.max_total_tokens, so that the limit that it states is one that it keeps."
+        return Finding(False, f"{opening} was answered, although that is over its limit.", advice)
+    if says_it_cuts:
+        return Finding(True, f"{opening} was cut to fit, as its auto_truncate setting says.")
+    cut = f" after it was cut to {record.input_tokens:,}" if record.input_tokens else ""
+    advice = "Turn off the engine's truncation or context shift, so that clients learn of it."
+    return Finding(False, f"{opening} was answered{cut}, with no error.", advice)
+
+
+def play(rig: Rig, usual: Usual) -> Finding:
+    target, claimed = rig.target, rig.server.facts.context_tokens
+    if not claimed:
+        return Finding(None, "The server states no limit on a prompt's length.")
+    reply = _REPLY_TOKENS * (target.job == "generate")
+    limit = min(claimed - reply, target.max_input_tokens or claimed)
+    rig.show("Long prompts")
+    few, more = (rig.send([rig.prompt(words, reply)], rig.patience_s)[0] for words in (_FEW_WORDS, _MORE_WORDS))
+    check_failures([few, more], 0, "Of two short prompts")
+    ruler = ruler_of(few, more)
+    words = ruler.words(limit - _MARGIN_TOKENS)
+    alone_s = _climb(rig, ruler, words, reply, claimed, latency_s(more))
+    loaded_s = _under_load(rig, usual, ruler, words, reply, alone_s)
+
+    over = ruler.words(claimed + max(4 * _MARGIN_TOKENS, claimed // 50)) + TEMPLATE_TOKENS * (not ruler.is_exact)
+    [record] = rig.send([rig.prompt(over, reply)], rig.patience_s)
+    refusal = judge_too_long(record, ruler.tokens(over), says_it_cuts=_says_it_cuts(rig))
+    [after] = rig.send([rig.prompt(_FEW_WORDS, reply)], rig.patience_s)
+    if after.error == "timeout":
+        raise rig.hung("It answered nothing after a prompt that was too long")
+    check_failures([after], 0, "After a prompt that was too long")
+    served = f"A prompt of {ruler.tokens(words):,} tokens, for a limit of {claimed:,}, took {span(alone_s)} alone"
+    return refusal._replace(evidence=f"{served} and {span(loaded_s)} under load. {refusal.evidence}")
+
+
+def _climb(rig: Rig, ruler: Ruler, words: int, reply: int, claimed: int, took_s: float) -> float:
+    """Send ever longer prompts, so that each shows how long the next may take. Returns the longest one's seconds."""
+    steps, served = max(ceil(log(max(ruler.tokens(words) / _FIRST_STEP_TOKENS, 1), _STEP)), 0), 0
+    for step in range(steps, -1, -1):
+        size = words // _STEP**step
+        tokens = ruler.tokens(size)
+        if served and 2 * _STEP * took_s > rig.left_s:
+            raise Decided(None, f"{served:,} tokens took {span(took_s)}, so {claimed:,} take too long.", _MORE_TIME)
+        # Attention takes time with the square of the length.
+        [record] = rig.send([rig.prompt(size, reply)], max(rig.patience_s, 2 * _STEP**2 * took_s))
+        if is_refusal(record):
+            raise Decided(None, f"The idle server turned a prompt of {tokens:,} tokens away: {why(record)}")
+        if problem := problem_with(record, tokens if ruler.is_exact else 0):
+            rig.check_alive(grace_s=1)
+            kept = record.input_tokens if not record.error else served
+            advice = "Lower server.max_total_tokens to what it serves" + (f": {kept:,} tokens did." if kept else ".")
+            raise Decided(False, f"It claims {claimed:,} tokens, but a prompt of {tokens:,} {problem}", advice)
+        took_s, served = latency_s(record), tokens
+    return took_s
+
+
+def _under_load(rig: Rig, usual: Usual, ruler: Ruler, words: int, reply: int, alone_s: float) -> float:
+    """Send the longest prompt a few times beside the usual load. Returns the longest that it took."""
+    tokens, times = ruler.tokens(words), list[float]()
+    advice = "Lower server.max_total_tokens or server.max_batch_tokens, or give the server more memory."
+    if alone_s + 2 * usual.latency_s > rig.left_s:
+        raise Decided(None, f"{tokens:,} tokens took {span(alone_s)}, which leaves no time to add load.", _MORE_TIME)
+    rig.patience_s += 5 * alone_s
+    flow = rig.start(usual.load)
+    rig.wait(max(usual.latency_s, 0.5))
+    for _ in range(_TIMES_UNDER_LOAD):
+        # A light load may have nothing open at this moment.
+        others = [rig.prompt(_MORE_WORDS, 4 * reply) for _ in range(2 * (usual.open < 3))]
+        *_, record = rig.send([*others, rig.prompt(words, reply)], rig.patience_s + _HANG_SHOWS_S)
+        if not is_refusal(record):
+            if problem := problem_with(record, tokens if ruler.is_exact else 0):
+                rig.check_alive(grace_s=1)
+                raise Decided(
+                    False, f"A prompt of {tokens:,} tokens was served alone, but under load {problem}", advice
+                )
+            times.append(latency_s(record))
+        if times and 3 * times[-1] > rig.left_s:
+            break
+    rig.finish(flow, "Beside the longest prompt", usual.token_s)
+    admitted = [record for record in flow.records if not is_refusal(record)]
+    check_failures(admitted, allowed_errors(rig.run), "Beside the longest prompt", f"{advice} {SEE_LOG}")
+    if not times:
+        raise Decided(None, "Under load, the server had no room for another request.", "Lower the load.")
+    return max(times)
+
+
+def _says_it_cuts(rig: Rig) -> bool:
+    """Embedding servers of TEI's kind cut long inputs by design, and say so."""
+    with suppress(msgspec.DecodeError, UnicodeDecodeError):
+        info = msgspec.json.decode(rig.page("/info") or b"", type=dict) if rig.target.dialect == "tei" else {}
+        return info.get("auto_truncate") is True
+    return False

@@ -1,0 +1,76 @@
+"""The short stress test through which a tune puts its winner."""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from txi_backend.config.server import ServerConfig
+from txi_backend.core.deadline import Deadline
+from txi_backend.core.types import Reporter
+from txi_backend.errors import TxiError
+from txi_backend.measuring.store.folder import RECORDS
+from txi_backend.measuring.store.stress_result import Scenario, StressResult
+from txi_backend.running.testbed import Servers
+from txi_backend.running.variants import Variant
+from txi_backend.stressing.run import conclude, run_stress
+from txi_backend.stressing.spike import QUEUE_LIMIT
+
+SHORT_FORM = ("context", "spike", "cancel")
+
+
+def seconds_needed(latency_s: float) -> float:
+    """About how long the test takes beside its launch, if it passes and a request takes `latency_s`."""
+    return 40 + 14 * latency_s
+
+
+def stress_winner(
+    variant: Variant,
+    servers: Servers,
+    folder: Path | None,
+    deadline: Deadline,
+    reporter: Reporter,
+    may_launch_again: bool = True,
+) -> StressResult:
+    """Stress the config that best.yaml will hold. It raises neither `TxiError` nor `Stopped`.
+
+    If the spike fails for want of a queue limit, it is tried again with one. The result's `settings` then hold that
+    limit, for best.yaml. The limit lies above what the winner's own load has open, so its measured figures still hold.
+    """
+    result = _attempt(variant, SHORT_FORM, servers, folder, deadline, reporter)
+    limit = next((each.settings.get(QUEUE_LIMIT) for each in result.failed if each.name == "spike"), None)
+    server = variant.run.server
+    if not (limit and may_launch_again and isinstance(server, ServerConfig)) or deadline.passed:
+        return result
+    reporter.say(f"Trying the spike again with {QUEUE_LIMIT}={limit}")
+    limited = variant.run.model_copy(update={"server": server.model_copy(update={"max_concurrent_requests": limit})})
+    beside = folder and folder.with_name(f"{folder.name}-queue-limit")
+    again = _attempt(replace(variant, run=limited), ("spike",), servers, beside, deadline, reporter)
+    result.launches += again.launches
+    if again.passed:
+        result.scenarios = [again.scenarios[0] if each.name == "spike" else each for each in result.scenarios]
+        result.settings = {QUEUE_LIMIT: limit}
+        conclude(result)
+        result.summary += (
+            f" The spike needs {QUEUE_LIMIT}={limit}, which is more than the measured load has open at once."
+        )
+    return result
+
+
+def _attempt(
+    variant: Variant,
+    only: tuple[str, ...],
+    servers: Servers,
+    folder: Path | None,
+    deadline: Deadline,
+    reporter: Reporter,
+) -> StressResult:
+    results = [StressResult(scenarios=[Scenario(name, None, "It could not be run.") for name in only])]
+    conclude(results[0])
+    if folder:  # A resumed tune may have left one.
+        names = (folder.with_name(f"{folder.name}-{number}") if number > 1 else folder for number in range(1, 10_000))
+        folder = next(name for name in names if not name.exists())
+        folder.mkdir(parents=True)
+        (folder / RECORDS).touch()
+    with suppress(TxiError):
+        run_stress(variant, servers, folder, deadline, reporter, only=only, finished=results.append)
+    return results[-1]
