@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -20,6 +21,16 @@ def pytest_configure():
         signal.signal(signal.SIGINT, signal.default_int_handler)
     # Tests run side by side, and threads that wait for each other on a shared core are slower than one.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+    gc.set_threshold(20_000)  # As the txi command does.
+
+
+def pytest_runtest_logstart():
+    """Hide pytest's own objects from the collector. Scanning them made each benchmark in a test 0.2 s dearer."""
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(items):

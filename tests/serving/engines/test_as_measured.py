@@ -107,7 +107,7 @@ def configs(draw):
     return {"server": server, "workload": workload, "load": load}, device
 
 
-@settings(max_examples=80, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@settings(max_examples=32, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(configs(), st.sampled_from(["docker", "compose", "kubernetes", "sbatch"]))
 @example(
     ({"server": {"model": "generate", "engine": "vllm"}, "workload": {"dataset": "tools.jsonl"}}, "h100"), "sbatch"

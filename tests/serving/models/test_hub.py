@@ -156,7 +156,8 @@ def test_ctrl_c_removes_the_partial_files_of_this_process_only(hub, repo, inspec
 
     with pytest.raises(KeyboardInterrupt):
         hub_module.download("acme/llm", hub.commit, {"model.safetensors": 1}, Reporter(progress=interrupt))
-    assert list(blobs.glob("*.incomplete")) == [theirs]
+    # Older versions of huggingface_hub resume a partial file, so it stays. Its name has only one dot.
+    assert list(blobs.glob("*.*.incomplete")) == [theirs]
 
 
 @pytest.mark.parametrize(
