@@ -78,7 +78,9 @@ def test_the_batch_script_divides_its_gpus_outlives_a_replica_and_drains(batch_j
     assert "All 2 replicas are ready.\n" in iter(job.stdout.readline, "")
     signal_all(engines[:1], signal.SIGKILL)
     body = BODY | {"parameters": {"max_new_tokens": 25}}
-    with requests.post(f"{url}/generate_stream", json=body, stream=True, timeout=60) as reply:
+    with requests.post(
+        f"{url}/generate_stream", json=body, headers={"Connection": "close"}, stream=True, timeout=60
+    ) as reply:
         job.terminate()
         assert reply.text.count("data:") == 25
     assert (job.wait(60), any(p.is_running() for p in engines)) == (0, False)

@@ -95,7 +95,9 @@ def test_open_requests_finish_at_down_and_a_dead_router_is_named(in_process, rou
     settings = {"replicas": 2, **routed(in_process)}
     url = json.loads(txi("up", *in_process.args(scripted="--itl-ms 100", **settings), "--json").stdout)["url"]
     body = BODY | {"parameters": {"max_new_tokens": 15}}
-    with requests.post(f"{url}/generate_stream", json=body, stream=True, timeout=60) as reply:
+    with requests.post(
+        f"{url}/generate_stream", json=body, headers={"Connection": "close"}, stream=True, timeout=60
+    ) as reply:
         assert txi("down", "tiny").returncode == 0
         assert reply.text.count("data:") == 15
 
