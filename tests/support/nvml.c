@@ -68,6 +68,15 @@ int nvmlDeviceGetTotalEnergyConsumption(Device d, u64 *mj) { SCAN(d, "energy", "
 int nvmlDeviceGetMigMode(Device d, unsigned *now, unsigned *pending) { SCAN(d, "mig_mode", "%u", now); }
 int nvmlDeviceGetMaxMigDeviceCount(Device d, unsigned *n) { *n = SLOTS; return OK; }
 
+/* Cards whose `nvlink` files are equal are joined. */
+int nvmlDeviceGetP2PStatus(Device a, Device b, int capability, int *result) {
+    char first[16], second[16];
+    int status = get(a, "nvlink", first, sizeof first);
+    if (status || (status = get(b, "nvlink", second, sizeof second))) return status;
+    *result = capability == 2 && !strcmp(first, second) ? 0 : 5;
+    return OK;
+}
+
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, Device *out) {
     char name[16];
     snprintf(name, sizeof name, "%u", index);

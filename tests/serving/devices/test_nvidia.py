@@ -37,6 +37,13 @@ def test_gpus_are_listed_with_their_holders_and_what_is_unsupported_is_none(look
     assert place(found).request_ids == (UUID[1],)
 
 
+def test_gpus_know_which_others_nvlink_joins_them_to_and_their_socket(look, tmp_path):
+    write(tmp_path, {"sys/bus/pci/devices/0000:10:00.0/numa_node": 1, "sys/bus/pci/devices/0000:11:00.0/numa_node": -1})
+    found = look([{"nvlink": "a"}, {"nvlink": "b"}, {"nvlink": "a"}, {"nvlink": "b"}, {}])
+    assert [gpu.link_group for gpu in found.gpus] == [0, 1, 0, 1, 4]
+    assert [gpu.numa_node for gpu in found.gpus[:2]] == [1, None]
+
+
 def test_l7_the_hosts_mask_selects_once_and_is_not_forwarded(look):
     found = look(4, {"CUDA_VISIBLE_DEVICES": f"2,{UUID[0][:8]},9,1"})
     assert [(gpu.index, gpu.uuid) for gpu in found.gpus] == [(0, UUID[2]), (1, UUID[0])]

@@ -51,8 +51,8 @@ def divide(config: ServerConfig, host: Host, runtime: Traits, portable: bool) ->
     parts = _gpu_shares(config, host, runtime, whole) if whole.vendor else _cpu_shares(config, host, runtime, whole)
     ports: Sequence[int] = host.replica_ports
     if runtime.own_network or not ports:  # Exports on one machine differ in their published port, and so in these.
-        first = router.PORT + 1 if runtime.own_network else 10000 + (published(config)[1] or 0) % 300 * 64
-        ports = range(first, first + 2 * config.replicas)
+        first = router.PORT + 1 if runtime.own_network else 10000 + (published(config)[1] or 0) % 79 * 256
+        ports = range(first, first + 20 * config.replicas, 10)  # SGLang also takes a run of ports above its own.
     address = "0.0.0.0" if runtime.own_network else "127.0.0.1"
     return [Share(part, address, ports[2 * at], ports[2 * at + 1]) for at, part in enumerate(parts)]
 
