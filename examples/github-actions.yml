@@ -1,13 +1,17 @@
 # Smoke-tests a small model on each pull request, runs the project's own tests against it, and benchmarks it
-# against the last run on main.
+# against the last run on main. Each night, two gates check the deployment itself on a runner with a GPU.
 name: model
 on:
   pull_request:
   push:
     branches: [main]
+  schedule:
+    - cron: "0 3 * * *"
+  workflow_dispatch:
 
 jobs:
   smoke:
+    if: github.event_name == 'pull_request' || github.event_name == 'push'
     runs-on: ubuntu-latest
     timeout-minutes: 20
     env:
@@ -56,4 +60,29 @@ jobs:
         if: always()
         with:
           name: results
+          path: results
+
+  # Commit best.yaml from `txi tune`, and answers.json from `txi verify best.yaml --save answers.json`.
+  deployment:
+    if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+    runs-on: self-hosted
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - name: Install txi
+        run: pip install "txi-backend @ git+$TXI_GIT_URL"
+        env:
+          TXI_GIT_URL: ${{ vars.TXI_GIT_URL }}
+      - name: Are the answers still those that we approved?
+        run: txi verify answers.json best.yaml
+      - name: Does it withstand long prompts, a spike, hang-ups, a soak and a stop?
+        if: ${{ !cancelled() }}
+        run: txi stress -c best.yaml --duration 10m --junit results/stress.xml --out results/stress
+      - uses: actions/upload-artifact@v4
+        if: always()
+        with:
+          name: deployment
           path: results

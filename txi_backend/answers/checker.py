@@ -61,7 +61,11 @@ def check_answers(check: AnswerCheck, server: Subject, run: RunConfig, reporter:
     run = check.run_for(server.target.job) if check.run_for else run
     recording = record_reference(server, run, reporter, probes=check.probes)
     save_recording(check.recording, recording)
-    result = judge(recording, recording.repeats, check.tolerance)
+    return judge_reference(recording, check.tolerance)
+
+
+def judge_reference(recording: Recording, tolerance: float) -> Verification:
+    result = judge(recording, recording.repeats, tolerance)
     result.is_reference, result.worst = True, []
     if result.passed:
         result.verdict, result.reason = "same", f"The reference. It agrees with itself on {result.agreement:.1%}."

@@ -27,32 +27,40 @@ class _Encrypted(msgspec.Struct):
 
 
 def save_recording(path: Path, recording: Recording) -> None:
-    stored = msgspec.json.encode(recording)
-    if dataset := recording.dataset:
-        salt = os.urandom(16)
-        stored = msgspec.json.encode(_Encrypted(dataset, salt, _cipher(dataset, salt).encrypt(stored).decode()))
-    write_atomically(path, stored)
+    dataset = recording.dataset
+    write_atomically(
+        path, msgspec.json.encode(_Encrypted(dataset, *encrypt(recording, dataset)) if dataset else recording)
+    )
 
 
 def load_recording(path: Path) -> Recording:
     """Raises `InputError` if the file is missing or damaged, or its dataset is no longer the same."""
     try:
         stored = path.read_bytes()
-        if (outer := msgspec.json.decode(stored, type=_Encrypted)).encrypted:
-            stored = _decrypted(path, outer)
-        return msgspec.json.decode(stored, type=Recording)
+        if not (outer := msgspec.json.decode(stored, type=_Encrypted)).encrypted:
+            return msgspec.json.decode(stored, type=Recording)
+        if recording := decrypt(outer.salt, outer.encrypted, outer.dataset or ""):
+            return recording
     except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InputError(f"cannot read {path} ({error}); start again without --resume") from None
+    problem = f"{outer.dataset} has changed since the answers in {path} were recorded"
+    raise InputError(f"{problem}; restore it, or start again without --resume")
 
 
-def _decrypted(path: Path, outer: _Encrypted) -> bytes:
+def encrypt(recording: Recording, dataset: str) -> tuple[bytes, str]:
+    """A new salt, and the recording as text that only this dataset opens."""
+    salt = os.urandom(16)
+    return salt, _cipher(dataset, salt).encrypt(msgspec.json.encode(recording)).decode()
+
+
+def decrypt(salt: bytes, encrypted: str, dataset: str) -> Recording | None:
+    """None if it was encrypted with another dataset."""
     from cryptography.fernet import InvalidToken
 
     try:
-        return _cipher(outer.dataset or "", outer.salt).decrypt(outer.encrypted.encode())
+        return msgspec.json.decode(_cipher(dataset, salt).decrypt(encrypted.encode()), type=Recording)
     except InvalidToken:
-        problem = f"{outer.dataset} has changed since the answers in {path} were recorded"
-        raise InputError(f"{problem}; restore it, or start again without --resume") from None
+        return None
 
 
 def _cipher(dataset: str, salt: bytes) -> "Fernet":

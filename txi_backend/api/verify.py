@@ -8,7 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from txi_backend.answers.checker import Subject, concurrency_of, judge_candidate, record_reference
+from txi_backend.answers.checker import Subject, concurrency_of, judge_candidate, judge_reference, record_reference
+from txi_backend.answers.recording import Recording
+from txi_backend.answers.stored import check_savable, is_stored, load_answers, save_answers
 from txi_backend.api.serve import LOGGING, Server
 from txi_backend.config.given import TOLERANCE, check_for_task, read_tolerance
 from txi_backend.config.loading import load_config, sections_of
@@ -44,15 +46,17 @@ _SETTINGS = {
 
 def verify(
     reference: Side,
-    candidate: Side,
+    candidate: Side | None = None,
     *,
+    save: str | os.PathLike[str] | None = None,
     tolerance: float | str = TOLERANCE,
-    probes: int = PROBES,
+    probes: int | None = None,
     api_key: str | None = None,
     **settings: Any,
 ) -> Verification:
     """Compare two servers' answers. Each is from `serve`, or is a URL, an endpoint's name, a config or a model.
 
+    `save` keeps the reference's answers in a file, and needs no candidate. That file can later be the reference.
     `settings` are `dataset`, `input_tokens`, `output_tokens`, `batch_size`, `api`, `extra_body`, `headers`,
     `no_stream`, `ignore_eos`, `seed`, `concurrency` and `request_timeout`. Different answers are returned, with
     `passed` false; a server that fails to start raises `LaunchError`.
@@ -61,7 +65,8 @@ def verify(
         sections = sections_of(settings)
         given = {f"{name}.{key}": value for name in ("workload", "load") for key, value in sections.pop(name).items()}
         given |= sections | ({"server.api_key": api_key} if api_key else {})
-        return compare_sides(reference, candidate, given, LOGGING, tolerance=tolerance, probes=probes)
+        file = None if save is None else Path(save)
+        return compare_sides(reference, candidate, given, LOGGING, tolerance=tolerance, probes=probes, save=file)
 
 
 @dataclass(frozen=True)
@@ -86,31 +91,38 @@ class _Resolved:
 
 def compare_sides(
     reference: Side,
-    candidate: Side,
+    candidate: Side | None,
     settings: Mapping[str, Any],
     reporter: Reporter,
     *,
     tolerance: float | str | None,
-    probes: int,
+    probes: int | None,
+    save: Path | None = None,
 ) -> Verification:
     """`settings` are by dotted name, and apply to both sides. What is sure to fail is refused before any launch."""
     share = read_tolerance(tolerance)
-    if type(probes) is not int or not FEWEST_PROBES <= probes <= MOST_PROBES:
+    if probes is not None and (type(probes) is not int or not FEWEST_PROBES <= probes <= MOST_PROBES):
         raise InputError(f"probes is {probes!r}; give a number from {FEWEST_PROBES} to {MOST_PROBES:,}")
     for name in settings:
         if not name.startswith("server.") and ".".join(name.split(".")[:2]) not in _SETTINGS:
             raise InputError(f"{name} has no effect on a comparison of answers, which is always greedy; drop it")
-    runs = [_run_of(side, settings, reporter) for side in (reference, candidate)]
-    idle = [name for name in settings if not _suits_running(name)]
-    if idle and not any(isinstance(run.server, ServerConfig) for run in runs):
-        raise InputError(f"both servers already run, so {idle[0]} has no effect; drop it")
+    if _stored_file(candidate):
+        raise InputError(f"{candidate} holds stored answers, which can only be the reference; put it first")
+    if file := _stored_file(reference):
+        if candidate is None or save or probes or "workload.seed" in settings:
+            raise InputError(f"{file} already holds its probes; give a candidate, and no --save, --probes or --seed")
+        return _compare_with_file(file, candidate, settings, reporter, share)
+    if candidate is None and not save:
+        raise InputError("give a candidate to compare with, or keep the reference's answers with --save FILE")
+    if save:
+        check_savable(save)
+    sides = [reference] if candidate is None else [reference, candidate]
+    runs = _runs_of(sides, settings, reporter)
     # One workload serves both: the reference's, unless only the candidate's config has one.
     source = next((run for run in runs if _states_length(run.workload)), runs[0])
     check_workload(source.workload)
-    first, second = (
-        _resolve(side, _with_workload(run, source), reporter)
-        for side, run in zip((reference, candidate), runs, strict=True)
-    )
+    resolved = [_resolve(side, _with_workload(run, source), reporter) for side, run in zip(sides, runs, strict=True)]
+    first, second = resolved[0], resolved[-1]
     if first.job != second.job:
         raise InputError(f"the reference is there to {first.job} and the candidate to {second.job}; set --task")
     check_for_task(first.variant.run_for(first.job), first.job)
@@ -121,12 +133,56 @@ def compare_sides(
         any_length = not _states_length(source.workload)
         usable = _within(server, second, any_length)
         recording = record_reference(
-            usable, first.variant.run, reporter, probes=probes, any_length=any_length, quotes=True
+            usable, first.variant.run, reporter, probes=probes or PROBES, any_length=any_length, quotes=True
         )
     if not recording.probes:
         return Verification(reason=recording.problem or "", tolerance=share, job=first.job)
-    with _serving(second, "candidate", reporter) as server:
-        return judge_candidate(recording, server.subject, second.variant.run, reporter, tolerance=share, quotes=True)
+    if save:
+        own = judge_reference(recording, share)
+        if own.passed:
+            save_answers(save, recording, server.facts.model or server.target.model, first.variant.run.workload)
+        reporter.say(f"Saved the answers in {save}" if own.passed else "No candidate could pass, so nothing was saved.")
+        if candidate is None or not own.passed:
+            return own
+    return _judge(recording, second, reporter, share)
+
+
+def _compare_with_file(
+    file: Path, candidate: Side, settings: Mapping[str, Any], reporter: Reporter, tolerance: float
+) -> Verification:
+    [run] = _runs_of([candidate], settings, reporter)
+    stored, recording, workload = load_answers(file, run.workload)
+    load = run.load
+    if not (load.concurrency or load.users or load.rate or load.search):
+        load = load.model_copy(update={"concurrency": [recording.concurrency]})
+    side = _resolve(
+        candidate, _with_workload(run, run.model_copy(update={"workload": workload, "load": load})), reporter
+    )
+    if side.job != stored.job:
+        kinds = f"the answers in {file} are from a model that is there to {stored.job}, and the candidate to {side.job}"
+        raise InputError(f"{kinds}; give the file of this model, or set --task")
+    if side.has_random_weights:
+        return Verification(reason=RANDOM_WEIGHTS, tolerance=tolerance, job=side.job)
+    reporter.say(f"The reference: the answers of {stored.model}, saved on {stored.saved_at.partition('T')[0]}")
+    return _judge(recording, side, reporter, tolerance)
+
+
+def _judge(recording: Recording, side: _Resolved, reporter: Reporter, tolerance: float) -> Verification:
+    with _serving(side, "candidate", reporter) as server:
+        return judge_candidate(recording, server.subject, side.variant.run, reporter, tolerance=tolerance, quotes=True)
+
+
+def _stored_file(side: Side | None) -> Path | None:
+    return Path(side) if isinstance(side, str | os.PathLike) and is_stored(side) else None
+
+
+def _runs_of(sides: list[Side], settings: Mapping[str, Any], reporter: Reporter) -> list[RunConfig]:
+    runs = [_run_of(side, settings, reporter) for side in sides]
+    idle = [name for name in settings if not _suits_running(name)]
+    if idle and not any(isinstance(run.server, ServerConfig) for run in runs):
+        who = "both servers already run" if len(runs) > 1 else "the server already runs"
+        raise InputError(f"{who}, so {idle[0]} has no effect; drop it")
+    return runs
 
 
 def _suits_running(name: str) -> bool:

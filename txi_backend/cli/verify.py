@@ -1,5 +1,6 @@
 """`txi verify`, and how a comparison of answers is shown."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -43,8 +44,16 @@ _FIGURES = {
 @with_flags(*_FLAGS, without=("model", "config"))
 def verify(
     given: Given,
-    reference: Annotated[str, typer.Argument(help="The side to trust: a URL, an endpoint, a config file or a model.")],
-    candidate: Annotated[str, typer.Argument(help="The side to check, in any of the same forms.")],
+    reference: Annotated[
+        str,
+        typer.Argument(help="The side to trust: a URL, an endpoint, a config file, a model, or a file from --save."),
+    ],
+    candidate: Annotated[
+        str | None, typer.Argument(help="The side to check: a URL, an endpoint, a config file or a model.")
+    ] = None,
+    save: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Keep the reference's answers, to stand as the reference later.")
+    ] = None,
     tolerance: Tolerance = None,
     probes: Annotated[int | None, typer.Option(metavar="N", help="How many probes to send. Default 96.")] = None,
     as_json: Json = False,
@@ -59,10 +68,11 @@ def verify(
       txi verify http://127.0.0.1:8000 http://127.0.0.1:8001
       txi verify model-f16.gguf model-q4_0.gguf --input-tokens 2000
       txi verify MODEL best.yaml --dataset prompts.jsonl --tolerance 2%
+      txi verify MODEL --save answers.json
+      txi verify answers.json best.yaml
     """
     from txi_backend.api.verify import compare_sides
     from txi_backend.cli.settings import command_line
-    from txi_backend.measuring.store.verification import PROBES
 
     with reporting() as reporter:
         result = compare_sides(
@@ -71,10 +81,13 @@ def verify(
             command_line(given),
             reporter,
             tolerance=tolerance,
-            probes=PROBES if probes is None else probes,
+            probes=probes,
+            save=save,
         )
     if as_json:
         show_json(result)
+    elif result.is_reference:
+        print(plain(result.reason))
     else:
         _show(result)
     raise typer.Exit(int(not result.passed))
