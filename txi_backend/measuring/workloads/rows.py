@@ -17,6 +17,7 @@ from txi_backend.measuring.workloads.history import extended
 from txi_backend.measuring.workloads.messages import message_text
 from txi_backend.measuring.workloads.other_forms import refuse_other_rows
 from txi_backend.measuring.workloads.row import Row
+from txi_backend.measuring.workloads.totals import without_totals
 
 __all__ = ["CHECKED_ROWS", "MENDED", "Row", "first_rows", "main_model", "read_rows", "written_rows"]
 
@@ -79,7 +80,8 @@ def written_rows(
     found, has_times = _entries(file, progress), False
     try:
         for form, run in _by_format(mapped.checked(found) if columns else found):
-            for row in form.read(run):
+            rows = form.read(run)
+            for row in without_totals(rows) if file.header and not form.whole_file else rows:
                 row.format = form.name
                 if not has_times and row.time_s is not None:
                     has_times = True
