@@ -17,6 +17,7 @@ from msgspec import Struct
 from txi_backend.errors import InputError
 from txi_backend.measuring.workloads import limits
 from txi_backend.measuring.workloads.entries import bad_row
+from txi_backend.measuring.workloads.row import without_route
 from txi_backend.measuring.workloads.rows import OTHER_MODELS, Row
 from txi_backend.measuring.workloads.survey import BLOCK_TOKENS, count_tokens
 from txi_backend.measuring.workloads.tokenizer import find_tokenizer
@@ -81,6 +82,7 @@ class CallLog:
         self.generating: Counter[str] = Counter()
         self.encoding: Counter[str] = Counter()
         """This and the one before count the calls of every model, with and without output."""
+        self._names: dict[str, str] = {}
         self.left_out: Counter[str] = Counter()
         self.inputs: Counter[int] = Counter()
         self.outputs: Counter[int] = Counter()
@@ -127,7 +129,9 @@ class CallLog:
         for place, row in enumerate(rows):
             if row.model and not row.skipped:
                 models = self.encoding if row.output_tokens == 0 else self.generating
-                models[row.model if row.model in models or len(models) < _MOST_NAMES else "others"] += 1
+                name = without_route(row.model)
+                is_counted = name in self._names or len(self._names) < _MOST_NAMES
+                models[self._names.setdefault(name, row.model) if is_counted else "others"] += 1
                 row.skipped = None if not self.model or row.is_for(self.model) else OTHER_MODELS
             if row.skipped or (time_s := row.time_s) is None:
                 reason = row.skipped or NO_TIME

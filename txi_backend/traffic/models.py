@@ -4,16 +4,15 @@ import re
 from collections import Counter
 
 from txi_backend.errors import InputError
+from txi_backend.measuring.workloads.row import without_route
 
-_ROUTE = re.compile(r"(hosted_vllm|vllm|huggingface|litellm_proxy|openai(?!/gpt-oss-[^/]*$))/")
-"""What a gateway puts before the name of a model that its owner serves."""
 _HUB_ID = re.compile(r"(?!(anthropic|azure|bedrock|gemini|ollama\w*|vertex_ai)/)\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _MOST_LISTED = 10
 
 
 def hub_id(name: str | None) -> str | None:
     """The name without a gateway's prefix, if it then has the form OWNER/NAME."""
-    name = name[route.end() :] if name and (route := _ROUTE.match(name)) else name
+    name = name and without_route(name)
     return name if name and _HUB_ID.fullmatch(name) else None
 
 
@@ -24,7 +23,7 @@ def choose_model(requests: Counter[str], wanted: str | None) -> str | None:
     """
     names = [name for name, _ in requests.most_common()]
     for name in names:
-        if not wanted or wanted.lower() in (name.lower(), _ROUTE.sub("", name, 1).lower()):
+        if not wanted or wanted.lower() in (name.lower(), without_route(name).lower()):
             return name
     if len(names) > 1:
         listed = ", ".join(f"{name} ({requests[name]:,.0f})" for name in names[:_MOST_LISTED])

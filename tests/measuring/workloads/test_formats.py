@@ -122,6 +122,43 @@ def test_a_file_in_another_script_and_code_page_is_read(saved, text, encoding, r
     assert [row.texts for row in read_rows(saved(f"{text}\n".encode(encoding) * rows, "a.txt"))] == [(text,)] * rows
 
 
+@pytest.mark.parametrize(
+    "text", ["Perché è così?", "Mañana", "naïve", "É você?", "De gauche à droite", "£5", "© 2024", "½ + ¾", "a\xa0b"]
+)
+def test_a_short_western_file_is_not_taken_for_another_code_page(saved, text):
+    assert [row.texts for row in read_rows(saved(f"{text}\n".encode("cp1252")))] == [(text,)]
+
+
+def test_the_code_page_is_told_from_all_lines_and_an_unclear_or_mixed_file_is_refused(saved):
+    lines = ["Dzień dobry", "Proszę streścić ten artykuł", "Dlaczego niebo jest niebieskie? Wyjaśnij."]
+    assert [row.texts[0] for row in read_rows(saved("\n".join(lines).encode("cp1250")))] == lines
+    for data in ("Był\n".encode("cp1250"), "café\n".encode("cp1252") + "café\n".encode()):
+        with pytest.raises(InputError, match=r"line 1: .*save it as UTF-8"):
+            list(read_rows(saved(data)))
+
+
+@pytest.mark.parametrize(
+    ("rows", "is_total"),
+    [
+        ("Hi,8\nHo,9\nTotal,17", True),
+        ("Hi,8\nHo,\nHa,9\n\nGesamtergebnis,17\n,\n", True),
+        ('Hi,1000\nHo,9\nHa,9\n合計,"1,018"', True),
+        ("One,10\nTwo,20\nThree,30", False),
+        ("Hi,8\nHo,8\nHa,8\nName a large fish,24", False),
+        ("Hi,8\nHo,8\nHa,8\nHe,24\nHu,8", False),
+        ("Hi,8\nHo,9\nTotal,8", False),
+    ],
+)
+def test_a_closing_row_of_sums_is_no_prompt(saved, rows, is_total):
+    *above, last = read_rows(saved(f"prompt,output_tokens\n{rows}", "a.csv"))
+    assert not any(row.skipped for row in above) and (last.skipped == "with a spreadsheet's totals") == is_total
+
+
+def test_a_closing_row_of_sums_is_no_request_of_a_trace(saved):
+    rows = read_rows(saved("name,input_tokens,output_tokens\na,10,1\nb,20,1\nc,40,2\nSum,70,4\n", "a.csv"))
+    assert [row.input_tokens for row in rows if not row.skipped] == [10, 20, 40]
+
+
 def test_labels_are_named_in_the_description_and_other_columns_in_a_warning(opened, saved, said):
     row = {"prompt": "Hi", "question_id": 7, "Category": "chat"}
     assert not opened(dataset=saved([row])).warnings

@@ -206,6 +206,74 @@ def test_langfuses_parquet_has_maps_and_times_of_its_own_types(tmp_path):
     assert seen(row) == (0.5, 3, (20, 9, 16), ("s", "ada", "vllm/m"), HI, "Hello")
 
 
+@pytest.mark.parametrize("as_json", [("startTime", "endTime"), tuple(api())], ids=["times", "everything"])
+def test_the_table_of_langfuses_user_interface_has_json_in_its_cells(saved, as_json):
+    cells = {key: json.dumps(value) if key in as_json else value for key, value in api().items()}
+    (row,) = read_rows(saved(table([cells]), "export.csv"))
+    assert seen(row) == (0.5, 3, (20, 9, 16), ("s", "ada", "vllm/m"), HI, "Hello")
+
+
+def test_a_trace_of_langfuse_gives_its_observations_or_is_refused(saved):
+    trace = {"timestamp": iso(0), "sessionId": "whole", "userId": "ada", "input": "Hi", "output": "Hello"}
+    rows = read_rows(saved([trace | {"observations": [api(sessionId=None), api(1, type="SPAN")]}]))
+    assert [(row.session, row.logged_tokens) for row in rows] == [("whole", 20), (None, None)]
+    with pytest.raises(InputError, match=r"line 1: .* export the observations"):
+        list(read_rows(saved([trace | {"observations": ["o1"]}])))
+
+
+@pytest.mark.parametrize("limit", ["inf", "Infinity", -1])
+def test_a_call_without_a_limit_keeps_its_text(saved, limit):
+    (row,) = read_rows(saved([api(modelParameters={"max_tokens": limit})]))
+    assert (row.messages, row.output_tokens) == (HI, 9)
+
+
+CHAT = {"timestamp": iso(0), "messages": HI, "max_tokens": 500}
+INPUT_ONLY = {"gen_ai.request.model": "bge", "gen_ai.usage.input_tokens": 20}
+
+
+@pytest.mark.parametrize(
+    ("call", "lengths"),
+    [
+        (api(usageDetails={"input": 20, "input_cached_tokens": 16, "output": 9, "total": 29}), (20, 9)),
+        (api(usageDetails={"input": 4, "cache_read_input_tokens": 16, "output": 9, "total": 13}), (20, 9)),
+        (api(usageDetails={"input": 20}, type="EMBEDDING", output=None), (20, 0)),
+        (api(usageDetails={"input": 20, "total": 20}, output={"dimensions": 384}), (20, 0)),
+        (api(usageDetails={"input": 20, "total": 20}), (20, None)),
+        (span(0, INPUT_ONLY | {"llm.request.type": "embedding"}), (20, 0)),
+        (span(0, INPUT_ONLY, name="openai.embeddings"), (20, 0)),
+        (CHAT | {"usage": {"prompt_tokens": 20, "completion_tokens": 9}}, (20, 9)),
+        (CHAT | {"prompt_tokens": 20, "completion_tokens": 9}, (20, 9)),
+    ],
+)
+def test_the_lengths_are_those_that_the_model_read_and_wrote(saved, call, lengths):
+    assert [(row.logged_tokens, row.output_tokens) for row in read_rows(saved([call]))] == [lengths]
+
+
+@pytest.mark.parametrize(
+    "time",
+    [
+        "Thu Jan 01 2026 12:00:00 GMT+0200 (Eastern European Standard Time)",
+        "2026-01-01 05:00:00 UTC-05:00",
+        "1 Jan 2026 11:00:00 GMT+1",
+        "2026-01-01 11:00:00 +0100 CET",
+    ],
+)
+def test_an_offset_is_east_of_greenwich_whatever_stands_beside_it(saved, time):
+    (row,) = read_rows(saved(table([spend(startTime=time, endTime="\\N", session_id="\\N")])))
+    assert (row.time_s, row.end_s, row.session) == (T0, None, None)
+
+
+def test_a_model_is_the_same_with_and_without_its_route(saved):
+    names = ["other"] * 2 + ["acme/m", "hosted_vllm/acme/m", "openai/acme/m"]
+    path = saved([spend(n, model=name) for n, name in enumerate(names)])
+    assert main_model(path) == "acme/m"
+    assert [row.line for row in read_rows(path, model="openai/acme/m") if not row.skipped] == [3, 4, 5]
+
+
+UNCOUNTED = {key: value for key, value in NEW.items() if "usage" not in key}
+COUNTS = {"gen_ai.usage.prompt_tokens": 20, "gen_ai.usage.completion_tokens": 9}
+REPLY_ID = {"gen_ai.response.id": "chatcmpl-0123456789abcdef"}
+LENGTHS = {"timestamp": iso(0), "prompt_tokens": 20, "completion_tokens": 9}
 FAILED, CACHE, NO_CALL = "that failed", "answered from the gateway's cache", "that are no call to a model"
 AGENT = {**NEW, "gen_ai.operation.name": "invoke_agent"}
 
@@ -231,6 +299,17 @@ AGENT = {**NEW, "gen_ai.operation.name": "invoke_agent"}
         (otlp(), otlp(1, status={"code": 2}), FAILED),
         (otlp(), otlp(0, OLD, service="vllm"), "logged twice"),
         (otlp(), otlp(0, spanId="its sibling"), None),
+        (otlp(parentSpanId="p"), otlp(0, spanId="its sibling", name="other", parentSpanId="p"), None),
+        (otlp(), otlp(0, spanId="its child", parentSpanId="app0"), "logged twice"),
+        (otlp(), otlp(0, COUNTS | {"gen_ai.usage.prompt_tokens": 27}, service="vllm"), "logged twice"),
+        (otlp(), otlp(0, dict.fromkeys(COUNTS, 70), service="another app"), None),
+        (blob(), blob(end_time=None, usage_details={}, output=None), "logged twice"),
+        (blob(), blob(id="outer", name="answer", usage_details={}) | {"parent_observation_id": "o0"}, "logged twice"),
+        (span(), span(1, NEW | {"http.response.status_code": 429}), FAILED),
+        (spend(), spend(1, cache_hit="WAHR"), CACHE),
+        (LENGTHS | {"status": 200}, LENGTHS | {"status": 503}, FAILED),
+        (CHAT | {"status": "ok"}, CHAT | {"status": "Failed"}, FAILED),
+        ({"request": CHAT}, {"request": CHAT, "response": {"object": "error", "message": "Too long"}}, FAILED),
     ],
 )
 def test_what_never_reached_the_model_is_left_out_with_its_reason(saved, first, other, reason):
@@ -243,15 +322,31 @@ def test_a_row_without_a_time_among_calls_is_no_call(saved):
     assert [row.skipped for row in rows] == [None, "with no start time"]
 
 
-def test_an_engines_span_gets_the_text_and_the_session_of_the_applications(saved):
-    engine = otlp(0, {"gen_ai.usage.prompt_tokens": 20, "gen_ai.usage.completion_tokens": 9}, service="vllm")
-    kept, twin = read_rows(saved([engine, otlp()]))
+@pytest.mark.parametrize(
+    "spans",
+    [
+        [otlp(0, COUNTS, service="vllm"), otlp()],
+        [otlp(0, COUNTS, service="vllm"), otlp(0, UNCOUNTED)],
+        [otlp(0, UNCOUNTED), otlp(0, COUNTS, service="vllm")],
+        [otlp(0, COUNTS | REPLY_ID, service="vllm", traceId="its own"), otlp(0, NEW | REPLY_ID)],
+    ],
+)
+def test_an_engines_span_gets_the_text_and_the_session_of_the_applications(saved, spans):
+    kept, twin = read_rows(saved(spans))
     assert (kept.messages, kept.input_tokens, kept.session, twin.skipped) == (HI, None, "s", "logged twice")
+    assert (kept.logged_tokens, kept.output_tokens) == (20, 9)
+
+
+def test_skimmed_text_is_found_on_the_line_of_the_span_that_has_it(saved):
+    path = saved([otlp(0, COUNTS, service="vllm", startTimeUnixNano=f"{T0 + 1}000000000"), otlp()])
+    kept, _ = read_rows(path, skim=True)
+    (again,) = read_rows(path, only_lines={kept.line})
+    assert (kept.skimmed, kept.messages, kept.time_s, again.messages) == (True, None, again.time_s, HI)
 
 
 def test_a_repeat_is_found_far_from_the_first_and_no_other_call_is_taken_for_one():
     repeats = Repeats()
-    rows = [row for n in [*range(5000), 0] for row in repeats.add(Row(n, logged_tokens=8), f"r{n}", None, "")]
+    rows = [row for n in [*range(5000), 0] for row in repeats.add(Row(n, logged_tokens=8), f"r{n}")]
     assert [row.line for row in rows if row.skipped] == [0]
 
 

@@ -16,8 +16,14 @@ from txi_backend.protocols.fields import unsent_of_row
 _UNIX_TIMES = 1e9, 4e9
 NESTING = 32
 _TIME_ADVICE = "write a number, or a time like 2024-05-31 23:59:59.123"
-_MISSING = {"", "null", "none", "nan", "n/a", "na", "#n/a", "-"}
+_MISSING = {"", "null", "none", "nan", "n/a", "na", "#n/a", "-", "\\n"}
+"""PostgreSQL and ClickHouse write the last as \\N."""
 _SPELLINGS_OF_MISSING = {spelled for text in _MISSING for spelled in (text, text.upper(), text.title(), "NaN")}
+_TRUE = {"true", "t", "1", "1.0", "yes", "wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar", "prawda", "истина"}
+"""A spreadsheet saves it in its user's language."""
+_FAILURE = re.compile(r"fail(ure|ed)|error|status_?code[._]error|[45]\d\d(\.0)?", re.IGNORECASE)
+_BESIDE_OFFSET = re.compile(r"(?:GMT|UTC| )([-+]\d[\d:]*)(?: \(.*\)| [A-Z]{3,5})?$")
+"""dateutil takes JavaScript's GMT+0200 for two hours west of Greenwich, and Go's +0200 CEST for no offset."""
 
 
 @lru_cache(maxsize=4096)
@@ -49,7 +55,12 @@ def read_label(value: object) -> str | None:
 
 
 def is_true(value: object) -> bool:
-    return value is True or (value is not None and str(value).strip().lower() in ("true", "t", "1", "1.0", "yes"))
+    return value is True or (value is not None and str(value).strip().lower() in _TRUE)
+
+
+def is_failure(status: object) -> bool:
+    """Whether a status, as a word or as a code of HTTP, is that of a call that failed."""
+    return status is not None and bool(_FAILURE.fullmatch(str(status).strip()))
 
 
 def read_json(value: Any) -> Any:
@@ -129,9 +140,10 @@ def _written_time(name: str, text: str) -> datetime:
     from dateutil.parser import parse
 
     day_may_lead = not re.match(r"\s*\d{4}", text)
+    plain = _BESIDE_OFFSET.sub(r" \1", text)
     try:  # The readings differ if the day and the month can be swapped, or if a part of the date is missing.
-        one = parse(text, default=datetime(2000, 1, 1), tzinfos=_offset)
-        other = parse(text, default=datetime(2004, 3, 3), tzinfos=_offset, dayfirst=day_may_lead)
+        one = parse(plain, default=datetime(2000, 1, 1), tzinfos=_offset)
+        other = parse(plain, default=datetime(2004, 3, 3), tzinfos=_offset, dayfirst=day_may_lead)
     except (ValueError, OverflowError):
         raise ValueError(f"{name} is {shown(text)}; {_TIME_ADVICE}") from None
     if one != other:

@@ -15,8 +15,8 @@ _NAMES = {
     "input_tokens": "input_length ContextTokens request_tokens input_tokens prompt_tokens prompt_tokens_count "
     "num_prefill_tokens",
     "output_tokens": "output_tokens output_length output_tokens_count GeneratedTokens response_tokens "
-    "max_completion_tokens max_tokens max_new_tokens max_output_tokens output_len completion_tokens "
-    "num_decode_tokens",
+    "output_len completion_tokens num_decode_tokens "
+    "max_completion_tokens max_tokens max_new_tokens max_output_tokens",
     "time": "timestamp timestamp_ms timestamp_s arrived_at",
     "delay": "delay",
     "blocks": "hash_ids",
@@ -25,6 +25,8 @@ _NAMES = {
     "cached_tokens": "cached_tokens",
     "session": "session_id conversation_id",
     "user": "user_id",
+    "status": "status status_code http_status",
+    "usage": "usage",
 }
 
 

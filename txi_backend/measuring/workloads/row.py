@@ -1,5 +1,7 @@
 """One request of a dataset, a trace or a log, in the form that every reader gives."""
 
+import re
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -10,6 +12,14 @@ INSIDE, CONTINUED, AFTER = WINDOWS = "inside", "continued", "after"
 A replay sends the window as it was, and so leaves out what came after. Other loads repeat whole conversations, and so
 leave out those that began before it.
 """
+FAILED = "that failed"
+_ROUTE = re.compile(r"^(hosted_vllm|vllm|huggingface|litellm_proxy|openai(?!/gpt-oss-[^/]*$))/")
+
+
+@lru_cache(maxsize=256)
+def without_route(model: str) -> str:
+    """A model's name without what a gateway puts before one that its owner serves. One log may have it both ways."""
+    return _ROUTE.sub("", model)
 
 
 class Row(msgspec.Struct, gc=False):
@@ -68,4 +78,6 @@ class Row(msgspec.Struct, gc=False):
 
     def is_for(self, model: str) -> bool:
         """Whether it went to this model, or names none. A gateway puts its provider before the name."""
-        return not self.model or model in (self.model, self.model_alias) or self.model.endswith(f"/{model}")
+        if not self.model or model in (self.model, self.model_alias):
+            return True
+        return self.model.endswith(f"/{model}") or without_route(self.model) == without_route(model)

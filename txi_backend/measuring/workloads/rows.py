@@ -16,7 +16,7 @@ from txi_backend.measuring.workloads.formats.entry import Entry, File, Format
 from txi_backend.measuring.workloads.history import extended
 from txi_backend.measuring.workloads.messages import message_text
 from txi_backend.measuring.workloads.other_forms import refuse_other_rows
-from txi_backend.measuring.workloads.row import Row
+from txi_backend.measuring.workloads.row import Row, without_route
 from txi_backend.measuring.workloads.totals import without_totals
 
 __all__ = ["CHECKED_ROWS", "MENDED", "Row", "first_rows", "main_model", "read_rows", "written_rows"]
@@ -110,14 +110,14 @@ def main_model(path: Path, columns: Columns = None, wanted: str | None = None, g
 
     A model whose calls are of the right kind, with or without output, comes first. None for a file that is no log.
     """
-    counts = Counter[tuple[bool, str]]()
+    counts, names = Counter[tuple[bool, str]](), dict[str, str]()
     for row in islice(written_rows(path, columns, skim=True), _MODEL_ROWS):
         if not (row.is_logged or "model" in (columns or ())):
             return None
         if row.model and not row.skipped:
             if wanted and row.is_for(wanted):
                 return wanted
-            counts[(row.output_tokens != 0) == generates, row.model] += 1
+            counts[(row.output_tokens != 0) == generates, names.setdefault(without_route(row.model), row.model)] += 1
     return max(counts, key=lambda key: (key[0], counts[key]))[1] if counts else None
 
 

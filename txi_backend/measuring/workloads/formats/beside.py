@@ -7,6 +7,7 @@ from typing import Any
 
 from txi_backend.measuring.workloads.cells import (
     is_date,
+    is_failure,
     is_missing,
     plain_name,
     read_count,
@@ -19,9 +20,10 @@ from txi_backend.measuring.workloads.cells import (
 from txi_backend.measuring.workloads.columns import keys_by_part
 from txi_backend.measuring.workloads.entries import Cells
 from txi_backend.measuring.workloads.formats.entry import Entry
+from txi_backend.measuring.workloads.formats.usage import usage_of
 from txi_backend.measuring.workloads.messages import image_url, read_text
 from txi_backend.measuring.workloads.other_forms import refuse_other_tools
-from txi_backend.measuring.workloads.row import WINDOWS, Row
+from txi_backend.measuring.workloads.row import FAILED, WINDOWS, Row
 
 _TIME_UNITS_S = {"timestampms": 0.001, "timestamps": 1, "arrivedat": 1}
 _ALWAYS_READ = frozenset(("output_tokens", "time", "end_time", "delay", "session", "user", "cached_tokens"))
@@ -60,6 +62,13 @@ def completed(row: Row, entry: Entry, read_keys: Iterable[str]) -> Row:
     except ValueError:
         if row.input_tokens:  # Beside a prompt, it may be any column that happens to have such a name.
             raise
+    if "usage" in parts and any(counts := usage_of(parts["usage"][1])):
+        row.logged_tokens, row.output_tokens = counts[0] or row.logged_tokens, counts[1] or row.output_tokens
+        row.cached_tokens = counts[2]
+        used.add(parts["usage"][0])
+    if "status" in parts and row.time_s is not None:  # Only a log's status is that of a call.
+        row.skipped = FAILED if is_failure(parts["status"][1]) else row.skipped
+        used.add(parts["status"][0])
     used.update([key for part, (key, _) in parts.items() if part in _ALWAYS_READ])
     if len(used) < len(values):
         row.unused = tuple(

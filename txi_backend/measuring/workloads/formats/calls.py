@@ -18,14 +18,13 @@ from txi_backend.measuring.workloads.cells import (
 )
 from txi_backend.measuring.workloads.formats import mapped
 from txi_backend.measuring.workloads.formats.entry import Entry, Format
-from txi_backend.measuring.workloads.formats.repeats import Repeats
+from txi_backend.measuring.workloads.formats.repeats import Origin, Repeats
 from txi_backend.measuring.workloads.formats.replies import add_reply
 from txi_backend.measuring.workloads.formats.responses import NO_HISTORY
 from txi_backend.measuring.workloads.formats.traces import read_length
 from txi_backend.measuring.workloads.messages import message_text
 from txi_backend.measuring.workloads.row import Row
 
-FAILED = "that failed"
 FROM_CACHE = "answered from the gateway's cache"
 NO_CALL = "that are no call to a model"
 _NO_TEXT = "had text that the log hid or cut, or that cannot be sent again, and got synthetic text of its length"
@@ -41,6 +40,7 @@ _REQUEST_KEYS = frozenset(
     )
 )
 _INPUT_KEYS = ("messages", "prompt", "input", "query")
+_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
 
 class Call(msgspec.Struct, gc=False):
@@ -62,9 +62,7 @@ class Call(msgspec.Struct, gc=False):
     offers_tools: bool = False
     id: Any = None
     """Calls with the same id and the same lengths are one."""
-    trace: Any = None
-    logger: str = ""
-    """Who logged it. Calls of one trace that overlap and have the same lengths are one, if their loggers differ."""
+    origin: Origin | None = None
     left_out: str | None = None
     source: dict[str, Any] | None = None
     """Where `--column` looks for its fields, if that is not the entry."""
@@ -86,7 +84,7 @@ def log_format(name: str, signs: tuple[str, ...], calls: Callable[[dict[str, Any
                     has_times = True
                 elif has_times:
                     row.skipped = row.skipped or "with no start time"
-                yield from repeats.add(row, read_label(call.id), read_label(call.trace), call.logger)
+                yield from repeats.add(row, read_label(call.id), call.origin)
         yield from repeats.waiting()
 
     return Format(name, read, signs, whole_file=True, is_log=True)
@@ -147,7 +145,7 @@ def _row(call: Call, entry: Entry) -> Row:
     tokens = None if call.input_tokens is None else read_length("the input's length", call.input_tokens) or None
     if not call.request:
         row = Row(entry.line, input_tokens=tokens)
-    elif entry.file.skim and tokens and call.output_tokens is not None and not call.trace:
+    elif entry.file.skim and tokens and call.output_tokens is not None:
         row = Row(entry.line, input_tokens=tokens, offers_tools=bool(read_json(call.request.get("tools"))))
         row.skimmed = any(map(call.request.get, _INPUT_KEYS))
     else:
@@ -175,6 +173,9 @@ def _row(call: Call, entry: Entry) -> Row:
 def _with_text(call: Call, entry: Entry, tokens: int | None) -> Row:
     """The row of a call's request. Where that cannot be sent as it was, only its length is kept."""
     request = {k: v for k, v in (call.request or {}).items() if v is not None and plain_name(k) in _REQUEST_KEYS}
+    for name in _LIMITS:  # Langfuse's wrapper of OpenAI's client logs no limit as "inf".
+        if "inf" in str(request.get(name)).lower() or request.get(name) in (-1, "-1"):
+            del request[name]
     bare = Row(entry.line, input_tokens=tokens, offers_tools=bool(read_json(request.get("tools"))))
     if not any(request.get(key) for key in _INPUT_KEYS):
         return bare

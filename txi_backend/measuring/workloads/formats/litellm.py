@@ -5,7 +5,6 @@ from typing import Any
 
 from txi_backend.measuring.workloads.cells import is_true, read_object
 from txi_backend.measuring.workloads.formats.calls import (
-    FAILED,
     FROM_CACHE,
     NO_CALL,
     Call,
@@ -14,7 +13,8 @@ from txi_backend.measuring.workloads.formats.calls import (
     log_format,
     request_of,
 )
-from txi_backend.measuring.workloads.formats.replies import usage_of
+from txi_backend.measuring.workloads.formats.usage import usage_of
+from txi_backend.measuring.workloads.row import FAILED
 
 _SIGNS = (
     *("calltype starttime", "spend starttime", "responsecost starttime", "modelgroup starttime"),

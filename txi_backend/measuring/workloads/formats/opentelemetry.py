@@ -6,17 +6,21 @@ from functools import lru_cache
 from typing import Any
 
 from txi_backend.measuring.workloads.cells import (
+    is_failure,
     is_true,
     plain_name,
     read_json,
+    read_label,
     read_object,
     read_seconds,
     read_time,
     without_missing,
 )
 from txi_backend.measuring.workloads.formats.anthropic import objects
-from txi_backend.measuring.workloads.formats.calls import FAILED, FROM_CACHE, NO_CALL, Call, first, log_format
+from txi_backend.measuring.workloads.formats.calls import FROM_CACHE, NO_CALL, Call, first, log_format
+from txi_backend.measuring.workloads.formats.repeats import Origin
 from txi_backend.measuring.workloads.formats.span_text import reply_of, request_in
+from txi_backend.measuring.workloads.row import FAILED
 
 _SIGNS = (
     *("resourcespans", "batches", "genai", "spanattributes", "starttimeunixnano", "traceid spanid"),
@@ -26,7 +30,6 @@ _HOLDERS = re.compile(r"^(?:spanattributes|resourceattributes|resource|attribute
 _NESTING = ("attributes", "spanattributes", "resourceattributes", "resource", "context", "status", "tags", "genai")
 _OTHER_OPERATIONS = re.compile("agent|tool|workflow|retriev|chain|task|step")
 _TEXT_NAMES = ("genaiinputmessages", "genaiprompt", "genaitooldefinitions", "llmrequestfunctions")
-_ERRORS = ("2", "error", "status_code_error", "statuscode.error")
 _DURATIONS_S = {"durationms": 1e-3, "durationns": 1e-9, "durationnano": 1e-9, "genailatencye2e": 1}
 _REAL_ID = 20
 """A response id is taken to be unique if it is this long. Some servers give every reply the same short one."""
@@ -54,7 +57,9 @@ def _call(values: dict[str, Any]) -> Call:
     # The span of an agent or a workflow has the sum of its calls' tokens.
     if _OTHER_OPERATIONS.search(operation) or (given is None and not (model or request)):
         return Call(left_out=NO_CALL)
-    if str(first(span, "statuscode", "statusstatuscode", "status")).lower() in _ERRORS or span.get("errortype"):
+    status = first(span, "statuscode", "statusstatuscode", "status", "otelstatuscode")
+    http_status = first(span, "httpresponsestatuscode", "httpstatuscode")
+    if status in (2, "2") or is_failure(status) or is_failure(http_status) or span.get("errortype"):
         return Call(left_out=FAILED)
     if is_true(span.get("litellmcachehit")):
         return Call(left_out=FROM_CACHE)
@@ -64,14 +69,16 @@ def _call(values: dict[str, Any]) -> Call:
         units = _DURATIONS_S | ({"duration": 1e-9} if "spanname" in span else {})  # ClickHouse's table of spans.
         if name := next((name for name in units if name in span), None):
             end = read_time("the start time", start) + read_seconds("the duration", span[name], units[name])
-    reply_id, span_id = str(first(span, "genairesponseid", "genairequestid")), span.get("spanid")
+    reply_id, span_id = str(first(span, "genairesponseid", "genairequestid")), read_label(span.get("spanid"))
+    trace, name = read_label(span.get("traceid")), str(first(span, "name", "spanname"))
+    parent = read_label(first(span, "parentspanid", "parentid"))
+    generated = first(span, "genaiusageoutputtokens", "genaiusagecompletiontokens")
+    embeds = "embed" in operation or (generated is None and "embed" in f"{span.get('llmrequesttype')} {name}".lower())
     return Call(
         time=start,
         end_time=end,
         input_tokens=given,
-        output_tokens=0
-        if "embed" in operation
-        else first(span, "genaiusageoutputtokens", "genaiusagecompletiontokens"),
+        output_tokens=0 if embeds else generated,
         cached_tokens=first(span, "genaiusagecachereadinputtokens", "genaiusagecachedtokens"),
         session=first(span, "genaiconversationid", "sessionid"),
         user=first(span, "userid", "enduserid", "llmuser"),
@@ -79,9 +86,8 @@ def _call(values: dict[str, Any]) -> Call:
         model_alias=span.get("genairesponsemodel"),
         request=request,
         reply=reply_of(span) if request else None,
-        id=reply_id if len(reply_id) >= _REAL_ID else span_id and f"{span.get('traceid')} {span_id}",
-        trace=span.get("traceid"),
-        logger=f"{span.get('servicename')} {first(span, 'name', 'spanname')}",
+        id=reply_id if len(reply_id) >= _REAL_ID else span_id and f"{trace} {span_id}",
+        origin=Origin(trace, name, span_id, parent, read_label(span.get("servicename"))) if trace else None,
         source=written,
     )
 

@@ -1,9 +1,9 @@
-"""Reads what a log keeps of a reply: its message and its token counts, in the form of any of the three APIs."""
+"""Reads the message that a log keeps of a reply, in the form of any of the three APIs."""
 
 from contextlib import suppress
 from typing import Any
 
-from txi_backend.measuring.workloads.cells import is_missing, read_count, read_json, read_object
+from txi_backend.measuring.workloads.cells import is_missing, read_json
 from txi_backend.measuring.workloads.formats import anthropic, responses
 from txi_backend.measuring.workloads.messages import message_text, read_message
 from txi_backend.measuring.workloads.other_forms import refuse_other_parts
@@ -26,18 +26,3 @@ def add_reply(row: Row, logged: Any) -> None:
         refuse_other_parts([reply])
         if (not is_missing(text := message_text(reply)) and text != "{}") or "tool_calls" in reply:
             row.reply, row.answer = reply if row.messages else None, text
-
-
-def usage_of(usage: Any) -> tuple[int | None, int | None, int | None]:
-    """The input, output and cached tokens of a reply's `usage`. Anthropic counts cached tokens beside the input."""
-    usage = read_object(usage)
-    details = read_object(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
-
-    def count(name: str, within: dict[str, Any] = usage) -> int | None:
-        return None if is_missing(within.get(name)) else read_count(name, within[name])
-
-    cached = count("cached_tokens", details) if details else count("cache_read_input_tokens")
-    if "prompt_tokens" in usage:
-        return count("prompt_tokens"), count("completion_tokens"), cached
-    beside = (count("cache_read_input_tokens") or 0) + (count("cache_creation_input_tokens") or 0)
-    return ((count("input_tokens") or 0) + beside) or None, count("output_tokens"), cached
