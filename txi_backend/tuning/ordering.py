@@ -21,8 +21,8 @@ WORTH_A_LAUNCH = 0.002
 _SIMPLER = 0.06
 """What it is worth to find that one of the leader's changes adds nothing."""
 _SECOND_LOOK = 0.02
-_ASKED_FOR = 0.05
-"""What it is worth to try a value that the user listed."""
+_ASKED_FOR = 2.0
+"""A value that the user listed comes before any of txi's own."""
 _FINALISTS, _MOST_LAUNCHES = 4, 3
 _PATIENCE, _MOST_FAILURES = 3, 8
 """While nothing runs: after how many failures a lower precision is tried too, and after how many the tune ends."""
@@ -96,7 +96,8 @@ class Ordering:
         near = (picks for seed in (like, *crashed) for picks in space.neighbours(seed))
         untried = {option for option in space.options() if option.given}.difference(*skipped)
         setups = [picks for picks in dict.fromkeys((*self._combinations[like], *near)) if picks not in skipped]
-        setups = [picks for picks in setups if self._guess(picks) != 0 or (picks & untried and len(picks) == 1)]
+        asked = {picks for picks in setups if len(picks - like) == 1 and (picks - like) <= untried}
+        setups = [picks for picks in setups if self._guess(picks) != 0 or picks in asked]
         if not setups:
             return []
         able = [space.picks_of(each.settings) for each in ranked if each.may_win]
@@ -112,12 +113,11 @@ class Ordering:
                 # Each change has to earn its place by measurement, whatever the roofline says of it.
                 floor = 0.1 * (len(lead - picks) == 1)
                 value = max(value, _SIMPLER * max(_NORMAL.cdf((ahead + noise) / spread), floor))
-            if picks & untried:
-                value += _ASKED_FOR
             if value >= WORTH_A_LAUNCH and failures:
-                value *= chance_of(picks, space.engine_of(picks), failures)
-            if value >= WORTH_A_LAUNCH:
-                found.append(Proposal(picks, value))
+                chance = chance_of(picks, space.engine_of(picks), failures)
+                value *= 2 * chance / (1 + chance)  # A launch that fails takes about half the time.
+            if value >= WORTH_A_LAUNCH or picks in asked:
+                found.append(Proposal(picks, value + _ASKED_FOR * (picks in asked)))
         return found
 
     def _seen(self, trials: Sequence[TuneTrial], ranked: Sequence[Standing], noise: float) -> list[Seen]:

@@ -8,6 +8,7 @@ from txi_backend.tuning.options import Option, Picks, Space, affecting_answers
 
 OF_MEMORY = ("load", "memory", "kv_cache")
 """The crashes that other limits may repair."""
+_SELDOM = 0.25
 _SAME_CAUSE = 0.95
 """How likely a set-up is to fail if it has everything that a failure is blamed on."""
 _DESPITE_REPAIR, _ON_ANOTHER_ENGINE = 0.3, 0.5
@@ -41,7 +42,8 @@ def chance_of(picks: Picks, engine: str, failures: Sequence[Failure]) -> float:
     """How likely the set-up is to run and to keep the answers."""
     chance = 1.0
     for failure in failures:
-        share = len(failure.suspects & picks) / len(failure.suspects) if failure.suspects else 1.0
+        suspects = failure.suspects
+        share = _blame(suspects & picks, failure) / _blame(suspects, failure) if suspects else 1.0
         if engine != failure.engine:
             share *= _ON_ANOTHER_ENGINE * bool(failure.suspects and failure.trial.crash not in OF_MEMORY)
         elif failure.trial.answers and failure.suspects and affecting_answers(failure.picks) <= picks:
@@ -52,6 +54,11 @@ def chance_of(picks: Picks, engine: str, failures: Sequence[Failure]) -> float:
             share *= _DESPITE_REPAIR if relief > 0 else 1
         chance *= 1 - _SAME_CAUSE * share
     return chance
+
+
+def _blame(options: Picks, failure: Failure) -> float:
+    """A checkpoint, a layout or an engine is more often why a server does not start than the type of its cache."""
+    return sum(_SELDOM if option.choice == "kv_cache" and failure.trial.crash else 1 for option in options)
 
 
 def repairs(picks: Picks, failure: Failure) -> bool:

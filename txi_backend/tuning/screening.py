@@ -22,6 +22,8 @@ _ELASTICITY = 0.7
 """Near the capacity, a latency that is 1% longer buys about this many percent of throughput."""
 _FINE_LOAD = 10
 """Below this many requests or users, one more or less is too large a step to estimate across."""
+_FAR = 3
+"""At this many times a load that held, a server may do less than at its capacity."""
 _LIGHT_RATE = 1 / 16
 
 
@@ -70,8 +72,13 @@ class Screening:
 
 
 def _is_near(found: Bracket, run: RunConfig) -> bool:
-    best, low, _ = found
-    return bool(low and best is low and low.slo_use >= _NEAR and _is_fine(low, run))
+    """Whether a load nearly reached the limit, or a higher one that missed it gave hardly more."""
+    best, low, high = found
+    if not (low and best is low and _is_fine(low, run)):
+        return False
+    if high and high.pooled.valid and high.value <= _FAR * low.value:
+        return low.slo_use >= _NEAR or low.score <= high.score <= SCREENING_PRECISION * low.score
+    return low.slo_use >= _NEAR
 
 
 def _is_fine(level: Level, run: RunConfig) -> bool:
@@ -90,7 +97,8 @@ def estimate_of(found: Bracket, run: RunConfig) -> float | None:
         return between[1]
     if low.slo_use >= _NEAR and _is_fine(low, run):
         return float(min(low.score / low.slo_use**_ELASTICITY, found.ceiling))
-    return sqrt(best.score * min(found.ceiling, SCREENING_PRECISION * best.score)) if high else best.score
+    most = min(found.ceiling, SCREENING_PRECISION * best.score, max(high.score, best.score)) if high else best.score
+    return sqrt(best.score * most)
 
 
 def note_findings(into: TuneTrial, search: Search, report: Report, run: RunConfig) -> Stage | None:

@@ -231,7 +231,8 @@ class Tuner:
             self._note_cut_short(trial)
         except TxiError as error:
             note_failure(trial, error, was_ready=False)
-        is_asked = len(picks) <= 1 and all(option.given for option in picks)
+        told = (self._space.picks_of(each.settings) for each in self._ended())
+        is_asked = not picks or any(option.given for option in picks.difference(*told))
         if is_asked or trial.confirms or trial.crash or trial.cut_short:
             self._record(trial)
         else:  # Many of txi's own combinations cannot run, and the user need not hear of each.
