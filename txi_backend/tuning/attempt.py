@@ -61,6 +61,7 @@ class Attempts:
         report = self.reports[trial.number] = run.report
         stage = note_findings(trial, loads.search, report, run.run)
         trial.fetch_s = (report.startup_s.download or 0) + (report.startup_s.pull or 0)
+        trial.startup_s = (report.startup_s.start or 0) + (report.startup_s.ready or 0)
         trial.reason, trial.burst_error = progress.finding(trial, stage, self.result), run.burst_error
         _raise_if_unfinished(run, trial)
         if self.result.objective == "energy" and trial.capacity and not trial.score:

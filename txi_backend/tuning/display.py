@@ -91,10 +91,11 @@ class Display:
         widest = max(map(space.choices, space.own), key=len, default={})
         wanted = 2 + sum(min(len(options), _PER_CHOICE) for options in widest.values()) + _PER_CHOICE * len(space.own)
         wanted = min(wanted, 1 + 2 * len(space.options()))
-        fitting = max(schedule.setups_within(means.budget_s, pace, means.lanes), means.launches)
+        kept_s = self._budget.left_s - means.left_s
+        fitting = max(schedule.setups_within(means.budget_s - kept_s, pace, means.lanes), means.launches)
         fitting = min(fitting, int(min(means.max_launches, 1e9)))
         opening = f"A trial takes about {minutes(pace.screening_s)}, so this tune has room for about "
-        enough_m = ceil(schedule.budget_for(wanted, pace, means.lanes) / 60)
+        enough_m = ceil((schedule.budget_for(wanted, pace, means.lanes) + kept_s) / 60)
         advice = f"About {wanted} are worth trying."
         if enough_m * 60 > means.budget_s:
             advice += f" To try them and confirm the gain would take about --budget {enough_m}m."

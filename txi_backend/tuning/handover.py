@@ -5,13 +5,17 @@ from pathlib import Path
 
 import yaml
 
+from txi_backend.config.deployed import best_settings
 from txi_backend.config.saving import config_yaml
 from txi_backend.core.types import Reporter
 from txi_backend.core.warning_table import Subject
 from txi_backend.measuring.sizing import size_for
 from txi_backend.measuring.store.best_file import TUNE_HEADING, replace_best, save_best
 from txi_backend.measuring.store.results import Sizing
+from txi_backend.measuring.store.stress_result import StressResult
 from txi_backend.measuring.store.tune_result import BEST, Setup, TuneResult, TuneTrial, save_tune
+from txi_backend.running.variants import Variant
+from txi_backend.tuning.candidates import server_of
 from txi_backend.tuning.offers import Offers
 from txi_backend.tuning.options import PRICE, Picks, Settings, settings_of
 from txi_backend.tuning.standings import counted, leader_of, standings
@@ -42,7 +46,10 @@ class Handover:
         decide(result)
         result.warnings = [each for each in result.warnings if each.subject not in (Subject.WINNER, Subject.SEARCH)]
         result.sizing = None
+        if not result.best or result.stressed != result.best.settings:
+            result.stress = result.stressed = None
         if best := result.best:
+            result.verdict += f" {_about_stress(result.stress)}"
             result.warnings += doubts(winning_trial(result))
             result.sizing = self.tested_fleet or self._sizing(best, winning_trial(result))
             if (replicas := self._replicas(best, result.sizing)) > 1 and self._fills_pool():
@@ -52,13 +59,28 @@ class Handover:
         moved = None
         if best := result.best:
             replicas = self._replicas(best, result.sizing)
-            if self._written != (best.folder, replicas):
-                self._written, moved = (best.folder, replicas), self._write(best, winning_trial(result), replicas)
+            mends = result.stress.settings if result.stress else {}
+            if self._written != (state := (best.folder, replicas, mends)):
+                self._written, moved = state, self._write(best, winning_trial(result), replicas, mends)
         elif result.trials:
             self._written, moved = None, replace_best(self._root, None)
         if moved:
             self._reporter.say(f"The earlier {BEST} may hold your own edits, so it is kept as {moved}.")
         save_tune(self._root, result)
+
+    def as_deployed(self, best: Setup, trial: TuneTrial, gpus: Sequence[str]) -> Variant:
+        """The measured server with what best.yaml adds to it, on these GPUs, and with its capacity as the load."""
+        candidates, by = self._candidates, self._candidates.asked.run.load.search_by
+        flags = server_of(candidates.variant(best.settings)).engine_args
+        added = best_settings(self._chosen(trial, {}), flags, trial.in_flight)
+        del added["server.no_weights"]
+        load = {f"load.{by}": [getattr(best.capacity, by)]}
+        return candidates.variant(best.settings | added | candidates.pool.placed(gpus) | load)
+
+    def _chosen(self, trial: TuneTrial, mends: Settings) -> Settings:
+        """What txi chose for the trial's launch. The pool decides the GPUs, whatever a stored trial says."""
+        decided = {*mends, *(["server.gpus"] if self._candidates.pool.ids else [])}
+        return {key.removeprefix("server."): value for key, value in trial.resolved.items() if key not in decided}
 
     def _replicas(self, best: Setup, sizing: Sizing | None) -> int:
         if sizing:
@@ -85,7 +107,7 @@ class Handover:
         measured = {"replicas": self._measured_replicas(best), "gpus": best.gpus}
         return size_for(load, best.capacity, trial.requests_per_s, **measured)
 
-    def _write(self, best: Setup, trial: TuneTrial, replicas: int) -> Path | None:
+    def _write(self, best: Setup, trial: TuneTrial, replicas: int, mends: Settings) -> Path | None:
         """Write the winner's whole config. As a benchmark, it searches for the capacity again, from this one."""
         candidates, load = self._candidates, self._candidates.asked.run.load
         scale, each = replicas / self._measured_replicas(best), best.gpus // self._measured_replicas(best)
@@ -97,11 +119,15 @@ class Handover:
             fleet[PRICE] = load.price_per_hour * scale
         value = getattr(best.capacity, load.search_by) * scale
         start = float(f"{value:.4g}") if load.search_by == "rate" else max(round(value), 1)
-        variant = candidates.variant(best.settings | fleet | {f"load.{load.search_by}": [start]})
-        chosen = {key.removeprefix("server."): value for key, value in trial.resolved.items()}
-        if candidates.pool.ids:  # A stored trial may state the GPUs of one server.
-            chosen.pop("gpus", None)
+        variant = candidates.variant(best.settings | mends | fleet | {f"load.{load.search_by}": [start]})
+        chosen = self._chosen(trial, mends)
         return save_best(self._root, TUNE_HEADING, yaml.safe_load(config_yaml(variant.run)), chosen, trial.in_flight)
+
+
+def _about_stress(stress: StressResult | None) -> str:
+    if stress and (stress.passed or stress.failed):
+        return stress.summary
+    return f"It has not been through a stress test; `txi stress -c {BEST}` runs one."
 
 
 def winning_trial(result: TuneResult) -> TuneTrial:

@@ -18,9 +18,9 @@ _FEWEST_TO_CONFIRM, _FEWEST_FOR_ALL_PAIRS = 4, 10
 """How many set-ups the search must still hold for it to make way for a confirmation, or for a full one."""
 _ROUNDS_TO_CONFIRM, _ROUNDS_FOR_ALL_PAIRS = 2.5, 6
 """The same in trials one after another, since later ones learn from earlier ones."""
-_FULL_SEARCH = 1.3
-"""How much longer a trial takes that finds the whole capacity, until one has shown it."""
-_MARGIN = 1.15
+_UNCHECKED, _DECIDING_LATENCIES = 0.85, 3
+"""Until one has shown it, a full trial takes this share of a screening, as it checks no answers, and a long stage."""
+_MARGIN = 1.1
 _HURRIED = 0.75
 """A trial is begun if this share of its usual time is left, since it can then settle for fewer stages."""
 
@@ -41,10 +41,13 @@ class Means:
 
 
 class Pace(NamedTuple):
-    """How long a trial takes, from its launch to the removal of its server. Both are 0 until one has ended."""
+    """How long a trial takes, from its launch to the removal of its server. All are 0 until one has ended."""
 
     screening_s: float
     full_s: float
+    startup_s: float = 0
+    latency_s: float = 0
+    """How long a request takes at the capacity."""
 
 
 class Closing(NamedTuple):
@@ -63,7 +66,9 @@ def pace_of(trials: Sequence[TuneTrial]) -> Pace:
     short = [trial.seconds - trial.fetch_s for trial in whole if not (trial.confirms or trial.repeats)]
     full = [trial.seconds - trial.fetch_s for trial in whole if trial.confirms or trial.repeats]
     usual_s = median(short or full or [0])
-    return Pace(usual_s, max(_MARGIN * median(full), usual_s) if full else _FULL_SEARCH * usual_s)
+    latency_s = median([t.in_flight / t.requests_per_s for t in whole if t.requests_per_s] or [0])
+    full_s = _MARGIN * median(full) if full else _UNCHECKED * usual_s + _DECIDING_LATENCIES * latency_s
+    return Pace(usual_s, full_s, median([trial.startup_s for trial in whole] or [0]), latency_s)
 
 
 def closing_launches(trials: Sequence[TuneTrial], means: Means) -> int:
@@ -123,7 +128,7 @@ def next_closing(trials: Sequence[TuneTrial], means: Means) -> Closing | None:
             to_come = max(min(2 * (MOST_PAIRS - made) - half_made, affordable), 1)
             why = f"The {side} runs alone in a fresh launch, to confirm the gain."
             return Closing(leader.settings if half_made else {}, why, limit_s, 0.5 * means.left_s / to_come)
-    if affordable >= _HURRIED / _FULL_SEARCH and (best := _not_shown(trials, in_full=True)):
+    if affordable >= _HURRIED**2 and (best := _not_shown(trials, in_full=True)):
         why = "The winner runs alone, to show its capacity."
         return Closing(best.settings, why, means.left_s, 0.6 * means.left_s, extends=True)
     return None

@@ -196,7 +196,8 @@ class Tuner:
         lane = Lane(self._candidates.pool.ids, self._budget.deadline.within(self._budget.left_s), Reporter())
         lane.reporter = self._display.reporter_for(lane)
         try:
-            self._lanes.start(lane, self._finishing.calls(self._attempts.reports, self._means().max_launches))
+            pace, most = schedule.pace_of(self._ended()), self._limits.max_launches or inf
+            self._lanes.start(lane, self._finishing.calls(self._attempts.reports, pace, most, lane.deadline))
             while self._lanes.open:
                 self._wait()
         except Stopped:
@@ -328,8 +329,9 @@ class Tuner:
         taken = [trial.gpus for trial in (*self._result.trials, *self._running()) if trial.gpus]
         lanes = min(self._at_once, max(size * len(taken) / sum(taken), 1)) if taken else self._at_once
         most, spent_s = self._limits.max_launches or inf, self._earlier_s + budget.elapsed_s
-        left_s = budget.left_s - self._finishing.kept_s(schedule.pace_of(self._result.trials), budget.seconds)
-        return schedule.Means(budget.seconds, left_s, self._result.launches, most, lanes, spent_s)
+        kept_s, kept = self._finishing.kept(schedule.pace_of(self._result.trials), budget.seconds, most)
+        left_s = budget.left_s - kept_s
+        return schedule.Means(budget.seconds, left_s, self._result.launches, most - kept, lanes, spent_s)
 
     def _save(self, *, writes: bool = True) -> None:
         self._result.elapsed_s = self._earlier_s + self._budget.elapsed_s

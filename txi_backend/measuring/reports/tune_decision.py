@@ -90,6 +90,8 @@ def decide_tune(root: Path, result: TuneResult, runs: TuneRuns) -> Decision:
         finalists, verdict = replace(group, entries=group.entries[:2]), _verdict(result, best, group)
         table, settings = _ranking(result, runs), described(telling(best.settings))
         choice = recommend(finalists, verdict, table, root / BEST, on_top, settings, result.sizing)
+        if result.stress and result.stress.failed:  # It must not read as ready to deploy.
+            choice.commands.clear()
         choice.remarks.extend(_remarks(root, result, group))
     else:
         headline = "The winner's run folder is missing" if best else "The tune found no winner"
@@ -109,6 +111,8 @@ def _verdict(result: TuneResult, best: Setup, group: Group) -> wording.Verdict:
     )
     settled = shown and (result.confirmed or not (best.settings or result.untried))
     detail = f"{what_it_holds(winner, group.unit)} {result.verdict}"
+    if result.stress and result.stress.failed:
+        return wording.Verdict("bad", f"{headline}, but it failed its stress test", result.verdict)
     return wording.Verdict("good" if settled else "warn", headline, detail, runs_on=True)
 
 

@@ -13,6 +13,7 @@ from txi_backend.core.types import Notice
 from txi_backend.errors import InputError
 from txi_backend.measuring.store.records import StageLoad
 from txi_backend.measuring.store.results import FORMAT, Bottleneck, Sizing
+from txi_backend.measuring.store.stress_result import StressResult
 from txi_backend.measuring.store.upgrade import upgrade_tune, upgraded
 
 TUNE = "tune.json"
@@ -99,6 +100,8 @@ class TuneTrial(Setup):
     """When it was launched, in seconds from the start of the tune."""
     fetch_s: float = 0.0
     """The part of `seconds` that pulls and downloads took."""
+    startup_s: float = 0.0
+    """The part that its server's start took."""
     pool_share: float = 1.0
     """The share of the tune's GPUs that replicas of this set-up can fill."""
     ms_per_token: list[tuple[float, float]] = []
@@ -147,6 +150,10 @@ class TuneResult(Struct):
     contributions: list[Contribution] = []
     sizing: Sizing | None = None
     """With `target_rate` or `target_users`, the replicas of `best` that the target needs. best.yaml has them."""
+    stress: StressResult | None = None
+    """The winner's short stress test. None if the budget had no room for one."""
+    stressed: dict[str, Any] | None = None
+    """The settings of the set-up that it tested."""
     trials: list[TuneTrial] = []
     """In the order in which they were considered."""
     untried: list[dict[str, Any]] = []
@@ -165,8 +172,8 @@ class TuneResult(Struct):
 
     @property
     def passed(self) -> bool:
-        """Whether `txi tune` would exit 0: there is a winner, and it was shown to meet the SLO."""
-        return bool(self.best and self.best.shown)
+        """Whether `txi tune` would exit 0: the winner was shown to meet the SLO, and failed no stress test."""
+        return bool(self.best and self.best.shown and not (self.stress and self.stress.failed))
 
     def to_dict(self) -> dict[str, Any]:
         """The contents of tune.json."""
