@@ -60,7 +60,10 @@ def on_simulator(txi: list[str], tokenizer: str, profile: dict[str, Any], option
         done = subprocess.run(command, env=environment, cwd=folder, capture_output=True, text=True, timeout=DEADLINE_S)
     if done.returncode > 1 or not done.stdout:
         sys.exit(f"txi bench failed:\n{done.stderr[-3000:]}")
-    return json.loads(done.stdout)
+    report = json.loads(done.stdout)
+    for warning in report["warnings"]:  # Such as that a busy machine held the client back.
+        print(f"{options}: {warning['message']}", file=sys.stderr)
+    return report
 
 
 def main() -> None:

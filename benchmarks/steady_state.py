@@ -12,7 +12,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -24,11 +23,8 @@ from benchmarks.simulator.rig import make_rig, path_with_simulator
 from benchmarks.simulator.truth import truth
 
 LENGTHS = {"equal": ("1024", "128"), "varied": ("800-1200", "100-156")}
-P95_LIMITS_MS = {"ttft": 500, "tpot": 30}
 THROUGHPUT_TOLERANCE = 0.05
 TTFT_TOLERANCE, TTFT_TOLERANCE_MS = 0.3, 50
-CAPACITY_TOLERANCE = 0.1
-SEARCH_LIMIT_S = 300
 DEADLINE_S = 900
 
 
@@ -94,30 +90,10 @@ def fixed(rig: list[str], lengths: str, concurrency: int) -> Iterator[Row]:
     yield exit_code(report)
 
 
-def true_capacity(lengths: str) -> int:
-    def misses(concurrency: int) -> bool:
-        true = truth(concurrency, *LENGTHS[lengths])
-        return any(true[f"{name}_ms"]["p95"] >= limit for name, limit in P95_LIMITS_MS.items())
-
-    # The index of the first concurrency that misses is the last concurrency that does not.
-    return bisect_left(range(1, 257), True, key=misses)
-
-
-def search(rig: list[str], lengths: str) -> Iterator[Row]:
-    slo = [f"--slo={name}.p95<{limit}ms" for name, limit in P95_LIMITS_MS.items()]
-    report, seconds = bench(rig, lengths, "--search", *slo)
-    yield near("Capacity", true_capacity(lengths), (report["capacity"] or {}).get("concurrency"), CAPACITY_TOLERANCE)
-    yield Row("Seconds", None, seconds, f"Under {SEARCH_LIMIT_S}", seconds < SEARCH_LIMIT_S)
-    yield exit_code(report)
-
-
 SCENARIOS = {
-    **{
-        f"{lengths}_{concurrency}": partial(fixed, lengths=lengths, concurrency=concurrency)
-        for lengths in LENGTHS
-        for concurrency in (64, 256)
-    },
-    **{f"{lengths}_search": partial(search, lengths=lengths) for lengths in LENGTHS},
+    f"{lengths}_{concurrency}": partial(fixed, lengths=lengths, concurrency=concurrency)
+    for lengths in LENGTHS
+    for concurrency in (64, 256)
 }
 
 
