@@ -137,7 +137,7 @@ def test_an_open_bracket_is_stated_as_a_range(monkeypatch):
 
 
 @pytest.mark.parametrize("factor", [2, 0.5])
-@pytest.mark.parametrize("moment", range(1, 8))
+@pytest.mark.parametrize("moment", range(1, 6))  # The search has six stages.
 def test_a_change_of_speed_is_noticed_and_gives_no_false_capacity(factor, moment):
     report = searched(lambda level, number, _: (0.1 + level / 45) * (factor if number >= moment else 1))
     assert codes(report) == ["speed_changed"] and "speed changed" in report.warnings[0].message

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from txi_backend.config.run import RunConfig
 from txi_backend.config.slo import parse_objective
 from txi_backend.measuring.checks.backlog import lacking_hold_s
+from txi_backend.measuring.checks.drift import slowdown
 from txi_backend.measuring.checks.validity import CUT_SHORT
 from txi_backend.measuring.store.records import StageLoad
 from txi_backend.measuring.store.results import Report, Stage, slo_verdict
@@ -125,3 +126,21 @@ def bracket(levels: Sequence[Level], *, alike: float = 1.0) -> Bracket:
     top = max((level.score for level in held), default=0)
     best = next((level for level in held if level.score >= alike * top), None)
     return Bracket(best, held[-1] if held else None, ordered[count] if count < len(ordered) else None)
+
+
+def comparable(levels: list[Level]) -> list[Level]:
+    """The levels whose latency should be the same in every stage. Near the highest rate, it varies by chance."""
+    top = max((level.value for level in levels if slo_verdict([level.pooled]) is not False), default=0)
+    return [level for level in levels if level.stages[0].valid and (not level.load.rate or level.value <= top / 2)]
+
+
+def speed_changes(levels: list[Level]) -> list[tuple[Level, float]]:
+    """The levels whose last stage was slower or faster than their first, with the ratio of the latencies."""
+    found = [(level, slowdown(level.stages[0], level.stages[-1])) for level in comparable(levels)]
+    return [(level, ratio) for level, ratio in found if ratio]
+
+
+def is_unsteady(levels: list[Level]) -> bool:
+    """Whether two loads show the same change of speed. One alone may have met a hiccup."""
+    slower = [ratio > 1 for _, ratio in speed_changes(levels)]
+    return max(slower.count(True), slower.count(False)) > 1

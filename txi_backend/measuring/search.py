@@ -14,12 +14,22 @@ from msgspec import UNSET
 from txi_backend.config.run import RunConfig
 from txi_backend.core.types import Notice
 from txi_backend.measuring.checks.backlog import lacking_hold_s
-from txi_backend.measuring.checks.drift import slowdown
-from txi_backend.measuring.levels import Bracket, Level, Score, bracket, holds, levels_of, reaching_limit
-from txi_backend.measuring.load.stages import DECIDING_S, method, most_needed
+from txi_backend.measuring.levels import (
+    Bracket,
+    Level,
+    Score,
+    bracket,
+    comparable,
+    holds,
+    is_unsteady,
+    levels_of,
+    reaching_limit,
+    speed_changes,
+)
+from txi_backend.measuring.load.stages import DECIDING_S, DEFAULT_S, method, most_needed
 from txi_backend.measuring.steps import Step
 from txi_backend.measuring.store.records import StageLoad
-from txi_backend.measuring.store.results import Report, slo_verdict
+from txi_backend.measuring.store.results import Report, Stage
 from txi_backend.measuring.wording import why_unproven
 
 MOST_LOADS = 20
@@ -32,7 +42,8 @@ _HURRIED_PRECISION = 1.15
 _FLAT = 0.08
 """The slope of log(score) over log(load) below which more load only lengthens the queue."""
 _OUTWEIGHING_S = 120.0
-_NEAR_MISS = 1.03
+_AT_THE_LIMIT, _NEAR_MISS = 0.96, 1.03
+"""Shares of the SLO's limit."""
 _HOLD_MARGIN = 1.25
 
 
@@ -66,16 +77,18 @@ class Search:
         found = best, low, high = self._bracket(levels)
         if high and _blames_client(high) and _needs_more(high, run):  # A pause of this machine must not cap the answer.
             return Step(high.load, brief=True)
-        if found.ceiling < self.to_beat or (not self.score and _is_unsteady(levels)):
+        if found.ceiling < self.to_beat or (not self.score and is_unsteady(levels)):
             return None
         value = self._next_value(levels, found, run, hurry=spent_s >= self.allowance_s)
         if value and len(levels) < MOST_LOADS:
             load = load_at(run, _within_bounds(value, run))
             if all(load != level.load for level in levels):
-                return Step(load, brief=True)
+                # If this load holds, it is the answer, so it gets a deciding stage at once.
+                closes = low and high and high.value <= value * self.precision and not (self.score or load.rate)
+                return Step(load, most_needed(run.objectives)) if closes else Step(load, brief=True)
         if self.score:
             return self.proving_step(best, run, spent_s, left_s) if best else None
-        for level in filter(None, (low, high)):
+        for level in filter(None, (low, None if _is_foreseen(found, run) else high)):
             if _needs_more(level, run):
                 return _deciding_step(level, run)
         return _control_step(report, levels, low) if low else None
@@ -89,7 +102,7 @@ class Search:
         """Set the capacity, unless no load is shown to meet the SLO, and warn if the answer is in doubt."""
         levels = levels_of(report, run, self.score)
         found = best, low, high = self._bracket(levels)
-        unsteady = not self.score and _is_unsteady(levels)
+        unsteady = not self.score and is_unsteady(levels)
         report.capacity = best.load if best and best.is_shown and not unsteady else None
         report.capacity_below = high.load if high and best is low else None
         if doubt := self._doubt(levels, found, run):
@@ -143,9 +156,9 @@ class Search:
 
     def _doubt(self, levels: list[Level], found: Bracket, run: RunConfig) -> Notice | None:
         by, (best, low, high) = run.load.search_by, found
-        changes = [f"{ratio:.2g} times as long at {by} {level.value:g}" for level, ratio in _changes(levels)]
+        changes = [f"{ratio:.2g} times as long at {by} {level.value:g}" for level, ratio in speed_changes(levels)]
         changed = f"The server's speed changed during the search: later requests took {' and '.join(changes)}."
-        if not self.score and _is_unsteady(levels):
+        if not self.score and is_unsteady(levels):
             advice = "Look for other load on it or for throttling, raise --warmup if it was cold, and search again."
             return Notice("speed_changed", f"{changed} {advice}")
         if best and not best.is_shown:
@@ -190,9 +203,22 @@ def _blames_client(level: Level) -> bool:
     return not level.pooled.valid and any(notice.code == "client_lag" for notice in notices)
 
 
+def _is_foreseen(found: Bracket, run: RunConfig) -> bool:
+    """Whether the miss needs no second stage, since it was narrow, and the load below it all but missed too."""
+    _, low, high = found
+    return bool(low and high and run.load.repeats == 1 and low.slo_use > _AT_THE_LIMIT and 1 <= high.slo_use < 1.1)
+
+
+def _is_thorough(stage: Stage) -> bool:
+    """Whether a stage measured as much as a deciding one does, so that its load needs no other."""
+    seconds, latency_s = stage.duration_s or 0, stage.latency_ms.mean / 1000 if stage.latency_ms else inf
+    return not stage.load.rate and seconds >= 2 * latency_s and (stage.requests.ok >= 100 or seconds >= DEFAULT_S)
+
+
 def _needs_more(level: Level, run: RunConfig) -> bool:
     count = len(level.stages)
-    if count < max(2, run.load.repeats):
+    is_clear = _is_thorough(level.stages[0]) and level.pooled.valid and level.slo_use < _NEAR_MISS
+    if count < max(1 if is_clear else 2, run.load.repeats):
         return True
     if level.holds:
         spent_s = sum(stage.duration_s or 0 for stage in level.stages)
@@ -227,31 +253,13 @@ def _affordable(level: Level, run: RunConfig, allowed_s: float, left_s: float) -
     return step._replace(needed=int(max(min(step.needed or 0, most), 0)))
 
 
-def _comparable(levels: list[Level]) -> list[Level]:
-    """The levels whose latency should be the same in every stage. Near the highest rate, it varies by chance."""
-    top = max((level.value for level in levels if slo_verdict([level.pooled]) is not False), default=0)
-    return [level for level in levels if level.stages[0].valid and (not level.load.rate or level.value <= top / 2)]
-
-
-def _changes(levels: list[Level]) -> list[tuple[Level, float]]:
-    """The levels whose last stage was slower or faster than their first, with the ratio of the latencies."""
-    found = [(level, slowdown(level.stages[0], level.stages[-1])) for level in _comparable(levels)]
-    return [(level, ratio) for level, ratio in found if ratio]
-
-
-def _is_unsteady(levels: list[Level]) -> bool:
-    """Whether two loads show the same change of speed. One alone may have met a hiccup."""
-    slower = [ratio > 1 for _, ratio in _changes(levels)]
-    return max(slower.count(True), slower.count(False)) > 1
-
-
 def _control_step(report: Report, levels: list[Level], low: Level) -> Step | None:
     """Run the earliest load again. If a speed has changed, so do the next one and the would-be capacity."""
     last = {stage.load: index for index, stage in enumerate(report.stages)}
-    early = _comparable(levels)[:2]
+    early = comparable(levels)[:2]
     if early and len(early[0].stages) == 1:
         return Step(early[0].load, brief=True)
-    if early and any(level is early[0] for level, _ in _changes(levels)):
+    if early and any(level is early[0] for level, _ in speed_changes(levels)):
         stale = (level.load for level in [*early[1:], low])
         return next((Step(load) for load in stale if last[load] < last[early[0].load]), None)
     return None

@@ -17,7 +17,7 @@ def test_every_form_names_the_choice_with_its_load_slo_and_cost(tmp_path):
     markdown = txi("report", tmp_path, "--format", "markdown").stdout.replace("\\", "")
     page = html.unescape((tmp_path / "report.html").read_text())
     for form in (text, markdown, page):
-        assert "Best within the SLO: quantize=fp8" in form and "which holds 8 concurrent requests at" in form
+        assert "Best within the SLO: quantize=fp8" in form and "which holds 8 concurrent requests (" in form
         assert "with TTFT p99 under 250 ms" in form and "per million output tokens." in form
         assert "CUDA out of memory" in form
     assert page.index("Best within the SLO") < page.index("<caption>Ranking") < page.index("each user's speed")

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from txi_backend.config.reading import overlaid, read_file
+from txi_backend.config.server import ServerConfig
 from txi_backend.core.display import value_at
 from txi_backend.measuring.compare.ranking import Ranking
 from txi_backend.measuring.store.best_file import MATRIX_HEADING, TUNE_HEADING, replace_best, save_best
@@ -41,8 +42,9 @@ def save_winner(root: Path, ranking: Ranking) -> None:
 def fleet_settings(sizing: Sizing, report: Report) -> dict[str, object]:
     """The settings, by dotted name, that turn the server of this report into the sized fleet, without its spares."""
     settings: dict[str, object] = {"server.replicas": sizing.replicas, "load.price_per_hour": sizing.cost_per_hour}
-    if sizing.gpus and sizing.replicas != report.server.replicas and report.server.runtime != "kubernetes":
-        settings |= {"server.gpus": sizing.gpus, "server.device_ids": None}  # On Kubernetes, they are those of one pod.
+    if sizing.gpus and sizing.replicas != report.server.replicas:
+        sharing = ServerConfig.model_construct(runtime=report.server.runtime, replicas=sizing.replicas).replicas_on_host
+        settings |= {"server.gpus": sizing.gpus // sizing.replicas * sharing, "server.device_ids": None}
     return settings
 
 
