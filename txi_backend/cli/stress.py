@@ -8,6 +8,7 @@ import typer
 from txi_backend.cli.bench import Out
 from txi_backend.cli.options import ANALYSIS, ATTACH, LOAD, SERVER, WORKLOAD, Given, Json, with_flags
 from txi_backend.cli.output import console, plain, reporting, say, show_json
+from txi_backend.errors import InputError
 
 if TYPE_CHECKING:
     from txi_backend.measuring.store.stress_result import StressResult
@@ -58,12 +59,11 @@ def stress(
     """
     from txi_backend.api.stress import stress_server
     from txi_backend.cli.settings import variants_of
-    from txi_backend.errors import InputError
 
     def finished(result: "StressResult") -> None:
         if as_json:
             show_json(result)
-        if result.stages or result.passed or not (result.error or result.launches):
+        if result.stages:
             _show(result, stderr=as_json)
         if result.folder:
             say(f"Saved in {result.folder}; open its report.html")
@@ -84,6 +84,8 @@ def stress(
             source=given.config,
             finished=finished,
         )
+    if not result.stages:
+        _show(result, stderr=as_json)
     raise typer.Exit(int(not result.passed))
 
 

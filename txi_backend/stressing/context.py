@@ -132,7 +132,7 @@ def _climb(rig: Rig, ruler: Ruler, words: int, reply: int, claimed: int, took_s:
 def _under_load(rig: Rig, usual: Usual, ruler: Ruler, words: int, reply: int, alone_s: float) -> float:
     """Send the longest prompt a few times beside the usual load. Returns the longest that it took."""
     tokens, times = ruler.tokens(words), list[float]()
-    advice = "Lower server.max_total_tokens or server.max_batch_tokens, or give the server more memory."
+    advice = "Set server.max_total_tokens to the longest request that you need, or give the server more memory."
     if alone_s + 2 * usual.latency_s > rig.left_s:
         raise Decided(None, f"{tokens:,} tokens took {span(alone_s)}, which leaves no time to add load.", _MORE_TIME)
     rig.patience_s += 5 * alone_s

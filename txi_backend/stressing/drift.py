@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 WARM_UP_SHARE = 0.15
 _BLOCKS = 5
-_LEAST_BYTES, _LEAST_SHARE = 1e6, 0.0005
+_LEAST_BYTES, _LEAST_SHARE = 1e6, 0.002
 
 
 class Trend(NamedTuple):
@@ -59,10 +59,18 @@ def still_grows(memory: Trend) -> bool:
     return late > max(3 * memory.noise, _LEAST_BYTES, _LEAST_SHARE * memory.last) and late >= 0.6 * early
 
 
+def fills(cache: Trend) -> bool:
+    """Whether the share of a cache that is in use rose all the time."""
+    return all(after - before > max(cache.noise, 0.002) for before, after in pairwise(cache.levels))
+
+
 def leaks(repeated: Trend, expected_bytes: float) -> bool:
     """Whether memory kept growing while the same few prompts were repeated, which would fill no cache.
 
     `expected_bytes` is the growth from the first level to the last at the pace that new prompts had.
     """
     steps = [after - before for before, after in pairwise(repeated.levels)]
-    return sum(steps) > max(0.5 * expected_bytes, 3 * repeated.noise) and min(steps) > 0.1 * expected_bytes
+    return (
+        sum(steps) > max(0.5 * expected_bytes, 3 * repeated.noise, _LEAST_BYTES / 4)
+        and min(steps) > 0.1 * expected_bytes
+    )

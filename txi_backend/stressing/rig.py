@@ -60,11 +60,12 @@ class Rig(ExitStack):
         self._flows: list[Flow] = []
         self._heard: tuple[int, float] = 0, self.now()
         self._checked_s = 0.0
+        self._states_memory: bool | None = None
         self.patience_s = PATIENCE_S
         self.expects_exit = False
         """Whether the scenario itself ends the server, or a replica."""
-        self.doing: tuple[str, float, float | None] = "", 0, None
-        """The progress bar's label, and when that step began and will end."""
+        self._doing: tuple[str, float, float | None] = "", 0, None
+        """The progress bar's label, and when that step began and how long it takes."""
 
     def now(self) -> float:
         return time.monotonic() - self.log.zero
@@ -74,7 +75,7 @@ class Rig(ExitStack):
         return self._planned.left_s
 
     def show(self, label: str, seconds: float | None = None) -> None:
-        self.doing = label, self.now(), seconds
+        self._doing = label, self.now(), seconds
 
     def start(self, load: StageLoad) -> Flow:
         """Start the user's workload at this load."""
@@ -152,7 +153,7 @@ class Rig(ExitStack):
                 return True
             if (now := self.now()) >= end_s:
                 return False
-            label, since_s, total_s = self.doing
+            label, since_s, total_s = self._doing
             self._reporter.progress(label, min(now - since_s, total_s or inf), total_s)
             if self._silent_s() > self.patience_s and any(f.is_sending and not f.is_counted for f in self._flows):
                 self._check_answers()
@@ -222,8 +223,9 @@ class Rig(ExitStack):
 
     def _memory_in_metrics(self) -> dict[str, float | None]:
         """The only reading of memory that a server which txi did not start may offer."""
-        page = self.page(wire_facts(self.target.engine).metrics_path) or b""
+        page = (self._states_memory is not False and self.page(wire_facts(self.target.engine).metrics_path)) or b""
         found = list(prometheus.samples(page.decode(errors="replace"), "process_resident_memory_bytes"))
+        self._states_memory = self._states_memory or bool(found)
         return {"memory_bytes": sum(value for *_, value in found)} if found else {}
 
 

@@ -161,7 +161,9 @@ class _Test:
             scenario, self._spoiled_by = late, name
         scenario.start_s, scenario.seconds = round(began - self.log.zero, 3), round(now() - began, 3)
         self._left_s -= scenario.seconds
-        self._spoiled_by = name if scenario.passed is False else self._spoiled_by
+        # If it is not known whether the server noticed the hang-ups, it may still be working on those replies.
+        if scenario.passed is False or (name == "cancel" and not scenario.passed and server.job == "generate"):
+            self._spoiled_by = name
         return scenario
 
     def _play(self, name: str, remaining: Sequence[str], deadline: Deadline, server: ReadyServer) -> Scenario:

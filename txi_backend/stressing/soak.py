@@ -61,6 +61,7 @@ class Course:
             gpus = sum(float(gpu.get("memory_bytes") or 0) for gpu in sample.gpus)
             readings = {"memory": sample.server.get("memory_bytes"), "GPU memory": gpus or None}
             readings |= {"server CPU": sample.server.get("cpu_percent"), "host CPU": sample.host.get("cpu_percent")}
+            readings["cache"] = sample.engine.get("kv_cache_use")
             for name, value in readings.items():
                 self.series[name].extend([] if value is None else [value])
 
@@ -149,6 +150,8 @@ def _memory(rig: Rig, usual: Usual, course: Course, name: str, again_s: float) -
         return Finding(True, f"{told}, and was level or levelling off at the end.")
     per_s = (trend.last - trend.levels[1]) / (course.seconds * (1 - drift.WARM_UP_SHARE) / 3)
     told += f", and at the end grew by {number(per_s * 60 / 2**20)} MiB a minute"
+    if (cache := course.trend("cache")) and drift.fills(cache):
+        return Finding(True, f"{told}, as its cache went from {cache.first:.0%} to {cache.last:.0%} full.")
 
     rig.show("The same prompts again and again", again_s)
     words = max(usual.input_tokens - 16, 1) * 3 // 4

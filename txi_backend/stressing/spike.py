@@ -9,7 +9,6 @@ from statistics import fmean
 
 from msgspec import structs
 
-from txi_backend.config.run import RunConfig
 from txi_backend.config.slo import Objective
 from txi_backend.core.display import counted
 from txi_backend.core.metrics import PER_REQUEST
@@ -110,7 +109,7 @@ def _due_s(record: Record) -> float:
     return record.due_s
 
 
-def queue_limit(usual: Usual, run: RunConfig, replicas: int) -> int:
+def queue_limit(usual: Usual, replicas: int) -> int:
     """A limit for each replica that the usual load does not reach, so that what was measured still holds."""
     most = max(usual.most_open, usual.open + 4 * sqrt(usual.open)) / replicas
     inputs = max(record.inputs for record in usual.records)
@@ -154,7 +153,7 @@ def play(rig: Rig, usual: Usual) -> Finding:
         rig.finish(flow, "After the spike", usual.token_s)
 
     sent = [*extra.records, *(record for record in base.records if record.done_s >= began_s and record.due_s < ended_s)]
-    refused, limit = sum(map(is_refusal, sent)), queue_limit(usual, run, len(rig.server.replicas) or 1)
+    refused, limit = sum(map(is_refusal, sent)), queue_limit(usual, len(rig.server.replicas) or 1)
     settings = {QUEUE_LIMIT: limit} if wire_facts(rig.target.engine).limits_queue and not refused else {}
     mend = f"Set {QUEUE_LIMIT} to {limit}" if settings else f"Admit at most {limit} requests at once in a gateway"
     mend += ", so that overload is refused and not queued; or add replicas."
@@ -166,13 +165,14 @@ def play(rig: Rig, usual: Usual) -> Finding:
     worst_s = max(map(latency_s, succeeded(sent)), default=0)
     told = f"In {opening}, requests took up to {span(worst_s)}, and {refused or 'none'} of {len(sent):,} were refused."
     if (at_s := back_at(watched_s)) is not None:
-        return Finding(True, f"{told} It kept {goal} again after {span(at_s - ended_s)}; {span(recovery_s)} may pass.")
+        back = f"It was back within {goal} after {span(at_s - ended_s)}"
+        return Finding(True, f"{told} {back}, of {span(recovery_s)} allowed.")
     after = [record for record in base.records if record.due_s >= ended_s]
     if len(after) < _FEWEST and not any(record.error for record in after) and load.rate:
         return Finding(None, f"{told} Only {counted(len(after), 'request')} followed it.", "Give it a higher load.")
     if not held_before:
         return Finding(False, f"It misses the SLO at {load_phrase(load)}, with a spike or without.", "Lower the load.")
-    evidence = f"{told} It did not keep {goal} again within {span(recovery_s)}."
+    evidence = f"{told} It was still not back within {goal} after {span(recovery_s)}."
     if load.rate and not refused:
         return Finding(False, evidence, mend, settings)
     return Finding(False, evidence, f"The spike left it slower than it was. {mend if settings else SEE_LOG}", settings)

@@ -24,8 +24,8 @@ from txi_backend.stressing.findings import (
 from txi_backend.stressing.rig import Rig
 from txi_backend.stressing.usual import Usual
 
-OPEN_S, NOTICE_S, WATCH_S = 3.0, 3.0, 4.0
-"""How long the requests at a stop last at least, how long a router may take to notice a death, and the time after."""
+OPEN_S, NOTICE_S, WATCH_S = 6.0, 3.0, 4.0
+"""How long the requests at a stop should last, how long a router may take to notice a death, and the time after."""
 _SIGNAL_S, _MOST_OPEN, _MOST_INPUTS, _FEWEST = 0.5, 32, 256, 8
 _ON_A_CLUSTER = Finding(None, "The cluster's scheduler stops this server, so txi sends it no signal.")
 
@@ -65,8 +65,11 @@ def drain(rig: Rig, usual: Usual) -> Finding:
     if traits_of(server.runtime).scheduled:
         return _ON_A_CLUSTER
     rig.show("A stop with open requests")
+    count = min(max(usual.open, 2), _MOST_OPEN)
     if target.job == "generate":
-        tokens = longest_reply(rig, max(OPEN_S / usual.lone_token_s, usual.output_tokens))
+        # Together they must not be much more than the server does in that time, or no stop could wait for them.
+        per_s = min(1 / usual.lone_token_s, 2 * max(1 / usual.lone_token_s, usual.per_s * usual.output_tokens) / count)
+        tokens = longest_reply(rig, max(OPEN_S * per_s, usual.output_tokens))
         prompt = rig.prompt(2, tokens, GOES_ON)
     else:
         prompt = rig.prompt(min(rig.server.facts.context_tokens or 512, 512) * 2 // 3, 0)
@@ -74,12 +77,11 @@ def drain(rig: Rig, usual: Usual) -> Finding:
         prompt = structs.replace(prompt, texts=prompt.texts[:-1] + prompt.texts[-1:] * size)
     [whole] = rig.send([prompt], rig.patience_s + 5 * OPEN_S)
     check_failures([whole], 0, "Before the stop")
-    count = min(max(usual.open, 2), _MOST_OPEN)
     if target.job != "generate":  # Its requests are short, so a queue of them must outlast the signal.
         room = (target.max_concurrent_requests or inf) / len(prompt.texts)
         count = max(int(min(ceil(OPEN_S / latency_s(whole)), _MOST_INPUTS, room)), 1)
     flow = rig.start_listed([prompt] * count, server.lease.stop_s + rig.patience_s)
-    rig.wait(min(OPEN_S, latency_s(whole) * (1 if target.job == "generate" else count)) / 4)
+    rig.wait(min(_SIGNAL_S, latency_s(whole) * (1 if target.job == "generate" else count) / 4))
     rig.expects_exit, stop_s, stopped = True, rig.now(), in_thread(server.drain)
     rig.wait(inf, lambda: flow.is_over and stopped.done())
     stopped.result()
@@ -98,7 +100,7 @@ def judge_failover(records: Sequence[Record], killed_s: float, replicas: int) ->
     if not (served := succeeded(new)):
         return Finding(False if new else None, f"{opening}, none of {len(new):,} new requests was served.")
     refused = f", and {count:,} refused for want of room" if (count := sum(map(says_full, new))) else ""
-    cost = f"The death cost {counted(len(lost), 'request')}."
+    cost = f"{counted(len(lost), 'request')} failed before that." if lost else "None failed."
     return Finding(True, f"{opening}, {counted(len(served), 'new request')} were served{refused}. {cost}")
 
 

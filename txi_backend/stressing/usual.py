@@ -63,7 +63,7 @@ class Usual:
         return max(PATIENCE_S, 4 * max(map(latency_s, self.records)))
 
 
-def measure_usual(rig: Rig, load: StageLoad, least_s: float = LEAST_S) -> Usual:
+def measure_usual(rig: Rig, load: StageLoad) -> Usual:
     """Raises `Decided` if the server does not bear the load at all."""
     rig.show("The usual load")
     timeout_s = min(rig.run.load.request_timeout, _LONE_S)
@@ -82,7 +82,7 @@ def measure_usual(rig: Rig, load: StageLoad, least_s: float = LEAST_S) -> Usual:
         good, spent_s = succeeded(flow.records), rig.now() - began_s
         if flow.is_over or sum(map(is_failure, flow.records)) >= _MOST_FAILURES:
             return True
-        is_settled = len(good) >= _ENOUGH and spent_s >= max(least_s, 2.5 * median(map(latency_s, good)))
+        is_settled = len(good) >= _ENOUGH and spent_s >= max(LEAST_S, 2.5 * median(map(latency_s, good)))
         return is_settled or (spent_s >= _LONGEST_S and len(good) >= _FEWEST)
 
     rig.wait(max(rig.left_s, 3 * PATIENCE_S), has_enough, every_s=0.25)

@@ -170,8 +170,10 @@ def test_every_slot_of_llama_cpp_may_use_the_whole_context(demand):
     assert launch.context_tokens == 8192 and "max_total_tokens" not in launch.sized
 
 
-def test_llama_cpp_keeps_its_own_cache_if_that_holds_the_load_and_fits():
-    assert "--ctx-size" not in planned(of=gguf(), demand=Demand(2, total_tokens=40)).args
+def test_llama_cpps_cache_holds_its_longest_request_beside_the_others():
+    launch = planned(of=gguf(), demand=Demand(2, total_tokens=40))
+    assert 8192 + 3 * 40 <= int(value(launch, "--ctx-size")) < 9000 and launch.context_tokens == 8192
+    assert "--ctx-size" not in planned(of=gguf("feature-extraction")).args
 
 
 def test_llama_cpp_gets_the_longest_context_that_fits_the_memory():

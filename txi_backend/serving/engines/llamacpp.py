@@ -144,14 +144,20 @@ def _slots(draft: Draft) -> None:
         draft.put("--kv-unified", bool(stated))
         if stated and "--cache-ram" in draft.flags:  # At 0, idle slots keep their tokens there and slow the others.
             draft.put("--cache-ram", 1)
-        _size_cache(draft, slots * length if stated or draft.request_tokens else 0, parts=1, has_own_slots=bool(stated))
+        # When a shared cache is full, llama.cpp fails all its requests. So the longest must fit beside the others.
+        beside = (slots - 1) * length if slots and draft.context and draft.model.job == "generate" else 0
+        load_tokens = slots * length if stated or draft.request_tokens else 0
+        _size_cache(draft, load_tokens, parts=1, has_own_slots=bool(stated), beside=beside)
 
 
-def _size_cache(draft: Draft, load_tokens: int, *, parts: int, has_own_slots: bool) -> None:
-    """Size the cache for the whole load, and each of its `parts` for a request of the longest context that fits."""
+def _size_cache(draft: Draft, load_tokens: int, *, parts: int, has_own_slots: bool, beside: int = 0) -> None:
+    """Size the cache for the whole load, and each of its `parts` for a request of the longest context that fits.
+
+    `beside` is what the other slots hold while that request runs, for which it also makes room if there is any.
+    """
     context = draft.context or (_UNCAPPED_POOL_TOKENS if parts == 1 else _USUAL_TOKENS)
-    room = draft.room_tokens or (_UNCAPPED_POOL_TOKENS if has_own_slots else context)
-    each = max(load_tokens // parts, min(context, room // parts))
+    room = draft.room_tokens or (_UNCAPPED_POOL_TOKENS if has_own_slots else context + beside)
+    each = max(load_tokens // parts, min(context + beside, room // parts))
     given = draft.flag_value("--ctx-size") or draft.user_env.get("LLAMA_ARG_CTX_SIZE")
     if given and given.isdecimal() and int(given):
         draft.limit_context(int(given) // parts)

@@ -1,0 +1,126 @@
+"""Whole stress tests, with shorter waits. benchmarks/stress.py plants every fault, with the real ones."""
+
+import json
+import shutil
+from xml.etree import ElementTree
+
+import pytest
+
+from benchmarks.simulator.rig import make_rig, path_with_simulator
+from tests.support import need, txi
+from tests.support.models import write_tokenizer
+from tests.support.scripted import Scripted, response
+from txi_backend import InputError, ServerConfig, load_reports, stress
+from txi_backend.stressing import cancel, rig, spike, stopping, usual
+
+LOAD = {"concurrency": 3, "input_tokens": 16, "output_tokens": 8}
+
+
+@pytest.fixture(autouse=True)
+def shorter(monkeypatch):
+    for module, values in {
+        usual: {"LEAST_S": 0.5},
+        spike: {"SPIKE_S": 1, "RECOVERY_S": 3, "HOLD_S": 0.5},
+        cancel: {"GRACE_S": 2.5},
+        stopping: {"NOTICE_S": 1, "WATCH_S": 0.5},
+    }.items():
+        for name, value in values.items():
+            monkeypatch.setattr(module, name, value)
+
+
+def outcomes(result):
+    return {each.name: each.passed for each in result.scenarios}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("scenario", "faults", "evidence"),
+    [
+        ("context", {"crashes_on_long": 1}, "The server died"),
+        ("spike", {"stays_slow": 6}, "still not back within twice the usual latency"),
+        ("cancel", {"ignores_hang_ups": 1}, "still generated for 16 requests"),
+        ("soak", {"child_leaks_memory": 400_000}, "that is no cache"),
+        ("drain", {"ends_early_at_stop": 1}, "ended early and with no error"),
+        ("failover", {"fails_with_peer": 1}, "Its peer is gone"),
+    ],
+)
+def test_a_planted_fault_fails_its_scenario(scenario, faults, evidence, tmp_path, monkeypatch):
+    need(scenario != "failover" or shutil.which("haproxy"), "HAProxy is not installed")
+    write_tokenizer(tmp_path)
+    model, _, host, *_ = make_rig(tmp_path / "rig", tmp_path, gpus=2)
+    monkeypatch.setenv("PATH", path_with_simulator())
+    monkeypatch.setenv("SIMULATOR_PROFILE", json.dumps({"speed": 0.4, "startup_s": 0, "faults": faults}))
+    replicas = 1 + (scenario == "failover")
+    server = ServerConfig(model=model, host_root=host, engine="vllm", runtime="process", replicas=replicas)
+    also = ["cancel"] * (scenario == "context")  # It gets a new server.
+    result = stress(server, only=[scenario, *also], duration=6 if scenario == "soak" else None, **LOAD)
+    assert outcomes(result) == {scenario: False} | dict.fromkeys(also, True)
+    assert not result.passed and evidence in result.failed[0].evidence and result.failed[0].advice
+
+
+@pytest.mark.slow
+def test_a_hang_behind_a_working_health_route_fails_once_and_the_rest_is_skipped(monkeypatch):
+    for module in (rig, usual):
+        monkeypatch.setattr(module, "PATIENCE_S", 1)
+    monkeypatch.setattr(rig, "_LAST_CHANCE_S", 0.2)
+    monkeypatch.setattr(usual, "_LONE_S", 2)
+    hung = []
+
+    def script(call):
+        hung.extend([call] * (len(str(call.json)) > 12_000 and server.peak > 1))
+        return [60] if hung else None
+
+    with Scripted(script) as server:
+        result = stress(server.url, only="context,spike,cancel", request_timeout=3, **LOAD)
+    assert outcomes(result) == {"context": False, "spike": None, "cancel": None}
+    assert "has not been itself since context" in result.scenarios[1].evidence
+
+
+def test_an_encoder_at_a_url_is_told_the_load_first_and_is_never_signalled(tmp_path, caplog):
+    out, junit = tmp_path / "out", tmp_path / "junit.xml"
+    with Scripted(api="tei", max_input_tokens=256, ttft_ms=30) as server, caplog.at_level("INFO"):
+        result = stress(
+            server.url, only="context cancel drain failover", out=out, junit=junit, concurrency=3, api_key="hush-key"
+        )
+    assert result.passed and outcomes(result) == {"context": True, "cancel": None, "drain": None, "failover": None}
+    assert "txi will send concurrency 3" in caplog.text and "up to 256 tokens" in caplog.text
+    suite = ElementTree.parse(junit).find("testsuite")
+    assert (suite.get("tests"), suite.get("failures"), len(suite.findall("*/skipped"))) == ("4", "0", 3)
+    saved = {file.name: file.read_text() for file in out.iterdir()}
+    assert json.loads(saved["stress.json"]) == json.loads(json.dumps(result.to_dict()))
+    assert "It withstood the test" in saved["report.html"] and "hush-key" not in str(saved)
+    assert sum(part.ok for part in result.timeline) == saved["requests.jsonl"].count('"error":null') > 20
+    with pytest.raises(InputError, match="holds no run"):  # A history of benchmarks must not take it in.
+        load_reports(tmp_path)
+    with pytest.raises(InputError, match="already holds a stress test"):
+        stress(server.url, out=out)
+
+
+def test_a_server_that_fails_at_its_usual_load_does_not_pass(tmp_path):
+    with Scripted(lambda call: [response({"error": "boom"}, 500)]) as server:
+        done = txi("stress", "--url", server.url, "--json", "--out", tmp_path / "out")
+    found = json.loads(done.stdout)
+    assert done.returncode == 1 and not found["passed"] and "boom" in found["scenarios"][0]["evidence"]
+    assert [each["passed"] for each in found["scenarios"]] == [False, None, None, None, None, None]
+
+
+def test_a_test_that_judged_nothing_does_not_pass(tmp_path):
+    with Scripted() as server:
+        result = stress(server.url, only="drain", junit=tmp_path / "junit.xml")
+    assert not result.passed and ElementTree.parse(tmp_path / "junit.xml").getroot().get("failures") == "1"
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"only": "spkie"}, "no scenario 'spkie'; choose from context"),
+        ({"only": []}, "names no scenario"),
+        ({"only": "spike", "duration": "1h"}, "add soak to --only"),
+        ({"duration": 0}, "from 1s"),
+        ({"concurrency": "unlimited", "requests": 5}, "a load that it can hold"),
+    ],
+)
+def test_bad_input_is_refused_before_any_request(settings, message):
+    with Scripted() as server, pytest.raises(InputError, match=message):
+        stress(server.url, **settings)
+    assert not server.calls
