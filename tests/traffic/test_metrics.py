@@ -156,6 +156,7 @@ def test_the_rate_is_that_of_arrivals_when_a_queue_grows():
     with engine(page(series(10 * k), queue(k)) for k in count()) as server:
         traffic = import_traffic(server.url, duration=0.05)
     assert traffic.requests == 100 and traffic.window.rate == pytest.approx(400 / traffic.duration_s)
+    assert "overloaded" in traffic.notes[0]
 
 
 @pytest.mark.parametrize(

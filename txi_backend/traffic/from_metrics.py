@@ -14,8 +14,8 @@ from txi_backend.protocols.servers import SERVERS
 from txi_backend.traffic.call_log import Call
 from txi_backend.traffic.counters import SERIES, Totals
 from txi_backend.traffic.description import Imported, Traffic, Window, distribution, rounded
+from txi_backend.traffic.growth import Observed
 from txi_backend.traffic.linking import Linker
-from txi_backend.traffic.scraping import Observed
 from txi_backend.traffic.trace import Blocks, conversation_rows
 from txi_backend.traffic.window import is_date
 

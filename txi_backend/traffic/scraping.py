@@ -4,13 +4,11 @@ import os
 import re
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
-from itertools import accumulate
+from dataclasses import dataclass
 from math import ceil, inf
 from pathlib import Path
-from typing import NamedTuple
 from urllib.parse import urlencode, urlsplit
 
 import msgspec
@@ -20,12 +18,11 @@ from txi_backend.core.secrets import remember
 from txi_backend.core.text import text_of
 from txi_backend.core.types import Reporter
 from txi_backend.errors import InputError
-from txi_backend.measuring.reports.charts import TimeAverage
 from txi_backend.protocols.prometheus import PAGE_BYTES
 from txi_backend.traffic import counters
-from txi_backend.traffic.counters import Key, Page, Totals, increase, read_page
-from txi_backend.traffic.description import Rate, rounded
-from txi_backend.traffic.models import choose_model
+from txi_backend.traffic.counters import Key, Page, increase, read_page
+from txi_backend.traffic.description import Rate
+from txi_backend.traffic.growth import Growth, Observed, add_rates, one_model, totals_of
 from txi_backend.traffic.window import Span, Wanted, show_duration
 
 WATCH_S, LOOK_BACK_S = 60.0, 86400.0
@@ -34,34 +31,7 @@ _ANSWER_S, _QUERY_S = 10.0, 120.0
 _MOST_RESTARTS = 2
 _SLICE_S = 3 * 3600
 _STALE_S = 300
-_SLICES, _STEPS = 100_000, 360
 _PAGE_START = re.compile(r"\s*(#|HTTP/|[\w:]+(\{.*\})?[ \t]+\d)")
-
-Served = tuple[str, str]
-"""An engine and a model."""
-
-
-class Growth(NamedTuple):
-    key: Key
-    since_s: float
-    time_s: float
-    amount: float
-
-
-@dataclass
-class Observed:
-    """What the counters of one model showed."""
-
-    served: Served
-    totals: Totals
-    """Within the window."""
-    requests: int
-    other_requests: int
-    """Those for other models."""
-    whole: Span | None = None
-    window: Span | None = None
-    rate: Rate = field(default_factory=Rate)
-    notes: list[str] = field(default_factory=list)
 
 
 def saved_page(path: Path) -> Page | None:
@@ -79,7 +49,7 @@ def from_page(page: Page, name: object, duration_s: float | None, model: str | N
     if page.has_repeats:
         raise InputError(f"{name} holds several /metrics pages; save one to a file, or import from Prometheus")
     growth = [Growth(key, 0, duration_s or 0, value) for key, value in page.values.items()]
-    observed = _observed(
+    observed = one_model(
         growth, model, f"{name} counts no request of {counters.ENGINES}; save one of their pages after some traffic"
     )
     if duration_s:
@@ -158,8 +128,8 @@ def _watch(url: str, page: Page, duration_s: float, model: str | None, reporter:
         page, last_s = new, now_s
     growth += [Growth(key, began_s, last_s, amount) for key, amount in totals.items()]
     idle = f"{shown} finished no request in {show_duration(duration_s)}; watch it under traffic, or for longer"
-    observed = _observed(growth, model, idle)
-    _add_rates(observed, growth, Wanted(named=False))
+    observed = one_model(growth, model, idle)
+    add_rates(observed, growth, Wanted(named=False))
     observed.window = observed.whole
     if restarts:
         observed.notes.append("The server restarted meanwhile, so some of its requests were not counted.")
@@ -174,54 +144,6 @@ def _scrape(url: str) -> Page | None:
         status, body = _get(url)
         return read_page(body.decode(errors="replace")) if status == 200 else None
     return None
-
-
-def _observed(growth: list[Growth], model: str | None, without_requests: str) -> Observed:
-    requests: Counter[Served] = Counter()
-    for each in growth:
-        requests[each.key.served] += round(each.amount) * (each.key.name in counters.REQUESTS)
-    if not (requests := +requests):
-        raise InputError(without_requests)
-    named = Counter({name or engine: count for (engine, name), count in reversed(requests.most_common())})
-    name = choose_model(named, model)
-    served = next(served for served, _ in requests.most_common() if name == (served[1] or served[0]))
-    return Observed(served, _totals(growth, served), requests[served], requests.total() - requests[served])
-
-
-def _totals(growth: Iterable[Growth], served: Served) -> Totals:
-    totals = Totals()
-    for each in growth:
-        if each.key.served == served:
-            totals.add(each.key, each.amount)
-    return totals
-
-
-def _add_rates(observed: Observed, growth: list[Growth], wanted: Wanted) -> None:
-    """Each increase is spread over the time since the scrape before it, so that a gap in the scrapes makes no peak."""
-    own = [each for each in growth if each.key.name in counters.ARRIVALS and each.key.served == observed.served]
-    first_s = min(each.since_s for each in own)
-    arrived = max(round(sum(each.amount for each in own)), 1)
-    whole = observed.whole = Span(first_s, max(each.time_s for each in own) - first_s, arrived)
-    slices = min(ceil(whole.duration_s), _SLICES)
-    slice_s, levels = whole.duration_s / slices, [TimeAverage(slices + 1), TimeAverage(slices + 1)]
-    for each in own:
-        start, end = (each.since_s - first_s) / slice_s, (each.time_s - first_s) / slice_s
-        levels[each.amount < 0].add(start, end, abs(each.amount) / (end - start))
-    changes = zip(levels[0].values()[:slices], levels[1].values(), strict=False)
-    before = list(accumulate(((gain or 0) - (loss or 0) for gain, loss in changes), initial=0.0))
-
-    def span(start: int, count: int) -> Span:
-        end = min(start + count, slices)
-        return Span(first_s + start * slice_s, (end - start) * slice_s, round(before[end] - before[start]))
-
-    count = max(round(min(wanted.length_s / slice_s, slices)), 1)
-    peak = observed.window = span(max(range(slices - count + 1), key=lambda k: before[k + count] - before[k]), count)
-    if wanted.offset_s is not None:
-        observed.window = span(min(round(wanted.offset_s / slice_s), slices), count)
-    step = ceil(slices / _STEPS)
-    steps = [(start, min(start + step, slices)) for start in range(0, slices, step)]
-    rates = [rounded(max(before[end] - before[start], 0) / (end - start) / slice_s) for start, end in steps]
-    observed.rate = Rate(whole.rate, peak.rate, step * slice_s, rates)
 
 
 class _Series(msgspec.Struct):
@@ -260,12 +182,12 @@ class _Prometheus:
         growth = list(self._growth(counters.ARRIVALS, start_s, end_s))
         when = f"in the last {show_duration(duration_s)}" if wanted.date_s is None else "in that --window"
         idle = f"{self.root} has no request of {counters.ENGINES} {when}; check that it scrapes the engine"
-        observed = _observed(growth, model, f"{idle}, or look further back with --duration")
-        _add_rates(observed, growth, wanted)
+        observed = one_model(growth, model, f"{idle}, or look further back with --duration")
+        add_rates(observed, growth, wanted)
         if not (window := observed.window) or window.requests <= 0:
             raise InputError(f"{self.root} has no request in that --window; name another")
         within = self._growth(counters.NAMES, window.start_s, window.start_s + window.duration_s, _STALE_S)
-        observed.totals = _totals(within, observed.served)
+        observed.totals = totals_of(within, observed.served)
         return observed
 
     def _growth(self, names: tuple[str, ...], start_s: float, end_s: float, margin_s: float = 0) -> Iterator[Growth]:

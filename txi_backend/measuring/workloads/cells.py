@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import lru_cache
 from math import isfinite
 from typing import Any
@@ -14,6 +14,7 @@ from txi_backend.core.types import Target
 from txi_backend.protocols.fields import unsent_of_row
 
 _UNIX_TIMES = 1e9, 4e9
+_EPOCH = datetime(1970, 1, 1)
 NESTING = 32
 _TIME_ADVICE = "write a number, or a time like 2024-05-31 23:59:59.123"
 _MISSING = {"", "null", "none", "nan", "n/a", "na", "#n/a", "-", "\\n"}
@@ -127,7 +128,7 @@ def read_time(name: str, value: Any, unit_s: float = 1) -> float:
             moment = datetime.fromisoformat(value) if type(value) is str else value
         except ValueError:
             moment = _written_time(name, value)
-        return float((moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp())
+        return float(moment.timestamp() if moment.tzinfo else (moment - _EPOCH).total_seconds())
     number = read_seconds(name, value, 1)
     for unit in (1, 1e-3, 1e-6, 1e-9) if number >= _UNIX_TIMES[0] else ():
         if _UNIX_TIMES[0] <= number * unit < _UNIX_TIMES[1]:

@@ -13,6 +13,8 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
+import msgspec
+
 from txi_backend.core.text import encoding_of, media_type, text_pieces
 from txi_backend.core.types import Notice
 from txi_backend.errors import InputError
@@ -32,7 +34,7 @@ _NO_DELIMITER = "\x1f"
 _BLANK = " \t\n\xa0\x1a"
 _JSON_START = re.compile(r"""\s*(\{\s*("|'|\}|$)|\[\s*(\{|"|\]\s*$|$))""")
 _NAN = re.compile(r'(?<=[^\\]": )NaN\b')
-_decode_json = json.JSONDecoder(parse_constant=lambda name: None if name == "NaN" else float(name)).decode
+_decode_leniently = json.JSONDecoder(parse_constant=lambda name: None if name == "NaN" else float(name)).decode
 """Python and pandas write a missing value as NaN."""
 
 
@@ -185,6 +187,13 @@ def _table(path: Path, lines: _Lines, header_line: int, delimiter: str) -> Itera
 
 def _not_json(path: Path, line: int, reason: str, text: str) -> InputError:
     return bad_row(path, line, f"the row is not valid JSON ({reason}): {text.strip()[:60]!r}")
+
+
+def _decode_json(text: str) -> Any:
+    try:  # It is several times as fast, but takes neither NaN nor half of an emoji.
+        return msgspec.json.decode(text)
+    except ValueError:
+        return _decode_leniently(text)
 
 
 def _json_lines(path: Path, lines: _Lines) -> Iterator[Numbered]:
