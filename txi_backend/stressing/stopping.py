@@ -90,7 +90,7 @@ def drain(rig: Rig, usual: Usual) -> Finding:
 
 def judge_failover(records: Sequence[Record], killed_s: float, replicas: int) -> Finding:
     """Requests that the replica had when it died may fail, and the others may be too few for the load."""
-    lost = [record for record in records if is_failure(record) and not says_full(record) and record.done_s >= killed_s]
+    lost = [record for record in records if is_failure(record) and not says_full(record)]
     new = [record for record in records if record.due_s >= killed_s + NOTICE_S]
     late = [record for record in lost if record.due_s >= killed_s + NOTICE_S]
     opening = f"One of {replicas} replicas was killed. From {span(NOTICE_S)} later"

@@ -18,7 +18,7 @@ for (const [title, all] of slices.length ? charts : []) {
   const traces = all.filter(({ y }) => y.some(Boolean));
   if (!traces.length) continue;
   const yaxis = axis("", title.startsWith("Latency") ? scale(traces.flatMap(({ y }) => y.filter(Boolean))) : { rangemode: "tozero" });
-  const layout = { height: 210, margin: { l: 56, r: 12, t: 22, b: 42 }, barmode: "stack", hovermode: "x unified", shapes: ran.map(band), annotations: ran.map(label) };
+  const layout = { height: 210, margin: { l: 68, r: 12, t: 22, b: 42 }, barmode: "stack", hovermode: "x unified", shapes: ran.map(band), annotations: ran.map(label) };
   card(element("timeline"), title, traces, { ...layout, xaxis: axis("Seconds", { range: [Math.min(x[0], ...ran.map(({ start_s }) => start_s)) - 1, end + 1] }), yaxis });
   if (traces.length > 1) legend(element("timeline").lastChild, traces.map((trace) => [trace.name, (trace.line ?? trace.marker).color]));
 }
