@@ -201,3 +201,9 @@ def test_a_search_cancels_only_the_streams_that_closed_a_stage():
     first = report.stages[0]
     assert first.requests.cancelled and not first.requests.failed and first.requests.ok >= 4
     assert first.tokens.output == 12 * first.requests.ok
+
+
+def test_a_load_that_only_queues_shows_where_the_queue_begins():
+    # Beyond its 24 slots, the server's latency grows in proportion to the load.
+    report = searched(lambda level, *_: 0.9 * max(level / 24, 1), concurrency=4, slo="latency.p90<1100ms")
+    assert 29 / 1.1 <= report.capacity.concurrency <= 29 and len(report.by_load()) <= 5

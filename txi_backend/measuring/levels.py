@@ -47,6 +47,19 @@ class Level:
         return max((parse_objective(check.objective).share_used(check.value or 0) for check in checks), default=0.0)
 
     @property
+    def without_queue(self) -> float | None:
+        """If it missed only by waiting, the concurrency that would not wait that long, by Little's law.
+
+        A full server's throughput no longer changes, so its latency falls in proportion to the open requests.
+        """
+        missed = [(parse_objective(check.objective), check.value) for check in self.pooled.slo if check.missed]
+        waits = [value - each.limit for each, value in missed if value and each.metric in ("ttft", "latency")]
+        latency = self.pooled.latency_ms
+        if self.load.rate or self.load.users or not (latency and waits) or len(waits) < len(missed):
+            return None
+        return self.value * (1 - max(waits) / latency.p95) if max(waits) < latency.p95 else None
+
+    @property
     def peak_in_flight(self) -> int:
         return max(stage.client.peak_in_flight or 0 for stage in self.stages)
 

@@ -147,12 +147,13 @@ class Search:
         if _is_narrow(found, precision, run):
             return None
         # Aim just below the limit, so that one step of the search's precision then closes the bracket.
-        middle, crossing = sqrt(low.value * high.value), found.crossing()
-        margin = min(precision ** (0.95 * 2 ** (streak - 1)), middle / low.value)
+        middle, crossing = sqrt(low.value * high.value), max(found.crossing() or 0, high.without_queue or 0)
+        is_near = 1 <= high.slo_use < _NEAR_MISS
+        margin = min(precision ** (0.95 * (1 if is_near else 2 ** (streak - 1))), middle / low.value)
         lowest, highest = low.value * margin, high.value / margin
         if whole:
             lowest, highest = max(floor(lowest), low.value + 1), min(ceil(highest), high.value - 1)
-        return float(min(max(crossing / sqrt(precision) if crossing else middle, lowest), highest))
+        return float(min(max(crossing / sqrt(precision) if crossing > low.value else middle, lowest), highest))
 
     def _doubt(self, levels: list[Level], found: Bracket, run: RunConfig) -> Notice | None:
         by, (best, low, high) = run.load.search_by, found
