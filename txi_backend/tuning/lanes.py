@@ -85,4 +85,5 @@ class Lanes:
         if call:
             worker.start(call, lane.deadline, lane.reporter)
         else:
+            lane.status = "waiting for the reference"
             self._waiting.append(lane)
