@@ -143,6 +143,8 @@ def test_the_code_page_is_told_from_all_lines_and_an_unclear_or_mixed_file_is_re
         ("Hi,8\nHo,9\nTotal,17", True),
         ("Hi,8\nHo,\nHa,9\n\nGesamtergebnis,17\n,\n", True),
         ('Hi,1000\nHo,9\nHa,9\n合計,"1,018"', True),
+        ("Hi,8\nHo,9\nSumme,17", True),
+        ("Hi,8\nHo,9\nSummarize this,17", False),
         ("One,10\nTwo,20\nThree,30", False),
         ("Hi,8\nHo,8\nHa,8\nName a large fish,24", False),
         ("Hi,8\nHo,8\nHa,8\nHe,24\nHu,8", False),

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from txi_backend.errors import InputError
 from txi_backend.measuring.workloads.rows import read_rows
 from txi_backend.measuring.workloads.transcripts import read_transcripts
 
@@ -154,3 +155,26 @@ def test_rows_of_only_the_user_are_prompts(saved):
 def test_messages_stored_as_text_are_read(saved, store):
     messages = [MESSAGES[0], {"role": "user", "content": "Hi"}]
     assert [row.messages for row in read_rows(saved([{"input": store(messages)}]))] == [messages]
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "id,chat_id,role,content\n12,b,assistant,B\n11,a,assistant,A\n10,b,user,b\n9,a,user,a",
+        "chat_id,role,content,timestamp\nb,assistant,B,9\nb,user,b,9\na,assistant,A,5\na,user,a,5",
+        "session,role,content\na,user,a\nb,user,b\na,assistant,A\nb,assistant,B",
+        "thread_id,type,content\na,human,a\nb,human,b\nb,ai,B\na,ai,A",
+    ],
+    ids=["by id", "one time for both", "session", "LangChain"],
+)
+def test_each_answer_goes_with_its_own_question(saved, table):
+    rows = read_rows(saved(table, "a.csv"))
+    assert {row.answer: row.messages for row in rows} == {q.upper(): [{"role": "user", "content": q}] for q in "ab"}
+
+
+def test_mixed_conversations_need_their_column(saved):
+    rows = ["ticket,role,content,prompt_tokens", "1,user,a,", "2,user,b,", "1,assistant,A,30", "2,assistant,B,40"]
+    path = saved("\n".join(rows), "a.csv")
+    with pytest.raises(InputError, match=r"line 2: .*--column session=FIELD"):
+        list(read_rows(path))
+    assert [(row.answer, row.logged_tokens) for row in read_rows(path, {"session": "ticket"})] == [("A", 30), ("B", 40)]

@@ -13,6 +13,7 @@ from typing import Any
 from txi_backend.core.types import Target
 from txi_backend.protocols.fields import unsent_of_row
 
+_EPOCH = datetime(1970, 1, 1)
 _UNIX_TIMES = 1e9, 4e9
 _EPOCH = datetime(1970, 1, 1)
 NESTING = 32

@@ -5,7 +5,7 @@ import gzip
 import json
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from decimal import Decimal
 from itertools import chain, groupby, islice
@@ -21,6 +21,8 @@ from txi_backend.errors import InputError
 from txi_backend.measuring.workloads.other_forms import other_text
 
 ROW_CHARACTERS = 16 * 2**20
+START_LINES = 200
+"""So many rows show which fields a file has."""
 
 Numbered = tuple[int, Any]
 """The line on which it starts, and a JSON value, a table's row by column, or a line of text."""
@@ -47,12 +49,23 @@ def bad_row(path: Path, line: int, problem: object) -> InputError:
 
 
 def entries(
-    path: Path, is_column: Callable[[str], bool], advice: str, progress: Progress | None = None
+    path: Path,
+    is_column: Callable[[str], bool],
+    advice: str,
+    progress: Progress | None = None,
+    only_lines: Collection[int] | None = None,
 ) -> Iterator[Numbered]:
-    """The values in a file. A table's header is known by `is_column`, and `advice` is for a file of no known kind."""
+    """The values in a file. A table's header is known by `is_column`, and `advice` is for a file of no known kind.
+
+    With `only_lines`, JSON lines that are neither among them nor at the file's start are passed over.
+    """
     with _open(path) as (raw, unpacked, is_parquet):
         size = path.stat().st_size
-        values = _parquet(path, raw) if is_parquet else _text(path, text_pieces(unpacked, path), is_column, advice)
+        values = (
+            _parquet(path, raw)
+            if is_parquet
+            else _text(path, text_pieces(unpacked, path), is_column, advice, only_lines)
+        )
         for value in values:
             if progress and not raw.closed:
                 progress(min(raw.tell(), size - 1), size)
@@ -89,7 +102,9 @@ def _open(path: Path) -> Iterator[tuple[BinaryIO, BinaryIO, bool]]:
         raise InputError(f"cannot read the dataset {path}: {error.strerror}") from None
 
 
-def _text(path: Path, pieces: _Lines, is_column: Callable[[str], bool], advice: str) -> Iterator[Numbered]:
+def _text(
+    path: Path, pieces: _Lines, is_column: Callable[[str], bool], advice: str, only_lines: Collection[int] | None
+) -> Iterator[Numbered]:
     """Tell the layout from the first lines, and read the file by it."""
     start = list(islice(pieces, 2 * _HEAD_LINES))
     pieces = chain(start, pieces)
@@ -100,6 +115,8 @@ def _text(path: Path, pieces: _Lines, is_column: Callable[[str], bool], advice: 
     if _JSON_START.match(first):
         spans_lines = first.endswith("\n") and first.rstrip(_BLANK)[-1] in "{[,"
         by_line = first.lstrip().startswith("{") and not spans_lines
+        if by_line and only_lines is not None:
+            pieces = (piece for piece in pieces if piece[0] in only_lines or piece[0] <= START_LINES)
         return _json_lines(path, _lines(path, pieces)) if by_line else _json_document(path, pieces)
     header = _header(head, is_column, suffix in (".csv", ".tsv"))
     if (kind := other_text([text for _, text in head])) and (not header or header[0] > 1):

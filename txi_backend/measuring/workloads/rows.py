@@ -128,7 +128,7 @@ def _entries(file: File, progress: Progress | None) -> Iterator[Entry]:
         plain = plain_name(name)
         return is_column(name) or plain in _SIGN_NAMES or plain in mapped_names or "genai" in plain
 
-    for line, value in entries(file.path, in_header, _ADVICE, progress):
+    for line, value in entries(file.path, in_header, _ADVICE, progress, file.only_lines):
         file.line = line
         if not file.header and type(value) is Cells:
             file.header = tuple(value)

@@ -9,9 +9,9 @@ from typing import Any
 from txi_backend.errors import InputError
 from txi_backend.measuring.workloads.cells import is_missing, plain_name, read_json, read_object, read_time, shown
 from txi_backend.measuring.workloads.columns import keys_by_part
+from txi_backend.measuring.workloads.entries import START_LINES
 from txi_backend.measuring.workloads.formats.entry import Entry
 
-_SEARCHED_ENTRIES = 200
 _ABSENT = object()
 _UNITS_S = {"ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 _UNIT = re.compile(r"[\W_](ms|us|ns)\W*$|[a-z](Ms|Us|Ns)$")
@@ -45,7 +45,7 @@ def value_of(values: dict[str, Any], name: str, field: str) -> Any:
 
 def checked(entries: Iterator[Entry]) -> Iterator[Entry]:
     """The entries. Raises `InputError` if none of the first has a field that was named, as after a typing error."""
-    first = list(islice(entries, _SEARCHED_ENTRIES))
+    first = list(islice(entries, START_LINES))
     for name, field in first[0].file.columns.items() if first else ():
         # Spans keep their attributes as a list of keys and values.
         if not any(find(e.values, field) is not _ABSENT or repr(field) in repr(e.values) for e in first):

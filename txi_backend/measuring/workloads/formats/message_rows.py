@@ -24,13 +24,14 @@ from txi_backend.measuring.workloads.row import Row
 MOST_CHARACTERS = 500_000_000
 _ROW_CHARACTERS = 1000
 _NAMES = {
-    "role": "role from speaker sender author authorrole messagerole messagetype",
+    "role": "role from speaker sender author authorrole messagerole messagetype type",
     "content": "content text message value utterance body prompt",
-    "session": "sessionid conversationid messagetreeid threadid chatid dialogueid dialogid convid conversation",
+    "session": "sessionid conversationid messagetreeid threadid chatid dialogueid dialogid convid conversation "
+    "session thread chat dialogue dialog",
     "id": "messageid id",
     "parent": "parentid parentmessageid",
     "order": "turn turnid turnindex messageindex position sequence seq",
-    "time": "timestamps timestamp createdat createddate createtime created time",
+    "time": "timestamps timestamp timestampms createdat createddate createtime created time",
     "tool_calls": "toolcalls",
     "tool_call_id": "toolcallid",
 }
@@ -73,13 +74,29 @@ def _read(entries: Iterator[Entry]) -> Iterator[Row]:
             raise ValueError(f"txi holds up to {MOST_CHARACTERS // 10**6} MB of single messages; split the file here")
         sessions.setdefault(read_label(parts["session"]), []).append(_said(entry, parts))
     only_user = all(said.message["role"] == "user" for messages in sessions.values() for said in messages)
+    # Where a question and its answer have one time, the rest of the file shows which way it runs.
+    times = [(messages[0].time_s or 0, messages[-1].time_s or 0) for messages in sessions.values()]
+    newest_first = (sum(first - last for first, last in times) or times[0][0] - times[-1][0]) > 0
     for session, messages in sessions.items():
+        if not session:
+            _refuse_interleaved(messages)
         if all(said.order is not None for said in messages) and session:
             messages.sort(key=lambda said: (said.order, said.message["role"] == "assistant"))
         elif all(said.time_s is not None for said in messages):
-            newest_first = (messages[0].time_s or 0) > (messages[-1].time_s or 0)
             messages = sorted(messages[::-1] if newest_first else messages, key=lambda said: said.time_s or 0)
+        elif all(said.id and said.id.isdecimal() for said in messages) and session:
+            messages.sort(key=lambda said: int(said.id or 0))
         yield from _requests(messages, session, only_user)
+
+
+def _refuse_interleaved(messages: list[_Said]) -> None:
+    """Without a column for the conversation, two questions before two answers would be paired wrongly."""
+    at = "".join(said.message["role"][:1].lower() for said in messages).find("uuaa")
+    entry = messages[at].entry
+    has_other_columns = set(entry.keys).difference(*_keys(entry.keys).values())
+    if at >= 0 and has_other_columns and not any(said.parent for said in messages):
+        entry.file.line = entry.line
+        raise ValueError("the messages of several conversations seem mixed; name their id with --column session=FIELD")
 
 
 def _said(entry: Entry, parts: dict[str, Any]) -> _Said:
@@ -94,7 +111,8 @@ def _said(entry: Entry, parts: dict[str, Any]) -> _Said:
         "tool_call_id": parts["tool_call_id"],
     }
     order = None if parts["order"] is None else read_seconds("the turn's number", parts["order"], 1)
-    time_s = None if parts["time"] is None else read_time("the message's time", parts["time"])
+    unit_s = 0.001 if plain_name(next(iter(_keys(entry.keys)["time"]), "")) == "timestampms" else 1
+    time_s = None if parts["time"] is None else read_time("the message's time", parts["time"], unit_s)
     return _Said(entry, message, read_label(parts["id"]), read_label(parts["parent"]), order, time_s)
 
 
@@ -133,8 +151,8 @@ def _requests(messages: list[_Said], session: str | None, only_user: bool) -> It
             request["prompt"] = said.message["content"]
         else:
             request["messages"] = [messages[at].message for at in held]
-        if reply is not None and "output_tokens" in messages[reply].entry.parts:
-            request.update([messages[reply].entry.parts["output_tokens"]])
+        counts = {} if reply is None else messages[reply].entry.parts
+        request.update(counts[part] for part in ("input_tokens", "output_tokens", "usage") if part in counts)
         row = entry.read(request)
         row.session = session or names.setdefault(path[0], entry.file.new_session())
         row.time_s, row.end_s = said.time_s, None if reply is None else messages[reply].time_s
@@ -153,4 +171,6 @@ def _paths(following: dict[int | None, list[int]]) -> Iterator[list[int]]:
         pending += [[*path, place] for place in reversed(following.get(path[-1], []))]
 
 
-FORMAT = Format("one message per row", _read, signs=tuple(_NAMES["role"].split()), fits=_fits, whole_file=True)
+# A plain list of prompts may have a column "type" too, so that one counts only beside a conversation's id.
+_SIGNS = (*_NAMES["role"].split()[:-1], *(f"type {name}" for name in _NAMES["session"].split()))
+FORMAT = Format("one message per row", _read, signs=_SIGNS, fits=_fits, whole_file=True)
