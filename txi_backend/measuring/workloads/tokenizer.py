@@ -46,20 +46,27 @@ def _locate(name: str, ask_hub: bool) -> Path:
             raise LookupError(f"{file.parent} has no {_FILE}")
         return file
     if _HUB_ID.fullmatch(name):
-        if cached := _in_hub_cache(name):
+        if cached := (ask_hub and _of_main_branch(name)) or _of_any_commit(name):
             return cached
         if ask_hub:
             return _download(name)
     raise LookupError("it names no local path and no Hub repository")
 
 
-def _in_hub_cache(name: str) -> Path | None:
-    """The cached file of the main branch, or else of the latest commit, since a launch may have pinned one."""
+def _of_main_branch(name: str) -> Path | None:
+    """The cached file. This is quicker than a scan of the cache, but loads the Hub's code for downloads."""
     import huggingface_hub as hub
 
     with suppress(OSError, ValueError):  # This call refuses a name without an owner, such as gpt2.
         if isinstance(file := hub.try_to_load_from_cache(name, _FILE), str):
             return Path(file)
+    return None
+
+
+def _of_any_commit(name: str) -> Path | None:
+    """The cached file of the main branch, or else of the latest commit, since a launch may have pinned one."""
+    import huggingface_hub as hub
+
     with suppress(OSError, ValueError, hub.CacheNotFound):  # The time-out of a very large cache is an OSError too.
         repos = in_thread(hub.scan_cache_dir).result(_ANSWER_S).repos
         commits = [
