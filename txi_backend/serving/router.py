@@ -50,9 +50,11 @@ _REPLY = r"\x22role\x22\s*:\s*\x22assistant\x22"
 _BEFORE_LAST_REPLY = rf'regsub("(?s)^(.*){_REPLY}.*|^.*",\1)'
 
 # A request continues a conversation if its messages before the last reply are exactly those of an earlier request.
-# A shared system prompt or shared examples never were a whole request, so they draw nothing to one replica.
+# A shared system prompt or shared examples seldom were a whole request. If they were, or if everybody opens with "Hi",
+# many continue that one request, while a conversation does so once, or again to regenerate a reply. A history that has
+# outgrown the buffer keeps its key, so it is told from shared examples by having one request open at a time.
 _CONVERSATIONS = f"""\
-  stick-table type binary len 8 size 200k expire 1h
+  stick-table type binary len 8 size 200k expire 1h store http_req_cnt,conn_cur
   acl named req.fhdr({SESSION_HEADER}) -m len gt 0
   acl chat path_end /chat/completions /messages /responses
   http-request wait-for-body time 60s if chat !named
@@ -61,7 +63,11 @@ _CONVERSATIONS = f"""\
   http-request set-var(txn.before) 'req.body,{_MESSAGES}' if chat !named
   http-request set-var(txn.now) var(txn.before),xxh64 if {{ var(txn.before) -m len gt 0 }}
   http-request unset-var(txn.before)
-  http-request set-var(txn.now) var(txn.earlier) if {{ req.body_len gt {_BUFFER_BYTES - 2**16} }}
+  http-request set-var(txn.long) bool(1) if {{ req.body_len gt {_BUFFER_BYTES - 2**16} }}
+  acl long var(txn.long) -m found
+  http-request set-var(txn.now) var(txn.earlier) if long
+  http-request track-sc0 var(txn.earlier)
+  http-request unset-var(txn.earlier) if !long {{ sc0_http_req_cnt gt 3 }} || {{ sc0_conn_cur gt 2 }}
   http-request set-var(txn.now) req.fhdr({SESSION_HEADER}),xxh64 if named
   http-request set-var(txn.earlier) var(txn.now) if named
   stick match var(txn.earlier)

@@ -61,7 +61,8 @@ def routed(folder, routing="auto"):
             release.wait(30)
             yield event({"last": True}) + END
 
-        special = {"/held": held, "/broken": lambda: [CLOSE], "/busy": lambda: [response(b"", 503)]}
+        special = {"/broken": lambda: [CLOSE], "/busy": lambda: [response(b"", 503)]}
+        special |= {"/held": held, f"/held{CHAT}": held}
         return lambda call: special.get(call.path, lambda: [response({"replica": number, "path": call.path})])()
 
     with ExitStack() as stack:
@@ -128,6 +129,28 @@ def test_conversations_spread_out_and_stay_without_any_header(rig, encode, start
 def test_a_repeated_request_is_not_a_conversation(rig):
     for body in (plain([said("user", "hi")]), plain([*EXAMPLES, said("user", "hi")]), b"{not json", b""):
         assert {rig.ask(body) for _ in range(6)} == {1, 2, 3}
+
+
+@pytest.mark.parametrize(
+    "opening", [[said("user", "Hello")], [SYSTEM, said("user", "3+3?")]], ids=["greeting", "example"]
+)
+def test_an_opening_that_everybody_shares_does_not_draw_them_to_one_replica(rig, opening):
+    rig.ask(plain(opening))
+    talks = [[*opening, said("assistant", "Yes."), said("user", f"Question {user}")] for user in range(12)]
+    homes = [rig.ask(plain(talk)) for talk in talks]
+    assert sorted(homes[3:]) == [1, 1, 1, 2, 2, 2, 3, 3, 3]
+    for user in (11, 4, 7, 0):
+        assert rig.ask(plain([*talks[user], said("assistant", "No."), said("user", "Why?")])) == homes[user]
+
+
+def test_large_requests_that_share_their_examples_spread_out(tmp_path):
+    with routed(tmp_path) as rig, ExitStack() as stack:
+        busy = []
+        for number in range(6):
+            body = plain([*EXAMPLES, said("user", f"{number}" * 2**20)])
+            stream = stack.enter_context(closing(rig.send(body, f"/held{CHAT}"))).getresponse()
+            busy.append(json.loads(stream.readline().removeprefix(b"data:"))["replica"])
+        assert sorted(busy) == [1, 1, 2, 2, 3, 3]
 
 
 def test_the_session_header_holds_on_any_route(rig):
