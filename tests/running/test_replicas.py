@@ -1,6 +1,7 @@
 """Every replica of a fleet is measured."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -78,3 +79,19 @@ def test_replicas_share_the_load_and_the_death_of_one_makes_the_benchmark_invali
     report = json.loads(saved.read_text())
     assert (command.returncode, report["valid"], report["server"]["replicas"]) == (3, False, 2)
     assert report["error"].startswith("replica ") and in_process.servers() == []
+
+
+@pytest.mark.slow
+def test_a_replica_that_hangs_is_named_although_its_requests_are_within_the_error_rate(in_process):
+    haproxy()
+    load = ["--concurrency", 2, "--duration", "0.5s", "--output-tokens", 1, "--request-timeout", "5s", "--out", "run"]
+    command = in_process.spawn(
+        "bench", *in_process.args(), "--replicas", 2, *load, "--repeats", 600, "--max-error-rate", 0.9
+    )
+    saved = Path("run/report.json")
+    wait_for(lambda: saved.exists() and json.loads(saved.read_text())["stages"], timeout=120)
+    next(process for process in in_process.processes() if "--port" in process.cmdline()).suspend()
+    command.communicate(timeout=120)
+    report = json.loads(saved.read_text())
+    assert (command.returncode, report["valid"], report["stages"][-1]["valid"]) == (3, False, False)
+    assert re.match(r"replica \d stopped answering", report["error"]) and in_process.servers() == []

@@ -218,7 +218,7 @@ class ServerConfig(Section):
     expert_parallel: Annotated[bool | Count | None, BeforeValidator(_switch_or_count)] = None
     """Divide whole experts among the server's GPUs: `true` for all of them, or their number."""
     speculation: Annotated[Place | None, BeforeValidator(_speculation)] = None
-    """Speculative decoding: `ngram`, `mtp` for the model's own head, or a draft model's Hub id or path."""
+    """Speculative decoding: `ngram`, `mtp` for the model's own head, or a draft model's path or `ID[@REVISION]`."""
     speculate: Annotated[int, Field(ge=0)] | None = None
     """The tokens that speculation guesses in one step. Alone it means `ngram`, and 0 turns speculation off."""
     cuda_graphs: Annotated[Annotated[str, Field(pattern=r"^\d+(,\d+)*$")] | None, BeforeValidator(_joined)] = None
@@ -315,6 +315,11 @@ class ServerConfig(Section):
             if not isinstance(mount, dict) or not str(mount.get("bind")).startswith("/"):
                 raise ValueError(f"{source} needs an absolute path in the container: {{bind: /data, mode: rw}}")
         return {_at_home(str(source)): mount for source, mount in value.items()}
+
+    @field_validator("environment", "volumes", "engine_args", "model_kwargs", mode="before")
+    @classmethod
+    def _null_is_empty(cls, value: object) -> object:
+        return {} if value is None else value
 
     @model_validator(mode="after")
     def _refuse_contradictions(self) -> Self:

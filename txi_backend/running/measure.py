@@ -78,6 +78,7 @@ class LiveLoad:
 
     def warm_up(self) -> None:
         self.server.check_alive("before the benchmark")  # An endpoint may have lost a replica long ago.
+        self._check_replicas("before the benchmark")
         with deferred(self.driver.stop):
             self.driver.warm_up(judged=bool(self.run.slo))
         self.server.check_alive("during the warm-up")
@@ -121,7 +122,17 @@ class LiveLoad:
             raise failure
         if too_late:
             self.deadline.check()
+        try:
+            self._check_replicas("during the benchmark")
+        except LaunchError:
+            mark_cut_short(stage)
+            raise
         return stage
+
+    def _check_replicas(self, when: str) -> None:
+        if self.server.replicas:
+            check = partial(self.server.check_replicas, when, self.run.load.request_timeout)
+            stoppable(check, self.deadline.watching(Reporter()))
 
 
 def _may_hide_cache_hits(report: Report) -> bool:

@@ -19,7 +19,7 @@ from txi_backend.core.concurrency import map_in_threads
 from txi_backend.core.deadline import stoppable
 from txi_backend.core.secrets import mask, remember
 from txi_backend.core.types import TASK_KINDS, Demand, Notice, Reporter, Target
-from txi_backend.errors import InputError, LaunchError, TxiError
+from txi_backend.errors import InputError, LaunchError, RequestError, TxiError
 from txi_backend.measuring.store.results import ServerFacts, Startup
 from txi_backend.serving.devices.discovery import discover
 from txi_backend.serving.devices.selection import gpu_json
@@ -28,12 +28,15 @@ from txi_backend.serving.instance import Instance, Member, log_lines
 from txi_backend.serving.lease import Lifetime
 from txi_backend.serving.lifecycle import launched
 from txi_backend.serving.listing import find_endpoint, state_of
+from txi_backend.serving.models.sources import pinned_draft
 from txi_backend.serving.readiness import died, failure, wait_until_healthy
 from txi_backend.serving.runtimes import traits_of
 from txi_backend.serving.state import read_key
 
 _CACHE_SWITCH = re.compile(r"prefix.caching|radix.cache|cache.prompt", re.IGNORECASE)
 """The engines' own names for prefix caching, with which a user can overrule txi."""
+_RECOVERY_S = 15
+"""For how long a replica may refuse requests while it works off an overload."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,22 @@ class ReadyServer:
         if self.instance:
             _check_alive(self.instance, when, grace_s)
 
+    def check_replicas(self, when: str, timeout_s: float) -> None:
+        """Raise `LaunchError` unless each replica answers a request. A router hides one that hangs or is unhealthy."""
+        retry_until = time.monotonic() + min(timeout_s, _RECOVERY_S)
+
+        def ask(replica: Member) -> None:
+            while True:
+                try:
+                    return first_request(replace(self.target, url=replica.url), timeout_s)
+                except RequestError as error:
+                    self.check_alive(when, grace_s=1)
+                    if time.monotonic() >= retry_until:
+                        problem = f"{replica.name} stopped answering {when}: {error}\n  See the server's log."
+                        raise LaunchError(mask(problem)) from None
+
+        map_in_threads(ask, self.replicas, len(self.replicas))
+
     def has_died(self) -> bool:
         """It is false while the runtime cannot be asked."""
         with suppress(LaunchError):
@@ -115,6 +134,7 @@ def connected(
         launch, server, began = running.launch, running.server, time.monotonic()
         choices = {"engine": launch.engine, "runtime": launch.runtime, "image": launch.image, "task": launch.model.task}
         named = {"served_name": launch.sized.get("served_name", config.served_name)}
+        named |= pinned_draft(config, launch.model)
         resolved = config.model_copy(update=choices | named | {"revision": launch.model.revision or config.revision})
         try:
             ready = stoppable(partial(_own_server, resolved, server, launch.api_key, launch.gpus), reporter)

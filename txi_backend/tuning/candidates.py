@@ -15,6 +15,7 @@ from txi_backend.running.testbed import Testbed
 from txi_backend.running.variants import Variant, check_variants, expand, matrix_axes
 from txi_backend.serving.devices.layout import layout_of
 from txi_backend.serving.launch import Launch
+from txi_backend.serving.models.sources import pinned_draft
 from txi_backend.serving.plan.tunable import overrides
 from txi_backend.tuning.options import CLIENT_BATCH, ENGINE, PRICE, Settings
 from txi_backend.tuning.pool import NAMING_GPUS, Pool, pool_for
@@ -41,7 +42,7 @@ class Planned(NamedTuple):
     def resolved(self) -> Settings:
         """The settings with which `txi up` or an export, here or elsewhere, gives the server that was measured."""
         launch, server, placement = self.launch, self.server, self.launch.placement
-        chosen: dict[str, Any] = {"engine": launch.engine, **launch.sized}
+        chosen: dict[str, Any] = {"engine": launch.engine, **launch.sized, **pinned_draft(server, launch.model)}
         if launch.model.source == "hub" and launch.model.revision and not server.revision:
             chosen["revision"] = launch.model.revision
         if server.runtime == "auto":

@@ -272,3 +272,8 @@ def test_the_built_in_servers_own_parser_takes_its_plan(task):
     launch = planned(of=of, engine="builtin", tokenizer="acme/words", seed=0, dtype="float16", **limits)
     parsed = flags.parse(launch.args)
     assert (parsed.served_model_name, parsed.seed, parsed.port, parsed.ignored) == ("acme/llm", 0, 40001, ())
+
+
+@pytest.mark.parametrize("name", ["environment", "volumes", "engine_args", "model_kwargs"])
+def test_null_leaves_a_list_or_a_mapping_empty(name):
+    assert getattr(ServerConfig(model="m", **{name: None}), name) == getattr(ServerConfig(model="m"), name)

@@ -11,6 +11,7 @@ from txi_backend.core.types import Demand
 from txi_backend.errors import InputError
 from txi_backend.serving.plan import plan
 from txi_backend.serving.runtimes.offhost.transfer import relocated
+from txi_backend.serving.runtimes.slurm import script
 
 HEAD = model(configs={"config.json": EXPERTS | {"num_nextn_predict_layers": 1}})
 
@@ -106,3 +107,8 @@ def test_the_automatic_engine_is_one_that_has_the_setting(settings):
     assert planned(host("9.0", "9.0"), llama).engine == "tgi"
     launch = planned(host("9.0", "9.0"), llama, **settings)
     assert launch.engine == "vllm" and f"has no {next(iter(settings))}" in launch.notes[0]
+
+
+def test_a_batch_script_looks_for_the_draft_before_it_starts():
+    launch = replace(planned(of=drafted(), engine="vllm", speculation="acme/small"), image=None)
+    assert any("acme/small is missing" in line for line in script._requirements(launch))

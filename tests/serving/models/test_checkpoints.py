@@ -6,9 +6,11 @@ import pytest
 
 from tests.serving.engines.cases import LLAMA
 from tests.support.models import write_json
+from txi_backend.config.server import ServerConfig
 from txi_backend.errors import InputError
 from txi_backend.serving.models import checkpoints
 from txi_backend.serving.models.checkpoints import find_checkpoints
+from txi_backend.serving.models.sources import pinned_draft
 
 FP8 = {"quantization_config": {"quant_method": "fp8"}}
 
@@ -57,3 +59,22 @@ def test_a_draft_model_is_fetched_with_the_model(hub, fetch):
     assert fetch("acme/llm", speculation="acme/head", speculate=0).draft_model is None
     with pytest.raises(InputError, match="speculation is ngram, mtp or a draft model, and eagle is not"):
         fetch("acme/llm", speculation="eagle")
+
+
+@pytest.mark.parametrize("revision", ["", "@main"])
+def test_a_draft_from_the_hub_is_pinned_to_its_commit(hub, inspect, revision):
+    publish(hub, "acme/llm")
+    publish(hub, "acme/small")
+    given = {"speculation": f"acme/small{revision}"}
+    pinned = pinned_draft(ServerConfig(model="acme/llm", **given), inspect("acme/llm", **given))
+    assert pinned == {"speculation": f"acme/small@{hub.commit}"}
+    again = inspect("acme/llm", **pinned).draft_model
+    assert (again.name, again.revision) == ("acme/small", hub.commit)
+
+
+def test_a_local_draft_keeps_the_at_sign_in_its_path(hub, inspect):
+    publish(hub, "acme/llm")
+    publish(hub, "acme/small@2")
+    given = {"speculation": str(hub.root / "acme/small@2")}
+    model = inspect("acme/llm", **given)
+    assert model.draft_model.source == "folder" and not pinned_draft(ServerConfig(model="acme/llm", **given), model)

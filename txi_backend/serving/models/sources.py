@@ -1,5 +1,6 @@
 """The package's entry points. `inspect_model` cheaply describes a model of any source, and `fetch_model` gets it."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -37,15 +38,31 @@ def inspect_model(config: ServerConfig, cache: Path) -> ModelInfo:
         tokenizer = resolve.describe_tokenizer(config.tokenizer, model.task)
         model = replace(model, tokenizer=tokenizer, warnings=model.warnings + tokenizer.warnings)
     if config.draft_model and model.job == "generate":
-        other = _describe_draft(config.draft_model, model)
+        other = _describe_draft(*_draft(config), model)
         model = replace(model, draft_model=other, warnings=model.warnings + other.warnings)
     return model
 
 
-def _describe_draft(name: str, model: ModelInfo) -> ModelInfo:
+def pinned_draft(config: ServerConfig, model: ModelInfo) -> dict[str, str]:
+    """The setting that names the draft model with its commit, if it is from the Hub."""
+    other = model.draft_model
+    if not (config.draft_model and other and other.source == "hub" and other.revision):
+        return {}
+    return {"speculation": f"{_draft(config)[0]}@{other.revision}"}
+
+
+def _draft(config: ServerConfig) -> tuple[str, str | None]:
+    """The draft model's name and revision. A path may have an @ of its own."""
+    given = str(config.draft_model)
+    name, _, revision = given.rpartition("@")
+    is_path = os.path.lexists(os.path.expanduser(given.partition(":")[0]))  # noqa: PTH111
+    return (name, revision) if name and revision and not is_path else (given, None)
+
+
+def _describe_draft(name: str, revision: str | None, model: ModelInfo) -> ModelInfo:
     is_gguf = model.weights == "gguf"
     try:  # A head such as EAGLE's names no task that txi knows, so it is given the model's.
-        other = resolve.describe(name, resolve.open_listing(name), model.task, prefer_gguf=is_gguf)
+        other = resolve.describe(name, resolve.open_listing(name, revision), model.task, prefer_gguf=is_gguf)
     except InputError as error:
         raise InputError(f"speculation is ngram, mtp or a draft model, and {error}") from None
     if (other.weights == "gguf") != is_gguf:
@@ -69,7 +86,7 @@ def fetch_model(config: ServerConfig, model: ModelInfo, reporter: Reporter, *, o
     if other := model.draft_model:
         resolve.require_weights(other)
         if not (off_host and other.source == "hub"):
-            resolve.fetch(other, None, reporter)
+            resolve.fetch(other, _draft(config)[1], reporter)
     if isinstance(config.model, Merge):
         if not model.path.is_dir():
             merge.run_merge(config, config.model.merge, model, reporter)

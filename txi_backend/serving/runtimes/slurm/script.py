@@ -150,13 +150,12 @@ def _word(text: str) -> str:
 
 def _requirements(launch: Launch) -> list[str]:
     """Lines that end the job at once if the model or the image is missing, and say how to fetch it."""
-    model = launch.model
-    largest = (
-        model.path
-        if model.weights == "gguf"
-        else model.path / max(model.sizes, key=model.sizes.__getitem__, default="")
-    )
-    needed = {str(largest): "The model is missing. `txi check --runtime slurm` with this config fetches it."}
+    needed = {}
+    for model in launch.model.parts:
+        largest = max(model.sizes, key=model.sizes.__getitem__, default="")
+        what = "The model" if model is launch.model else model.name
+        path = model.path if model.weights == "gguf" else model.path / largest
+        needed[str(path)] = f"{what} is missing. `txi check --runtime slurm` with this config fetches it."
     for part in filter(None, (launch, launch.front)) if launch.image else ():
         needed[str(node.image_file(part))] = "The image is missing. `txi check --runtime slurm` converts it."
     return [f"[ -e {_word(path)} ] || {{ echo {_word(advice)} >&2; exit 1; }}" for path, advice in needed.items()]
