@@ -9,6 +9,7 @@ from txi_backend import InputError, benchmark, load_report
 from txi_backend.config.run import LoadConfig
 from txi_backend.core.deadline import Deadline
 from txi_backend.core.types import Reporter
+from txi_backend.measuring import search
 from txi_backend.measuring.search import Search
 from txi_backend.measuring.sizing import size_for, sizing_verdict
 from txi_backend.measuring.store.records import StageLoad
@@ -38,16 +39,19 @@ class Host(SimulatedTestbed):
         self.share, self.launches = share, []
 
     def launch(self, variant, launch):
+        self.run = variant.run
         self.launches.append((launch.replicas, launch.gpu_count))
         return Fleet(12.2 * (1 + self.share * (launch.replicas - 1)))
 
 
 @pytest.fixture
 def sized(tmp_path):
-    def size(host, target=40, **server):
+    def size(host, target=40, workload=None, **server):
         load = {"search": True, "target_rate": target, "price_per_hour": 2}
         server = {"model": model_folder(tmp_path / "model"), "engine": "vllm", **server}
-        trial = Trial(expand({"server": server, "load": load, "slo": "latency.p95<1s"})[0], None)
+        trial = Trial(
+            expand({"server": server, "load": load, "workload": workload or {}, "slo": "latency.p95<1s"})[0], None
+        )
         with Servers(host) as servers:
             given = servers, Deadline(now=host.now), Reporter()
             run_trial(trial, Search(), *given)
@@ -67,8 +71,30 @@ def test_the_fleet_is_run_where_the_host_has_the_gpus(sized, server, gpus):
 def test_a_fleet_that_misses_the_target_gets_another_replica(sized):
     sizing = sized(host := Host("h100:8", share=0.7))
     assert [replicas for replicas, _ in host.launches] == [1, 4, 5]
-    assert (sizing.replicas, sizing.confirmed, sizing.headroom) == (5, True, 0.25)
-    assert sizing_verdict(sizing).detail.startswith("4 replicas missed the SLO")
+    assert (sizing.replicas, sizing.confirmed, sizing.headroom) == (5, True, 0)
+    verdict = sizing_verdict(sizing)  # In truth, five hold 16% more than the target.
+    assert verdict.headline.endswith("with under 25% headroom") and verdict.detail.startswith("4 replicas missed")
+
+
+@pytest.mark.parametrize(
+    ("gpus", "share", "count", "why"), [("h100:4", 0.7, 5, "this host has 4"), ("h100:8", 0.1, 7, "gave up after 3")]
+)
+def test_a_fleet_that_follows_a_miss_and_was_not_run_is_only_a_lower_bound(sized, gpus, share, count, why):
+    verdict = sizing_verdict(sized(Host(gpus, share=share)))
+    assert f"needs at least {count} replicas" in verdict.headline and "headroom" not in verdict.headline
+    assert verdict.tone == "warn" and why in verdict.detail and "scaled" not in verdict.detail
+
+
+def test_a_search_that_found_no_limit_gives_an_upper_bound(sized, monkeypatch):
+    monkeypatch.setitem(search.BOUNDS, "rate", (1, 4))
+    headline = sizing_verdict(sized(Host("h100"))).headline
+    assert "needs at most 10 replicas" in headline and "at least 0% headroom" in headline
+
+
+def test_the_confirming_run_has_new_prompts_and_outlasts_a_small_dataset(sized, tmp_path):
+    (rows := tmp_path / "rows.jsonl").write_text('{"prompt": "Hello"}\n' * 20)
+    assert sized(host := Host("h100:8"), workload={"dataset": str(rows), "seed": 7}).confirmed
+    assert host.run.load.duration >= 10 and host.run.workload.seed != 7
 
 
 @pytest.mark.parametrize(

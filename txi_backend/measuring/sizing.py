@@ -1,5 +1,6 @@
 """How many replicas a target needs, from a capacity that was measured."""
 
+from collections.abc import Iterator
 from math import ceil
 
 from msgspec.structs import replace
@@ -37,34 +38,55 @@ def with_replicas(sizing: Sizing, count: int) -> Sizing:
 
 
 def after_a_miss(sizing: Sizing) -> Sizing:
-    """One more replica, since these missed the SLO at the target. So each holds less than its share of that."""
-    lowered = replace(sizing, capacity_per_replica=min(sizing.capacity_per_replica, sizing.target / sizing.replicas))
-    return with_replicas(replace(lowered, missed_with=sizing.replicas), sizing.replicas + 1)
+    """One more replica, since these missed the SLO at the target. The search's capacity did not scale, so it goes."""
+    count = sizing.replicas + 1
+    missed = replace(sizing, missed_with=sizing.replicas, is_upper_bound=False)
+    return replace(with_replicas(missed, count), capacity_per_replica=sizing.target / count, headroom=0.0)
 
 
 def sizing_verdict(sizing: Sizing) -> Verdict:
     """The answer in one sentence, and then what it rests on."""
+    return Verdict("good" if sizing.confirmed else "warn", _headline(sizing), " ".join(filter(None, _basis(sizing))))
+
+
+def _headline(sizing: Sizing) -> str:
     count, each = sizing.replicas, sizing.gpus // sizing.replicas
+    bound, headroom = "", f"with {sizing.headroom:,.0%} headroom"
+    if sizing.missed_with and sizing.confirmed:
+        headroom = f"with under {ceil(100 / sizing.missed_with)}% headroom"
+    elif sizing.missed_with:
+        bound, headroom = "at least ", ""
+    elif sizing.is_upper_bound:
+        bound, headroom = "at most " * (count > 1), f"with at least {sizing.headroom:,.0%} headroom"
     with_spare = with_replicas(sizing, count + sizing.spare_replicas)
     verb = "need" if sizing.unit == "users" and sizing.target != 1 else "needs"
     parts = [
-        f"{amount(sizing.target)} {sizing.unit} {verb} {counted(count, 'replica')}"
+        f"{amount(sizing.target)} {sizing.unit} {verb} {bound}{counted(count, 'replica')}"
         + (f" of {counted(each, 'GPU')}" if each else ""),
         f"{with_spare.replicas:,} with a spare",
     ]
     if sizing.cost_per_hour is not None:
         parts.append(f"at {_price(sizing.cost_per_hour)} per hour ({_price(with_spare.cost_per_hour)} with the spare)")
-    headline = ", ".join([*parts, f"with {sizing.headroom:.0%} headroom"])
-    missed = f"{counted(sizing.missed_with, 'replica')} missed the SLO at that load. " if sizing.missed_with else ""
-    if sizing.confirmed:
-        return Verdict("good", headline, f"{missed}Confirmed: {counted(count, 'replica')} met the SLO at that load.")
+    return ", ".join(filter(None, [*parts, headroom]))
+
+
+def _basis(sizing: Sizing) -> Iterator[str | None]:
+    count, measured = sizing.replicas, sizing.measured_replicas
     per_replica = f"{amount(sizing.capacity_per_replica)} {sizing.unit} per replica"
-    if count == sizing.measured_replicas:
-        basis = f"It follows from their capacity of {per_replica}."
+    if sizing.missed_with:
+        yield f"{counted(sizing.missed_with, 'replica')} missed the SLO at that load."
+    if sizing.confirmed:
+        yield f"Confirmed: {counted(count, 'replica')} met the SLO at that load."
+    elif sizing.missed_with:
+        yield f"No run has shown that {count:,} meet it."
+    elif count == measured:
+        yield f"It follows from the measured capacity of {per_replica}."
     else:
-        way = "up" if count > sizing.measured_replicas else "down"
-        basis = f"It is scaled {way} from {counted(sizing.measured_replicas, 'replica')}, at {per_replica}."
-    return Verdict("warn", headline, f"{missed}{basis} {sizing.unconfirmed_because or ''}".strip())
+        way = "up" if count > measured else "down"
+        yield f"It is scaled {way} from {counted(measured, 'replica')}, at {per_replica}."
+    yield sizing.unconfirmed_because
+    if sizing.is_upper_bound:
+        yield "The search did not find the server's limit, so a replica may hold more; its warnings say why."
 
 
 def _price(value: float | None) -> str:

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from math import ceil
 from typing import Any
 
 from txi_backend.config.run import RunConfig
@@ -11,7 +12,10 @@ from txi_backend.config.server import ServerConfig
 from txi_backend.core.deadline import Deadline, Stopped
 from txi_backend.core.display import counted
 from txi_backend.core.types import Reporter
+from txi_backend.core.warning_table import Effect
 from txi_backend.errors import InputError
+from txi_backend.measuring.checks.backlog import hold_s
+from txi_backend.measuring.load.stages import DECIDING_S, most_needed
 from txi_backend.measuring.sizing import after_a_miss, size_for
 from txi_backend.measuring.steps import Sweep
 from txi_backend.measuring.store.folder import RECORDS
@@ -26,6 +30,8 @@ FLEETS = "sizing"
 """The folder, inside a trial's own, that holds the runs of its fleets."""
 _MOST_FLEETS = 3
 _GPU_RELEASE_S = 15
+_SPARE_REQUESTS = 1.5
+"""Random arrivals may be fewer than their rate."""
 
 
 def size_fleet(
@@ -42,14 +48,19 @@ def size_fleet(
     To `confirm` it, that fleet runs at the target, and gets one more replica if it misses the SLO. It may take the GPUs
     in `device_ids`; without them, those that the config names, or else any that are idle.
     """
-    report = trial.report
+    report, load = trial.report, trial.run.load
     if not (report.complete and report.capacity and report.capacity_requests_per_s):
+        if report.complete and (load.target_rate or load.target_users):
+            reporter.say("No fleet is sized for the target, since no load was shown to meet the SLO.")
         return None
     measured = {"replicas": report.server.replicas, "gpus": report.server.gpus or 0}
-    if not (sizing := size_for(trial.run.load, report.capacity, report.capacity_requests_per_s, **measured)):
+    if not (sizing := size_for(load, report.capacity, report.capacity_requests_per_s, **measured)):
         return None
+    sizing.is_upper_bound = any(notice.effect is Effect.LOWER_BOUND for notice in report.warnings)
     trial.save_sizing(sizing)
-    for _ in range(_MOST_FLEETS if confirm else 0):
+    if not confirm:
+        return sizing
+    for _ in range(_MOST_FLEETS):
         try:
             variant = _fleet(trial, sizing, servers, deadline, device_ids)
         except InputError as error:
@@ -63,6 +74,8 @@ def size_fleet(
             sizing.folder = f"{FLEETS}/{fleet.folder.name}" if fleet.folder else None
             break
         trial.save_sizing(sizing := after_a_miss(sizing))
+    else:
+        sizing.unconfirmed_because = f"txi gave up after {_MOST_FLEETS} fleets. Their runs say what limited them."
     trial.save_sizing(sizing)
     return sizing
 
@@ -74,7 +87,8 @@ def _fleet(trial: Trial, sizing: Sizing, servers: Servers, deadline: Deadline, d
     if sizing.replicas == measured and not device_ids:
         return variant
     if not isinstance(server := run.server, ServerConfig):
-        raise InputError("txi did not launch this server.")
+        whole = ", and counts all that is behind its URL as one replica" * bool(server.url)
+        raise InputError(f"txi did not launch this server{whole}.")
     if servers.given:
         raise InputError("this server stays as it is. Confirm it with that many replicas.")
     if not sizing.gpus:
@@ -104,17 +118,24 @@ def _fleet(trial: Trial, sizing: Sizing, servers: Servers, deadline: Deadline, d
 
 def _at_target(trial: Trial, sizing: Sizing) -> RunConfig:
     """The run with the target as its only load, for as long as it takes to show the SLO."""
-    report, load = trial.report, trial.run.load
+    report, load, workload = trial.report, trial.run.load, trial.run.workload
     assert report.capacity and report.capacity_requests_per_s
     at: dict[str, Any] = {"concurrency": None, "rate": None, "users": load.target_users and [load.target_users]}
     if load.target_rate:
         # A rate of conversations brings as many requests as they have turns.
-        shares = report.judged()[report.capacity][-1].client.turn_shares
+        held = report.judged()[report.capacity][-1]
+        shares = held.client.turn_shares
         at["rate"] = [float(f"{load.target_rate * (shares[0] if shares else 1):.4g}")]
+        if workload.dataset:  # Otherwise the stage ends with its rows, before a queue can show.
+            latency_s = held.latency_ms.mean / 1000 if held.latency_ms else 0
+            enough_s = _SPARE_REQUESTS * most_needed(trial.run.objectives) / load.target_rate
+            at["duration"] = ceil(max(hold_s(at["rate"][0], latency_s), min(enough_s, DECIDING_S)))
+    if workload.seed is not None:  # A server that stays up has the search's prompts in its cache.
+        workload = workload.model_copy(update={"seed": workload.seed + 1})
     unset = ("search", "search_by", "target_rate", "target_users", "requests", "duration", "stop_at", "until_stable")
     given = load.model_dump(exclude_unset=True, exclude={*unset, "repeats", "burst"})
     load = type(load).model_validate(given | at | {"price_per_hour": sizing.cost_per_hour})
-    return trial.run.model_copy(update={"load": load})
+    return trial.run.model_copy(update={"load": load, "workload": workload})
 
 
 def _open_trial(trial: Trial, variant: Variant, replicas: int) -> Trial:

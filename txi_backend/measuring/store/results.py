@@ -279,7 +279,7 @@ class Sizing(Struct):
     spare_replicas: int = 1
     """With these as well, the target is still met while a replica is down."""
     headroom: float = 0.0
-    """The share by which the traffic may exceed the target before the SLO is missed."""
+    """The share by which the traffic may exceed the target before the SLO is missed. After `missed_with`, it is 0."""
     cost_per_hour: float | None = None
     confirmed: bool = False
     """Whether this fleet ran at the target and met the SLO. Otherwise it is scaled from `measured_replicas`."""
@@ -295,6 +295,8 @@ class Sizing(Struct):
     """A sentence on why it is not confirmed."""
     folder: str | None = None
     """The run of this fleet, relative to the folder of the search."""
+    is_upper_bound: bool = False
+    """Whether the search ended below the server's limit, so that fewer replicas may be enough."""
 
 
 class Startup(Struct):
