@@ -16,6 +16,7 @@ import pytest
 import yaml
 
 from benchmarks.real_logs.record import prometheus
+from tests.serving.replicas.test_router import routed
 from tests.support import need, wait_for
 from tests.support.scripted import Scripted, response
 from tests.traffic.production import START, held, trace
@@ -57,7 +58,8 @@ def engine(pages):
     """A server whose /metrics is each of these in turn. None is a failure."""
 
     def answer(call):
-        assert call.path == "/metrics"
+        if call.path != "/metrics":
+            return [response(b"", 404)]
         return [response((text or "").encode(), 200 if text else 503)] if (text := next(pages)) != "" else None
 
     with Scripted(script_get=answer) as server:
@@ -146,6 +148,18 @@ def test_watching_counts_only_what_happens_meanwhile_and_survives_a_restart():
         traffic = import_traffic(f"{server.url}/v1", duration=0.1)
     assert (traffic.requests, traffic.input_tokens.mean) == (90, pytest.approx(300, abs=1))
     assert traffic.rate.mean == pytest.approx(90 / traffic.duration_s) and "restarted" in traffic.notes[0]
+
+
+def test_watching_a_router_counts_all_its_replicas(tmp_path):
+    def counting(step):
+        pages = (page(series(step * k)) for k in count())
+        return lambda call: [response(next(pages).encode())] if call.path == "/metrics" else None
+
+    with routed(tmp_path) as rig:
+        for server, step in zip(rig.servers, (10, 20, 40), strict=True):
+            server.script_get = counting(step)
+        traffic = import_traffic(rig.url, duration=0.1)
+    assert traffic.requests == 700 and traffic.rate.mean == pytest.approx(700 / traffic.duration_s)
 
 
 def test_the_rate_is_that_of_arrivals_when_a_queue_grows():

@@ -15,7 +15,7 @@ from huggingface_hub import constants, get_token
 from txi_backend.core.concurrency import in_thread
 from txi_backend.core.files import cache_dir
 from txi_backend.errors import LaunchError
-from txi_backend.serving import registries
+from txi_backend.serving import registries, router
 from txi_backend.serving.devices.discovery import discover
 from txi_backend.serving.facts import Daemon, Inventory, Placement
 from txi_backend.serving.network_errors import network_cause
@@ -47,7 +47,7 @@ def examine(host_root: Path) -> tuple[Inventory, list[Finding]]:
     except LaunchError as error:
         findings.append(Finding("container engine", "fail", str(error)))
     findings += [_folder("model cache", Path(constants.HF_HUB_CACHE), "HF_HUB_CACHE")]
-    findings += [_folder("txi cache", cache_dir(), "TXI_CACHE"), _builtin(), _token()]
+    findings += [_folder("txi cache", cache_dir(), "TXI_CACHE"), _builtin(), _router(), _token()]
     return inventory, findings
 
 
@@ -133,6 +133,13 @@ def _builtin() -> Finding:
     if importlib.util.find_spec("torch") and importlib.util.find_spec("transformers"):
         return Finding("built-in server", "ok", "PyTorch and transformers are installed")
     return Finding("built-in server", "warn", "PyTorch is not installed", "In a checkout: pip install '.[builtin]'")
+
+
+def _router() -> Finding:
+    if path := router.installed():
+        return Finding("router", "ok", f"{path} for replicas that run as processes; containers use its image")
+    detail = "HAProxy is not installed, so replicas can run only in containers"
+    return Finding("router", "warn", detail, "Install version 2.6 or later, as with `apt-get install haproxy`.")
 
 
 def _token() -> Finding:

@@ -7,6 +7,7 @@ import requests
 from docker.auth import resolve_repository_name
 from docker.utils import parse_repository_tag
 
+from txi_backend.serving import router
 from txi_backend.serving.engines import ENGINES
 from txi_backend.serving.engines.base import Hardware
 from txi_backend.serving.facts import Vendor
@@ -32,7 +33,7 @@ def pinned_images() -> list[str]:
         for gpu_archs in (frozenset(), *(frozenset([each]) for each in known))
     ]
     images = (engine.image(hardware) for engine in ENGINES.values() for hardware in machines)
-    return [image for image in dict.fromkeys(images) if image and not is_ours(image)]
+    return [image for image in dict.fromkeys((*images, router.IMAGE)) if image and not is_ours(image)]
 
 
 def manifest_url(image: str) -> str:

@@ -4,6 +4,7 @@ It checks no API key, since every request reaches a replica, which does.
 """
 
 import csv
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -86,6 +87,11 @@ class Pool:
     """How many replicas the one name may stand for."""
 
 
+def installed() -> str | None:
+    """The path of the program. Packages put it in a folder that only root has on PATH."""
+    return shutil.which(PROGRAM) or shutil.which(PROGRAM, path=FOLDERS)
+
+
 def wrapper(routing: str, listen: str, pool: Pool, health_path: str, drain_s: int) -> tuple[str, ...]:
     """The script that starts the router. `PROGRAM` follows it."""
     return ("sh", "-c", _SCRIPT, "sh", configuration(routing, listen, pool, health_path, drain_s))
@@ -158,6 +164,12 @@ backend replicas
 """
 
 
+def replica_urls(url: str) -> list[str]:
+    """The URL of each healthy replica, if this is the URL of a router that can reach each one alone."""
+    known = [each for each in status(url) or () if each.is_healthy and each.name.isdigit()]
+    return [replica_url(url, int(each.name)) for each in known]
+
+
 def replica_url(url: str, number: int) -> str:
     """The URL under which the router at `url` passes every request to this one replica, counted from 1."""
     return f"{url}{_REPLICA_PATH}/{number}"
@@ -167,6 +179,7 @@ def replica_url(url: str, number: int) -> str:
 class ReplicaStatus:
     is_healthy: bool
     requests: int
+    name: str
 
 
 def status(url: str | None, timeout_s: float = 5) -> list[ReplicaStatus] | None:
@@ -175,8 +188,11 @@ def status(url: str | None, timeout_s: float = 5) -> list[ReplicaStatus] | None:
         code, page = get(f"{url}{STATUS_PATH}?stats;csv", {}, timeout_s, 2**22) if url else (0, b"")
     except NoAnswer:
         return None
-    if code != 200:
+    if code != 200 or not page.startswith(b"# pxname,svname,"):
         return None
-    rows = [row for row in csv.DictReader(page.decode(errors="replace").splitlines()) if row.get("svname") != "BACKEND"]
+    rows = [row for row in csv.DictReader(page.decode(errors="replace").splitlines()) if row["svname"] != "BACKEND"]
     # A replica counts as up before its first check, so the check's own result decides.
-    return [ReplicaStatus("L7OK" in (row.get("check_status") or ""), int(row.get("stot") or 0)) for row in rows] or None
+    return [
+        ReplicaStatus("L7OK" in (row.get("check_status") or ""), int(row.get("stot") or 0), row["svname"])
+        for row in rows
+    ] or None

@@ -6,7 +6,9 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate
 from math import ceil, inf
 from pathlib import Path
 from urllib.parse import urlencode, urlsplit
@@ -14,11 +16,13 @@ from urllib.parse import urlencode, urlsplit
 import msgspec
 
 from txi_backend.core import http
+from txi_backend.core.concurrency import in_thread
 from txi_backend.core.secrets import remember
 from txi_backend.core.text import text_of
 from txi_backend.core.types import Reporter
 from txi_backend.errors import InputError
 from txi_backend.protocols.prometheus import PAGE_BYTES
+from txi_backend.serving.router import replica_urls
 from txi_backend.traffic import counters
 from txi_backend.traffic.counters import Key, Page, increase, read_page
 from txi_backend.traffic.description import Rate
@@ -81,7 +85,10 @@ def from_url(url: str, duration_s: float | None, wanted: Wanted, model: str | No
         )
     if wanted.named:
         raise InputError("--window is for a log or Prometheus; --duration says how long to watch a running server")
-    return _watch(f"{root}/metrics{query}", page, duration_s or WATCH_S, model, reporter)
+    pages = {f"{root}/metrics{query}": page}
+    if replicas := [f"{each}/metrics{query}" for each in replica_urls(root)]:  # The router shows only the first's.
+        pages = {each: found for each in replicas if (found := _scrape(each))} or pages
+    return _watch(f"{root}/metrics", pages, duration_s or WATCH_S, model, reporter)
 
 
 def _get(url: str, timeout_s: float = _ANSWER_S, limit: int = PAGE_BYTES) -> tuple[int, bytes]:
@@ -92,9 +99,25 @@ def _get(url: str, timeout_s: float = _ANSWER_S, limit: int = PAGE_BYTES) -> tup
         raise InputError(f"{error}; check the address, and that the server runs") from None
 
 
-def _watch(url: str, page: Page, duration_s: float, model: str | None, reporter: Reporter) -> Observed:
+def _watch(shown: str, pages: dict[str, Page], duration_s: float, model: str | None, reporter: Reporter) -> Observed:
+    """Follow the counters of a server or of all its replicas. `pages` has the first reading at each URL."""
+    where = f"the {len(pages)} replicas behind {shown}" if len(pages) > 1 else shown
+    reporter.say(f"Watching {where} for {show_duration(duration_s)}; --duration sets another time")
+    first, *others = pages.items()
+    followers = [in_thread(partial(_follow, *other, duration_s, Reporter())) for other in others]
+    followed = [_follow(*first, duration_s, reporter), *(follower.result() for follower in followers)]
+    growth = [each for own, _ in followed for each in own]
+    idle = f"{shown} finished no request in {show_duration(duration_s)}; watch it under traffic, or for longer"
+    observed = one_model(growth, model, idle)
+    add_rates(observed, growth, Wanted(named=False))
+    observed.window = observed.whole
+    observed.notes += dict.fromkeys(note for _, notes in followed for note in notes)
+    return observed
+
+
+def _follow(url: str, page: Page, duration_s: float, reporter: Reporter) -> tuple[list[Growth], list[str]]:
+    """How the counters at one URL grew, and notes on what they missed."""
     shown = url.partition("?")[0]
-    reporter.say(f"Watching {shown} for {show_duration(duration_s)}; --duration sets another time")
     began_s, began = time.time(), time.monotonic()
     scrapes, last_s, restarts = max(ceil(duration_s / _SCRAPE_S), _LEAST_SCRAPES), began_s, 0
     growth: list[Growth] = []
@@ -127,15 +150,10 @@ def _watch(url: str, page: Page, duration_s: float, model: str | None, reporter:
                 totals[key] += amount
         page, last_s = new, now_s
     growth += [Growth(key, began_s, last_s, amount) for key, amount in totals.items()]
-    idle = f"{shown} finished no request in {show_duration(duration_s)}; watch it under traffic, or for longer"
-    observed = one_model(growth, model, idle)
-    add_rates(observed, growth, Wanted(named=False))
-    observed.window = observed.whole
-    if restarts:
-        observed.notes.append("The server restarted meanwhile, so some of its requests were not counted.")
+    notes = ["The server restarted meanwhile, so some of its requests were not counted."] * bool(restarts)
     if last_s - began_s < 0.9 * duration_s:
-        observed.notes.append(f"The server answered only for the first {show_duration(last_s - began_s)}.")
-    return observed
+        notes.append(f"The server answered only for the first {show_duration(last_s - began_s)}.")
+    return growth, notes
 
 
 def _scrape(url: str) -> Page | None:

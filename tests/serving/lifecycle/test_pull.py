@@ -18,7 +18,7 @@ from tests.serving.engines.cases import GGUF, host, planned
 from tests.support import need, wait_for
 from txi_backend import LaunchError
 from txi_backend.core.types import Reporter
-from txi_backend.serving import doctor, registries
+from txi_backend.serving import doctor, registries, router
 from txi_backend.serving.runtimes.docker import runtime
 from txi_backend.serving.runtimes.docker.runtime import ensure_image
 from txi_backend.serving.runtimes.process import free_port
@@ -180,7 +180,7 @@ def test_the_pinned_images_cover_each_kind_of_hardware():
     pinned = registries.pinned_images()
     for on in (host(), host("8.6"), host("gfx942"), host("9.0", arch="arm64")):
         assert planned(on, engine="vllm").image in pinned
-    assert planned(of=GGUF).image in pinned
+    assert planned(of=GGUF).image in pinned and router.IMAGE in pinned
     assert not any(image.startswith("txi-") for image in pinned)
 
 

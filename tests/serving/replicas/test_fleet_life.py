@@ -17,7 +17,7 @@ from tests.support import command_of, signal_all, txi, wait_for
 from tests.support.hosts import rocm_host
 from txi_backend import LaunchError, ServerConfig, serve
 from txi_backend.core.types import Reporter
-from txi_backend.serving import router
+from txi_backend.serving import doctor, router
 from txi_backend.serving.devices.cores import usable_cores
 from txi_backend.serving.lifecycle import launched, planned
 from txi_backend.serving.listing import find_endpoint
@@ -114,6 +114,8 @@ def test_a_missing_router_is_named_before_anything_starts(in_process, tmp_path, 
     config = ServerConfig(**in_process.config(replicas=2))
     with pytest.raises(LaunchError, match="apt-get install haproxy"), serve(config):
         pass
+    [finding] = [each for each in doctor.examine(tmp_path)[1] if each.name == "router"]
+    assert finding.status == "warn" and "apt-get install haproxy" in finding.fix
 
 
 def test_the_idle_timeout_watches_every_replica(in_process, routed):

@@ -185,7 +185,7 @@ class ProcessRuntime(Runtime):
                     "the built-in server needs PyTorch and transformers. Install them from where you installed txi: "
                     "pip install 'txi-backend[builtin]', or in a checkout pip install '.[builtin]'"
                 )
-        elif launch.engine == router.PROGRAM and not _which(router.PROGRAM):
+        elif launch.engine == router.PROGRAM and not router.installed():
             raise LaunchError(
                 "replicas need HAProxy 2.6 or later as their router, and haproxy is not on PATH. "
                 "Install it, as with `apt-get install haproxy`, or use --runtime docker"
@@ -249,8 +249,7 @@ def _located(program: str) -> str:
 
 
 def _which(program: str) -> str | None:
-    """Packages put the router in a folder that only root has on PATH."""
-    return shutil.which(program) or shutil.which(program, path=router.FOLDERS)
+    return router.installed() if program == router.PROGRAM else shutil.which(program)
 
 
 def _check_port(launch: Launch) -> None:
