@@ -6,9 +6,8 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
 from math import ceil, inf
 from pathlib import Path
 from urllib.parse import urlencode, urlsplit
