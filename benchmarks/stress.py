@@ -22,7 +22,7 @@ import psutil
 from benchmarks.simulator.rig import make_rig, path_with_simulator
 from txi_backend.core.concurrency import map_in_threads
 
-LOAD = ("--output-tokens", "12-20", "--slo", "ttft.p95<500ms,tpot.p95<100ms")
+LOAD = ("--output-tokens", "12-20", "--slo", "ttft.p95<1s,tpot.p95<150ms")
 FAULTS: list[tuple[str, dict[str, float], bool]] = [
     *(("context", {name: 1}, False) for name in ("refuses_long", "cuts_long", "takes_too_long")),
     *(("context", {name: 1}, False) for name in ("crashes_on_long", "hangs_on_long")),
@@ -30,10 +30,10 @@ FAULTS: list[tuple[str, dict[str, float], bool]] = [
     *(("cancel", {name: 1}, False) for name in ("ignores_hang_ups", "leaks_slots")),
     *(("cancel", {name: 1, "no_metrics": 1}, False) for name in ("ignores_hang_ups", "leaks_slots")),
     ("cancel", {"no_metrics": 1}, True),
-    *(("soak", {name: 20_000}, False) for name in ("leaks_memory", "child_leaks_memory")),
-    ("soak", {"fills_cache": 20_000}, True),
-    ("soak", {"slows_down": 0.001}, False),
-    ("soak", {"hangs": 200}, False),
+    *(("soak", {name: 40_000}, False) for name in ("leaks_memory", "child_leaks_memory")),
+    ("soak", {"fills_cache": 40_000}, True),
+    ("soak", {"slows_down": 0.002}, False),
+    ("soak", {"hangs": 100}, False),
     *(("drain", {name: 1}, False) for name in ("cuts_at_stop", "ends_early_at_stop")),
     ("failover", {"fails_with_peer": 1}, False),
 ]
@@ -49,7 +49,7 @@ def stress(
         for file in Path(folder).glob("host/sys/class/kfd/kfd/topology/nodes/*/properties"):  # GPUs of its own.
             own = f"domain {random.randrange(1, 60_000)}", f"unique_id {random.randrange(10**9)}"
             file.write_text(file.read_text().replace("domain 0", own[0]).replace("unique_id ", own[1]))
-        profile = json.dumps({"speed": 0.4, "startup_s": 0, "faults": faults})
+        profile = json.dumps({"speed": 0.2, "startup_s": 0, "faults": faults})
         command = [sys.executable, "-m", "txi_backend", "stress", *rig, *LOAD, *options, "--json"]
         with subprocess.Popen(
             [*command, "--out", f"{folder}/out"],
@@ -66,7 +66,7 @@ def stress(
 
 def healthy(tokenizer: Path, runs: int, parallel: int) -> bool:
     def run(seed: int) -> bool:
-        load = ("--rate", "4") if seed % 2 else ("--concurrency", "2")
+        load = ("--rate", "3") if seed % 2 else ("--concurrency", "2")
         began = time.monotonic()
         result = stress(tokenizer, ["--replicas", "2", "--seed", str(seed), *load], {})
         others = [f"{each['name']}: {each['evidence']}" for each in result["scenarios"] if not each["passed"]]

@@ -114,7 +114,7 @@ def _climb(rig: Rig, ruler: Ruler, words: int, reply: int, claimed: int, took_s:
     for step in range(steps, -1, -1):
         size = words // _STEP**step
         tokens = ruler.tokens(size)
-        if served and 2 * _STEP * took_s > rig.left_s:
+        if served and _STEP * took_s * (1.5 if step else 4) > rig.left_s:
             raise Decided(None, f"{served:,} tokens took {span(took_s)}, so {claimed:,} take too long.", _MORE_TIME)
         # Attention takes time with the square of the length.
         [record] = rig.send([rig.prompt(size, reply)], max(rig.patience_s, 2 * _STEP**2 * took_s))
@@ -133,7 +133,7 @@ def _under_load(rig: Rig, usual: Usual, ruler: Ruler, words: int, reply: int, al
     """Send the longest prompt a few times beside the usual load. Returns the longest that it took."""
     tokens, times = ruler.tokens(words), list[float]()
     advice = "Set server.max_total_tokens to the longest request that you need, or give the server more memory."
-    if alone_s + 2 * usual.latency_s > rig.left_s:
+    if 2 * alone_s + 3 * usual.latency_s > rig.left_s:
         raise Decided(None, f"{tokens:,} tokens took {span(alone_s)}, which leaves no time to add load.", _MORE_TIME)
     rig.patience_s += 5 * alone_s
     flow = rig.start(usual.load)
@@ -149,7 +149,7 @@ def _under_load(rig: Rig, usual: Usual, ruler: Ruler, words: int, reply: int, al
                     False, f"A prompt of {tokens:,} tokens was served alone, but under load {problem}", advice
                 )
             times.append(latency_s(record))
-        if times and 3 * times[-1] > rig.left_s:
+        if times and 4 * times[-1] > rig.left_s:
             break
     rig.finish(flow, "Beside the longest prompt", usual.token_s)
     admitted = [record for record in flow.records if not is_refusal(record)]

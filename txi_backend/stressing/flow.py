@@ -16,7 +16,7 @@ from txi_backend.measuring.load.stages import StageLength, StopRule
 from txi_backend.measuring.store.records import Record, StageLoad
 
 _UNTIL_TOLD = StageLength(1, ENDLESS, 1e9, ENDLESS - 1)
-_CLOSING_S = 35
+_CLOSING_S = 15
 _decode = msgspec.json.Decoder(Record).decode
 
 

@@ -128,6 +128,8 @@ class Rig(ExitStack):
     def hang_up(self, flow: Flow) -> None:
         flow.hang_up()
         self._read()
+        if flow in self._flows:  # It is still preparing its prompts, and will send none.
+            self._put_away(flow)
 
     def finish(self, flow: Flow, when: str, token_s: float = 0) -> None:
         """Let the flow's open requests end, and fail if some never do. `token_s` is a usual reply's time per token."""
@@ -170,9 +172,12 @@ class Rig(ExitStack):
                 flow.read(self.log.timeline.add_record)
             finally:
                 if flow.is_over:
-                    self._flows.remove(flow)
-                    flow.move_to(self._load.folder / files.RECORDS)
-                    self.log.stages.append(SentStage(flow.index, flow.load, flow.start_s or self.now()))
+                    self._put_away(flow)
+
+    def _put_away(self, flow: Flow) -> None:
+        self._flows.remove(flow)
+        flow.move_to(self._load.folder / files.RECORDS)
+        self.log.stages.append(SentStage(flow.index, flow.load, flow.start_s or self.now()))
 
     def _silent_s(self) -> float:
         done = sum(flow.done + 1 for flow in self._flows)
@@ -208,7 +213,7 @@ class Rig(ExitStack):
         return None
 
     @contextmanager
-    def sampled(self, interval_s: float = 0.5) -> Iterator[list[Sample]]:
+    def sampled(self, interval_s: float = 1) -> Iterator[list[Sample]]:
         """Read the server while the block runs. The list is filled when it ends."""
         samples: list[Sample] = []
         try:

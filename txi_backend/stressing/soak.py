@@ -102,7 +102,7 @@ def _run(rig: Rig, usual: Usual, start: Callable[[], Flow], seconds: float) -> C
     for _ in range(stages):
         flow = start()
         end_s = rig.now() + seconds / stages
-        with rig.sampled(max(step_s / 2, 0.1)) as samples:
+        with rig.sampled(max(step_s, 0.1)) as samples:
             while (left_s := end_s - rig.now()) > 0 and not (flow.is_over or _is_hopeless(course)):
                 rig.wait(min(step_s, left_s), every_s=0.25)
                 course.add_records(flow.records)
