@@ -225,3 +225,11 @@ def test_the_winner_goes_through_a_stress_test_within_the_budget(tuned, passes):
     result = tuned(testbed := FormulaTestbed(change), exact=True, budget="25m")
     assert result.best.shown and result.passed == result.stress.passed == passes and testbed.now() <= 25 * 60
     assert result.stress.summary in result.verdict and len(testbed.launches) == result.launches
+
+
+def test_a_server_that_is_far_too_slow_does_not_use_up_the_budget(tuned):
+    def change(server, config):
+        server.speed *= 0.01 if config.quantize else 1
+
+    slow = tuned(FormulaTestbed(change), max_launches=3).trials[1]
+    assert slow.dropped and not slow.cut_short and slow.seconds < 300 and "far too slow" in slow.reason

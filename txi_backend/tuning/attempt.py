@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from txi_backend.errors import InputError, TxiError
 from txi_backend.measuring.compare.ranking import score_of
 from txi_backend.measuring.search import Search
 from txi_backend.measuring.steps import Loads
-from txi_backend.measuring.store.results import Report
+from txi_backend.measuring.store.results import Report, Stage
 from txi_backend.measuring.store.tune_result import TuneResult, TuneTrial
 from txi_backend.running.runner import run_trial
 from txi_backend.running.testbed import Call, Servers
@@ -26,7 +27,14 @@ from txi_backend.tuning.failures import failure_of
 from txi_backend.tuning.folder import discard_if_unused
 from txi_backend.tuning.guesses import Guesses
 from txi_backend.tuning.options import Space, needs_check
-from txi_backend.tuning.screening import FULL_PRECISION, SCREENING_PRECISION, Screening, note_findings
+from txi_backend.tuning.schedule import first_stage_s
+from txi_backend.tuning.screening import (
+    FINALIST_PRECISION,
+    FULL_PRECISION,
+    SCREENING_PRECISION,
+    Screening,
+    note_findings,
+)
 from txi_backend.tuning.standings import leader_of, standings
 
 Calls = Generator[Call | None, Any, None]
@@ -36,6 +44,7 @@ _MAY_LEAD = 0.88
 _RECORDING_SHARE, _CHECKING_SHARE = 1 / 40, 1 / 60
 """The shares of the budget that recording the reference's answers may take, and that a trial leaves for its check."""
 _MOST_CHECKING_S = 60
+_FAR_TOO_SLOW = 4.0
 
 
 @dataclass
@@ -57,12 +66,17 @@ class Attempts:
         """Raises `Stopped` if the trial's time ends, and `TxiError` if its server fails."""
         yield partial(_launch, run.variant)
         loads = self._loads(trial, allowance_s)  # Other trials may have ended while this server started.
-        run = yield partial(_measure, run, loads, None)
+        patience_s = first_stage_s(self.ended()) if loads.search.to_beat else inf
+        run, too_slow = yield partial(_screen, run, loads, patience_s)
         report = self.reports[trial.number] = run.report
         stage = note_findings(trial, loads.search, report, run.run)
         trial.fetch_s = (report.startup_s.download or 0) + (report.startup_s.pull or 0)
         trial.startup_s = (report.startup_s.start or 0) + (report.startup_s.ready or 0)
         trial.reason, trial.burst_error = progress.finding(trial, stage, self.result), run.burst_error
+        if too_slow and not run.error:
+            trial.dropped, trial.slo_use = True, _FAR_TOO_SLOW
+            trial.reason = f"It was stopped after {progress.minutes(patience_s)} in its first stage, as far too slow."
+            return
         _raise_if_unfinished(run, trial)
         if self.result.objective == "energy" and trial.capacity and not trial.score:
             raise InputError("--objective energy needs power readings, and these GPUs give none; use throughput")
@@ -73,7 +87,7 @@ class Attempts:
             return
         limits = {"tolerance": self.tolerance, "seconds": (self.result.budget_s or 0) * _RECORDING_SHARE}
         if check := needed_check(trial, self.ended(), report, self.space, root=self.root, **limits):
-            run = yield partial(_measure, run, None, check)
+            run = yield partial(_check, run, check)
             _raise_if_unfinished(run, trial)
             assert run.report.verification
             note_answers(trial, run.report.verification, self.ended(), exact=self.exact)
@@ -87,7 +101,7 @@ class Attempts:
         search = Search(
             self.guesses.first_load(self.space.picks_of(trial.settings), ended),
             missed=getattr(own[-1].missed_at, by) if own else 0,
-            precision=FULL_PRECISION if full else SCREENING_PRECISION,
+            precision=FULL_PRECISION if trial.confirms else FINALIST_PRECISION if full else SCREENING_PRECISION,
             score=partial(score_of, goal=self.result.objective, gpus=trial.gpus),
             to_beat=to_beat,
             allowance_s=allowance_s,
@@ -113,10 +127,27 @@ def _launch(variant: Variant, servers: Servers, deadline: Deadline, reporter: Re
         servers.switch_to(variant, deadline, reporter)
 
 
-def _measure(
-    run: Trial, loads: Loads | None, check: AnswerCheck | None, servers: Servers, deadline: Deadline, reporter: Reporter
-) -> Trial:
-    run_trial(run, loads, servers, deadline, reporter, check)
+def _screen(
+    run: Trial, loads: Loads, patience_s: float, servers: Servers, deadline: Deadline, reporter: Reporter
+) -> tuple[Trial, bool]:
+    """Run the stages. Also returns whether the first did not end within `patience_s`."""
+    first = _Lengthened(deadline.within(patience_s).at, deadline.stop, deadline.now)
+
+    def stage(ended: Stage) -> None:
+        first.lengthen(deadline.at)
+        reporter.stage(ended)
+
+    run_trial(run, loads, servers, first, replace(reporter, stage=stage))
+    return run, run.stopped and not deadline.passed
+
+
+class _Lengthened(Deadline):
+    def lengthen(self, at: float) -> None:
+        object.__setattr__(self, "at", at)
+
+
+def _check(run: Trial, check: AnswerCheck, servers: Servers, deadline: Deadline, reporter: Reporter) -> Trial:
+    run_trial(run, None, servers, deadline, reporter, check)
     return run
 
 

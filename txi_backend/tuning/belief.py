@@ -37,9 +37,11 @@ _EFFECTS: dict[Kind, Effect] = {
 }
 """The sizes follow the gains that engines' users have published: tens of percent, but a few for limits."""
 _CLIENT_BATCH = Effect(0, 0.3, 0.1)
-_ENGINE_SPREAD, _OWN_SPREAD, _SCALE_SPREAD = 0.15, 0.03, 2.0
+_ENGINE_SPREAD, _OWN_SPREAD, _SCALE_SPREAD = 0.25, 0.03, 2.0
 _ROOFLINE_SPREAD, _PRECISION_SPREAD = 0.25, 0.08
 """The doubt about all of the roofline's differences together, as a share of them, and about any lower precision."""
+_ARCHIVED = {"tgi": -0.1}
+"""Its makers no longer develop it and recommend the others, so they are tried first."""
 _UNGUESSED_WEIGHTS = 0.15
 _PER_PLACE = 0.03
 _FAR = 2
@@ -119,7 +121,7 @@ class Belief:
 
     def _row(self, picks: Picks) -> tuple[float, list[int], list[float]]:
         engine, guess = self._space.engine_of(picks), self._guess(picks)
-        mean = guess or 0.0
+        mean = (guess or 0) + _ARCHIVED.get(engine, 0)
         combined = frozenset(option for option in picks if option.kind != "limits")
         spreads: dict[Hashable, float] = {"scale": _SCALE_SPREAD, engine: _ENGINE_SPREAD, combined: _OWN_SPREAD}
         spreads["roofline"] = _ROOFLINE_SPREAD * (guess or 0)

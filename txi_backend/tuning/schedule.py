@@ -18,7 +18,7 @@ _FEWEST_TO_CONFIRM, _FEWEST_FOR_ALL_PAIRS = 4, 10
 """How many set-ups the search must still hold for it to make way for a confirmation, or for a full one."""
 _ROUNDS_TO_CONFIRM, _ROUNDS_FOR_ALL_PAIRS = 2.5, 6
 """The same in trials one after another, since later ones learn from earlier ones."""
-_UNCHECKED, _DECIDING_LATENCIES = 0.85, 3
+_UNCHECKED, _DECIDING_LATENCIES = 0.92, 3
 """Until one has shown it, a full trial takes this share of a screening, as it checks no answers, and a long stage."""
 _MARGIN = 1.1
 _HURRIED = 0.75
@@ -64,7 +64,7 @@ class Closing(NamedTuple):
 def pace_of(trials: Sequence[TuneTrial]) -> Pace:
     whole = [trial for trial in trials if trial.outcome in ("measured", "rejected") and not trial.cut_short]
     short = [trial.seconds - trial.fetch_s for trial in whole if not (trial.confirms or trial.repeats)]
-    full = [trial.seconds - trial.fetch_s for trial in whole if trial.confirms or trial.repeats]
+    full = [trial.seconds - trial.fetch_s for trial in whole if trial.confirms]
     usual_s = median(short or full or [0])
     latency_s = median([t.in_flight / t.requests_per_s for t in whole if t.requests_per_s] or [0])
     full_s = _MARGIN * median(full) if full else _UNCHECKED * usual_s + _DECIDING_LATENCIES * latency_s
@@ -110,6 +110,12 @@ def trial_limit_s(trials: Sequence[TuneTrial], means: Means) -> float:
     usual_s = pace_of(trials).screening_s
     limit_s = min(means.left_s, search_time_s(trials, means) + (1 - _HURRIED) * usual_s)
     return min(limit_s, max(4 * usual_s, means.budget_s / 3)) if usual_s else limit_s
+
+
+def first_stage_s(trials: Sequence[TuneTrial]) -> float:
+    """How long a screening's first stage may take: longer than all the load of a usual trial."""
+    pace = pace_of(trials)
+    return max(1.5 * (pace.screening_s - pace.startup_s), 60) if pace.screening_s else inf
 
 
 def next_closing(trials: Sequence[TuneTrial], means: Means) -> Closing | None:

@@ -15,7 +15,7 @@ from txi_backend.measuring.steps import Step
 from txi_backend.measuring.store.results import Report, Stage
 from txi_backend.measuring.store.tune_result import TuneTrial
 
-SCREENING_PRECISION, FULL_PRECISION = 1.15, 1.05
+SCREENING_PRECISION, FINALIST_PRECISION, FULL_PRECISION = 1.15, 1.1, 1.05
 _NEAR = 0.88
 """A load that uses this share of the SLO is near enough to the capacity to estimate it."""
 _ELASTICITY = 0.7
