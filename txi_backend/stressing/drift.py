@@ -56,7 +56,7 @@ def runs_away(trend: Trend) -> bool:
 def still_grows(memory: Trend) -> bool:
     """Whether memory, as three levels, grew in its last part too, and had not begun to level off."""
     early, late = (after - before for before, after in pairwise(memory.levels))
-    return late > max(3 * memory.noise, _LEAST_BYTES, _LEAST_SHARE * memory.last) and late >= 0.6 * early
+    return late > max(3 * memory.noise, _LEAST_BYTES, _LEAST_SHARE * memory.last) and late >= 0.5 * early
 
 
 def fills(cache: Trend) -> bool:
