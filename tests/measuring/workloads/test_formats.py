@@ -118,8 +118,9 @@ def test_a_byte_of_another_encoding_is_refused_with_its_line(opened, saved, star
         ("Привет, мир", "cp1251"),
     ],
 )
-def test_a_file_in_another_script_and_code_page_is_read(saved, text, encoding, rows):
-    assert [row.texts for row in read_rows(saved(f"{text}\n".encode(encoding) * rows, "a.txt"))] == [(text,)] * rows
+def test_a_file_in_another_script_and_code_page_is_refused(saved, text, encoding, rows):
+    with pytest.raises(InputError, match=r"line 1: .*save it as UTF-8"):
+        list(read_rows(saved(f"{text}\n".encode(encoding) * rows, "a.txt")))
 
 
 @pytest.mark.parametrize(
@@ -129,12 +130,9 @@ def test_a_short_western_file_is_not_taken_for_another_code_page(saved, text):
     assert [row.texts for row in read_rows(saved(f"{text}\n".encode("cp1252")))] == [(text,)]
 
 
-def test_the_code_page_is_told_from_all_lines_and_an_unclear_or_mixed_file_is_refused(saved):
-    lines = ["Dzień dobry", "Proszę streścić ten artykuł", "Dlaczego niebo jest niebieskie? Wyjaśnij."]
-    assert [row.texts[0] for row in read_rows(saved("\n".join(lines).encode("cp1250")))] == lines
-    for data in ("Był\n".encode("cp1250"), "café\n".encode("cp1252") + "café\n".encode()):
-        with pytest.raises(InputError, match=r"line 1: .*save it as UTF-8"):
-            list(read_rows(saved(data)))
+def test_a_file_that_goes_on_in_utf_8_is_refused(saved):
+    with pytest.raises(InputError, match=r"line 1: .*save it as UTF-8"):
+        list(read_rows(saved("café\n".encode("cp1252") + "café\n".encode())))
 
 
 @pytest.mark.parametrize(
