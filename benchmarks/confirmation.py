@@ -24,34 +24,34 @@ _ELASTICITY = 1.5
 """At the SLO below, a server that is 1% faster holds 1.5% more. The noise and the gain are those of what it holds."""
 
 
-class Means(NamedTuple):
+class Budget(NamedTuple):
     """What each attempt may spend. A tune with several attempts is resumed until it confirms a gain."""
 
-    budget: str = "24h"
+    time: str = "24h"
     launches: int | None = None
     attempts: int = 1
     gpus: int = 1
 
 
-MEANS = (
-    *(Means(launches=count) for count in (8, 20)),
-    Means("30m"),
-    Means("30m", gpus=4),
-    Means("2h", gpus=4),
-    Means("20m", attempts=6),
+BUDGETS = (
+    *(Budget(launches=count) for count in (8, 20)),
+    Budget("30m"),
+    Budget("30m", gpus=4),
+    Budget("2h", gpus=4),
+    Budget("20m", attempts=6),
 )
 
 
-def tuned(seed: int, noise: float, gain: float, means: Means) -> TuneResult:
+def tuned(seed: int, noise: float, gain: float, budget: Budget) -> TuneResult:
     def change(server, config):
         server.speed *= (1 + gain * bool(config.quantize)) ** (1 / _ELASTICITY)
 
-    testbed = FormulaTestbed(change, noise / _ELASTICITY, f"h100:{means.gpus}", seed)
+    testbed = FormulaTestbed(change, noise / _ELASTICITY, f"h100:{budget.gpus}", seed)
     with tempfile.TemporaryDirectory(prefix="txi-confirmation-") as folder:
         Path(folder, "config.json").write_text(json.dumps(MODEL_CONFIG))
         config = load_config(None, {"server.model": folder, "server.engine": "vllm", "slo": ["tpot.p95<30ms"]})
-        options = TuneOptions(means.budget, means.launches, resume=True, parallel=means.gpus)
-        for _ in range(means.attempts):
+        options = TuneOptions(budget.time, budget.launches, resume=True, parallel=budget.gpus)
+        for _ in range(budget.attempts):
             result = run_tune(config, options, Path(folder, "tuned"), reporter=Reporter(), testbed=testbed)
             if result.confirmed:
                 break
@@ -60,8 +60,8 @@ def tuned(seed: int, noise: float, gain: float, means: Means) -> TuneResult:
 
 if __name__ == "__main__":
     count = int(sys.argv[1]) if sys.argv[1:] else 50
-    for place, given in enumerate(MEANS):
-        row = {name: value for name, value in given._asdict().items() if value != Means._field_defaults[name]}
+    for place, given in enumerate(BUDGETS):
+        row = {name: value for name, value in given._asdict().items() if value != Budget._field_defaults[name]}
         for gain, tunes in ((0, count), (0.3, max(count // 4, 1))):
             runs = [[tuned(place * count + n, noise, gain, given) for n in range(tunes)] for noise in NOISES]
             row[f"gain {gain}: confirmed"] = [round(fmean(each.confirmed for each in run), 3) for run in runs]

@@ -149,3 +149,12 @@ def test_its_endpoint_is_listed_and_taken_down(copied):
             assert txi("down", "stored").returncode == 0 and server.wait(30) and not folder.exists()
         finally:
             server.kill()
+
+
+@pytest.mark.slow
+def test_a_tune_is_resumed(copied):
+    old = load_tune(STORED / "tune")
+    done = txi("tune", "-c", "tune.yaml", "--out", "tune", "--resume", "--max-launches", old.launches + 1, "--json")
+    new = json.loads(done.stdout or "{}")
+    assert done.returncode == 0 and new["launches"] == old.launches + 1, done.stderr
+    assert [trial["folder"] for trial in new["trials"][:3]] == [trial.folder for trial in old.trials]

@@ -24,10 +24,10 @@ from txi_backend.running.hangs import Silence
 from txi_backend.running.live import LIVE
 from txi_backend.serving.diagnosis import diagnose
 from txi_backend.tuning import run
-from txi_backend.tuning.candidates import Candidates
 from txi_backend.tuning.failures import note_failure
-from txi_backend.tuning.offers import Offers
+from txi_backend.tuning.planner import Planner
 from txi_backend.tuning.resuming import reopen
+from txi_backend.tuning.space_builder import SpaceBuilder
 
 LOAD = ["--input-tokens", 64, "--output-tokens", 8, "--concurrency", 8, "--duration", "0.2s", "--warmup", 1]
 
@@ -94,18 +94,18 @@ def test_a_failed_start_is_classed_by_its_cause(log, outcome, crash):
     assert (entry.outcome, entry.crash) == (outcome, crash)
 
 
-def candidates_on(rig, gpus=1, **settings):
+def planner_on(rig, gpus=1, **settings):
     model = rig()[0]
     server = {"model": model, "engine": "vllm", "runtime": "process", "host_root": str(rocm_host(Path("gpus"), gpus))}
     given = {f"server.{name}": value for name, value in server.items()}
-    return Candidates(load_config(None, given | {"slo": ["ttft.p95<1s"]} | settings), LIVE, exact=False)
+    return Planner(load_config(None, given | {"slo": ["ttft.p95<1s"]} | settings), LIVE, exact=False)
 
 
 def test_the_price_follows_the_number_of_gpus(rig):
-    candidates = candidates_on(rig, 4, **{"load.price_per_hour": 3})
-    plans = [candidates.plan(settings) for settings in ({}, {"server.num_shard": 2}, {"server.num_shard": 4})]
+    planner = planner_on(rig, 4, **{"load.price_per_hour": 3})
+    plans = [planner.plan(settings) for settings in ({}, {"server.num_shard": 2}, {"server.num_shard": 4})]
     assert [planned.variant.run.load.price_per_hour for planned in plans] == [3, 6, 12]
-    assert candidates.plan({"server.num_shard": 2, "load.price_per_hour": 5}).variant.run.load.price_per_hour == 5
+    assert planner.plan({"server.num_shard": 2, "load.price_per_hour": 5}).variant.run.load.price_per_hour == 5
 
 
 @pytest.mark.parametrize(
@@ -119,13 +119,13 @@ def test_the_price_follows_the_number_of_gpus(rig):
 def test_a_resume_puts_back_the_secret_of_a_stored_set_up(rig, case):
     stored = json.dumps(TuneResult(trials=[TuneTrial(case | {"server.quantize": "fp8"})]).to_dict())
     [trial] = msgspec.json.decode(stored, type=TuneResult).trials
-    candidates = candidates_on(rig, **{"matrix.cases": [case]})
-    reopen([trial], candidates, Offers(candidates).space)
+    planner = planner_on(rig, **{"matrix.cases": [case]})
+    reopen([trial], planner, SpaceBuilder(planner).space)
     assert "sesame" not in stored and trial.settings == case | {"server.quantize": "fp8"}
 
 
 def test_the_budget_covers_reading_the_dataset(monkeypatch, tmp_path):
-    monkeypatch.setattr(run, "Candidates", lambda *given, **options: time.sleep(60))
+    monkeypatch.setattr(run, "Planner", lambda *given, **options: time.sleep(60))
     with pytest.raises(TxiError, match="ended while the dataset and the model were being read"):
         tune("acme/llm", slo="ttft.p50<1s", budget=0.2, out=tmp_path / "tuned")
     assert not (tmp_path / "tuned").exists()

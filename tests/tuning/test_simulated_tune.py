@@ -15,6 +15,7 @@ from txi_backend.measuring.store.records import StageLoad
 from txi_backend.measuring.store.stress_result import Scenario
 from txi_backend.measuring.store.verification import Verification
 from txi_backend.running.testbed import Downloads
+from txi_backend.running.variants import expand
 from txi_backend.tuning import pool
 from txi_backend.tuning.run import TuneOptions, run_tune
 
@@ -198,20 +199,30 @@ def test_speculation_is_tried_only_on_real_text(tuned, row, tried):
     assert any(config.speculation for config in testbed.launches) == tried == ("does not pay" in result.verdict)
 
 
+@pytest.mark.parametrize(
+    "case", [{"server.speculation": "ngram"}, {"server.engine_args.speculative_config": '{"method": "ngram"}'}]
+)
+def test_speculation_that_the_user_lists_does_not_win_on_random_prompts(tuned, case):
+    result = tuned(FormulaTestbed(), {"matrix.cases": [case]}, exact=True, max_launches=2)
+    [listed] = [trial for trial in result.trials if trial.settings == case]
+    assert listed.outcome == "pruned" and "only real text" in listed.reason.lower()
+
+
+def serves_users(server, config):
+    alone = server.stage
+
+    def stage(run, step):
+        found, seconds = alone(run, step._replace(load=StageLoad(round(step.load.users / config.replicas))))
+        found.load = step.load
+        return found, seconds
+
+    server.stage = stage
+
+
 @pytest.mark.parametrize(("users", "replicas", "confirmed"), [(200, 3, True), (1000, 13, False)])
 def test_best_yaml_has_the_replicas_that_a_target_needs(tuned, users, replicas, confirmed):
-    def change(server, config):
-        alone = server.stage
-
-        def stage(run, step):
-            found, seconds = alone(run, step._replace(load=StageLoad(round(step.load.users / config.replicas))))
-            found.load = step.load
-            return found, seconds
-
-        server.stage = stage
-
     given = {"load.search": True, "load.target_users": users, "workload.turns": 2, "load.price_per_hour": 2}
-    sizing = tuned(FormulaTestbed(change, gpus="h100:4"), given, exact=True, budget="20m", parallel=2).sizing
+    sizing = tuned(FormulaTestbed(serves_users, gpus="h100:4"), given, exact=True, budget="20m", parallel=2).sizing
     assert sizing.replicas == sizing.gpus == pytest.approx(replicas, rel=0.1)
     assert (sizing.confirmed, sizing.cost_per_hour) == (confirmed, 2 * sizing.gpus)
     assert deployed()["server"]["replicas"] == deployed()["server"]["gpus"] == sizing.replicas
@@ -233,3 +244,36 @@ def test_a_server_that_is_far_too_slow_does_not_use_up_the_budget(tuned):
 
     slow = tuned(FormulaTestbed(change), max_launches=3).trials[1]
     assert slow.dropped and not slow.cut_short and slow.seconds < 300 and "far too slow" in slow.reason
+
+
+@pytest.mark.parametrize(
+    ("varied", "users", "replicas", "each"),
+    [({"server.gpus": [2]}, 600, 3, 2), ({"server.device_ids": ["2,3"]}, 600, 3, 2), ({"server.gpus": [2]}, 20, 1, 1)],
+)
+def test_the_fleet_for_a_target_has_the_gpus_that_it_needs_and_no_more(tuned, varied, users, replicas, each):
+    def change(server, config):
+        server.speed *= 2.2 if config.gpus == 2 or config.device_ids else 1
+        serves_users(server, config)
+
+    given = {"matrix": varied, "load.search": True, "load.target_users": users, "workload.turns": 2}
+    tuned(testbed := FormulaTestbed(change, gpus="h100:8"), given, exact=True, max_launches=2)
+    launch = testbed.plan(expand(*load_config(Path("tuned/best.yaml"), {})))[0].launch
+    assert (launch.replicas, launch.placement.count) == (replicas, each)
+
+
+@pytest.mark.parametrize("given", [{"server.ports": {"80/tcp": 8123}}, {"server.environment.CUDA_VISIBLE_DEVICES": 1}])
+def test_trials_that_would_share_a_port_or_a_gpu_do_not_overlap(tuned, given):
+    result = tuned(FormulaTestbed(gpus="h100:4"), given, exact=True, max_launches=3, parallel=4)
+    assert result.launches == 3 and not overlapping(result)
+
+
+@pytest.mark.parametrize("taken", ["0", "01"])
+def test_the_stress_test_keeps_off_gpus_that_something_else_has_taken(tuned, taken):
+    def idle_gpus(config):
+        return [gpu for gpu in testbed.gpus(config) if not (testbed.launches and gpu.number in taken)]
+
+    testbed = FormulaTestbed(gpus="h100:2")
+    testbed.idle_gpus = idle_gpus
+    result = tuned(testbed, exact=True, budget="25m", parallel=1)
+    assert not any(set(config.device_ids) & set(taken) for config in testbed.launches[1:])
+    assert bool(result.stress) == (taken == "0")

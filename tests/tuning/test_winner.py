@@ -5,7 +5,9 @@ import pytest
 from tests.tuning.trials import FP8, KV, WIDE, fresh, trial
 from txi_backend.measuring.store.records import StageLoad
 from txi_backend.measuring.store.tune_result import TuneResult
-from txi_backend.tuning.schedule import Means, next_closing
+from txi_backend.tuning.ranking import leader_of, ranking_of
+from txi_backend.tuning.schedule import BudgetStatus, next_confirmation
+from txi_backend.tuning.speculation import bound_estimate
 from txi_backend.tuning.winner import decide
 
 
@@ -24,6 +26,10 @@ def test_a_change_of_6_percent_leads_only_once_repeated_launches_show_less_noise
 def test_a_change_of_15_percent_does_not_lead_where_launches_differ_by_as_much():
     noisy = [trial(FP8, score) for score in (125, 150, 180)]
     assert decided(trial({}, 100), *noisy, trial(FP8 | KV, 172)).best.settings == FP8
+
+
+def test_one_noisy_finalist_does_not_make_the_default_as_good_as_a_large_gain():
+    assert leader_of(ranking_of([trial({}, 100), trial(FP8, 165), trial(FP8, 105)])).settings == FP8
 
 
 def test_the_luckiest_of_many_changes_needs_more_than_a_single_one():
@@ -61,6 +67,14 @@ def test_the_verdict_says_up_to_which_load_speculation_pays(ms_per_token, words)
     plain = trial({}, 100, ms_per_token=[(1, 10), (33, 50)])
     guessing = trial({"server.speculation": "ngram"}, 90, ms_per_token=ms_per_token, accepted_length=2.5)
     assert f"Speculation (ngram), which gave 2.50 tokens per step, {words}" in decided(plain, guessing).verdict
+
+
+def test_speculation_gains_no_more_than_its_accepted_length():
+    plain = trial({}, 100, estimate=100, ms_per_token=[(1, 10), (33, 50)])
+    lucky = trial({"server.speculation": "ngram"}, 122, estimate=122, ms_per_token=[(1, 8)], accepted_length=1.03)
+    bound_estimate(lucky, [plain])
+    result = decided(plain, lucky)
+    assert result.best.settings == {} and "hardly any of its guesses were accepted" in result.verdict
 
 
 def test_the_interval_is_students_for_the_fresh_launches_alone():
@@ -106,12 +120,12 @@ def test_the_verdict_states_the_range_the_context_and_close_answers():
 
 
 def test_an_unproven_winner_does_not_pass_and_gets_one_longer_launch():
-    trials, means = [trial({}, 100, shown=False, seconds=10)], Means(600, 300, 1)
+    trials, status = [trial({}, 100, shown=False, seconds=10)], BudgetStatus(600, 300, 1)
     assert decided(*trials).best and not decided(*trials).passed
-    order = next_closing(trials, means)
+    order = next_confirmation(trials, status)
     assert order.extends and order.settings == {}
     longer = {"confirms": True, "extends": True}
-    assert next_closing([*trials, trial({}, 90, shown=False, **longer)], means) is None
+    assert next_confirmation([*trials, trial({}, 90, shown=False, **longer)], status) is None
     result = decided(*trials, trial({}, 90, **longer))
     assert result.passed and result.best.score == 90
 
@@ -135,3 +149,17 @@ def test_when_the_default_cannot_run_shards_win_and_an_unchecked_precision_does_
         result.best is None and "quantize=fp8 reached 300" in result.verdict and "set that yourself" in result.verdict
     )
     assert decided(*trials, trial({"server.num_shard": 2}, 100)).passed
+
+
+@pytest.mark.parametrize(("estimate", "passed"), [(None, False), (95, True)])
+def test_a_winner_that_then_misses_the_slo_at_every_load_does_not_pass(estimate, passed):
+    result = decided(trial({}, 100), trial({}, confirms=True, extends=True, slo_use=1.3, estimate=estimate))
+    assert result.passed == passed != ("do not rely on it" in result.verdict)
+
+
+@pytest.mark.parametrize(("small", "large", "shards"), [(1, 4, None), (3, 4, None), (4, 4, 4), (9, 8, 4), (0, 0, 4)])
+def test_larger_servers_do_not_win_if_the_target_then_needs_more_gpus(small, large, shards):
+    sharded = trial({"server.num_shard": 4}, 130, gpus=4, target_gpus=large)
+    result = decided(trial({}, 100, gpus=1, target_gpus=small), sharded)
+    assert result.best.settings.get("server.num_shard") == shards
+    assert ("num_shard=4 does more per GPU, but would need 4 GPUs" in result.verdict) == (shards is None)

@@ -6,9 +6,9 @@ from tests.measuring.compare.test_same_work import run
 from txi_backend.measuring.store.records import StageLoad
 from txi_backend.measuring.store.tune_result import TuneTrial
 from txi_backend.tuning.checks import check_work
-from txi_backend.tuning.options import Space, needs_check
+from txi_backend.tuning.space import SearchSpace, needs_check
 
-SPACE = Space("vllm")
+SPACE = SearchSpace("vllm")
 WIDE, FP8 = {"server.max_batch_tokens": 16384}, {"server.quantize": "fp8"}
 
 
@@ -37,5 +37,5 @@ def test_a_default_that_cut_inputs_gives_way_to_the_same_model_reading_them(sett
 def test_only_another_model_precision_or_unknown_flag_needs_a_reference():
     same = WIDE | {"server.num_shard": 2, "server.engine": "sglang", "server.dtype": None}
     other = FP8 | {"server.model": "b", "server.kv_cache_dtype": "fp8", "server.engine_args.quantization": "awq"}
-    assert not needs_check(SPACE.picks_of(same))
-    assert all(needs_check(SPACE.picks_of(same | {key: value})) for key, value in other.items())
+    assert not needs_check(SPACE.candidate_of(same))
+    assert all(needs_check(SPACE.candidate_of(same | {key: value})) for key, value in other.items())

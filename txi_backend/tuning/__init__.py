@@ -1,1 +1,1 @@
-"""`txi tune`. `pacing.py` and `proposals.py` decide what to try, and read no clock; `tuner.py` runs the trials."""
+"""`txi tune`. `run.py` prepares a tune and `tuner.py` is its loop; docs/development.md leads through the rest."""

@@ -23,8 +23,8 @@ class Budget:
     @property
     def left_s(self) -> float:
         """The time left for trials. The rest is for removing the last server and writing the results."""
-        closing_s = 5 + min(0.02 * self.seconds, 20) + 1.5 * self.removal_s
-        return self.seconds - min(closing_s, self.seconds / 2) - self.elapsed_s
+        reserve_s = 5 + min(0.02 * self.seconds, 20) + 1.5 * self.removal_s
+        return self.seconds - min(reserve_s, self.seconds / 2) - self.elapsed_s
 
     def listening(self) -> AbstractContextManager[None]:
         """Within the block, a signal that would end the process makes the deadline pass."""

@@ -12,8 +12,8 @@ from txi_backend.measuring.compare.same_work import Work, shortfall, work_of
 from txi_backend.measuring.store.results import Report
 from txi_backend.measuring.store.tune_result import TuneTrial
 from txi_backend.measuring.store.verification import PROBES, Verification
-from txi_backend.tuning.options import Space, affecting_answers, needs_check
-from txi_backend.tuning.progress import label
+from txi_backend.tuning.space import SearchSpace, affecting_answers, needs_check
+from txi_backend.tuning.wording import label
 
 RECORDING = "reference.json"
 _STEP = "server.max_batch_tokens"
@@ -21,7 +21,9 @@ _FEWEST_PROBES = 40
 _TOKENS_PER_PROBE = 80
 
 
-def check_work(trial: TuneTrial, earlier: Sequence[TuneTrial], reports: Mapping[int, Report], space: Space) -> None:
+def check_work(
+    trial: TuneTrial, earlier: Sequence[TuneTrial], reports: Mapping[int, Report], space: SearchSpace
+) -> None:
     """Reject this trial if it did less than the first sound one, or else those that did less than it.
 
     `reports` are keyed by the trials' numbers.
@@ -35,7 +37,7 @@ def check_work(trial: TuneTrial, earlier: Sequence[TuneTrial], reports: Mapping[
         if why := shortfall(own, work, _name(reference), is_reference=True):
             trial.outcome, trial.reason = "rejected", why
             return
-    for peer, work in () if trial.confirms or needs_check(space.picks_of(trial.settings)) else peers:
+    for peer, work in () if trial.confirms or needs_check(space.candidate_of(trial.settings)) else peers:
         if why := shortfall(work, own, _name(trial), is_reference=False):
             peer.outcome, peer.reason, peer.is_reference = "rejected", why, False
 
@@ -55,7 +57,7 @@ def needed_check(
     trial: TuneTrial,
     earlier: Sequence[TuneTrial],
     report: Report,
-    space: Space,
+    space: SearchSpace,
     *,
     root: Path,
     tolerance: float,
@@ -75,7 +77,7 @@ def needed_check(
             trial.answers = "unchecked"
             return None
         return AnswerCheck(root / RECORDING, tolerance, concurrency=at_once)
-    if needs_check(space.picks_of(trial.settings)):
+    if needs_check(space.candidate_of(trial.settings)):
         why = "the weights are random" if random else "no set-up ran the model as it is"
         trial.outcome, trial.answers = "rejected", "unchecked"
         trial.reason = f"Its answers could not be checked, since {why}."
@@ -98,22 +100,22 @@ def note_answers(trial: TuneTrial, found: Verification, earlier: Sequence[TuneTr
         trial.reason = f"Its answers {what.get(found.verdict, 'are different')}. {found.reason}"
 
 
-def _inherits(trial: TuneTrial, earlier: Sequence[TuneTrial], space: Space, longest: float) -> bool:
+def _inherits(trial: TuneTrial, earlier: Sequence[TuneTrial], space: SearchSpace, longest: float) -> bool:
     """Whether an earlier check covers this set-up. If so, it gets that verdict.
 
     Some engines cut an input that one step cannot hold, and need not show that in their counts. So a set-up that
     may win is checked again if its step is shorter than the longest input, and than any that passed.
     """
-    own = affecting_answers(space.picks_of(trial.settings))
+    own = affecting_answers(space.candidate_of(trial.settings))
     passed = (t for t in earlier if t.is_reference or (t.answers in ("same", "close") and t.outcome == "measured"))
-    for other in (each for each in passed if affecting_answers(space.picks_of(each.settings)) == own):
+    for other in (each for each in passed if affecting_answers(space.candidate_of(each.settings)) == own):
         if (trial.settings.get(_STEP) or inf) >= min(other.settings.get(_STEP) or inf, longest):
             trial.answers, trial.agreement = other.answers, other.agreement
             return True
     return False
 
 
-def _may_need_reference(space: Space, longest: float) -> bool:
+def _may_need_reference(space: SearchSpace, longest: float) -> bool:
     return any(each.kind != "limits" or each.settings.get(_STEP, inf) < longest for each in space.options())
 
 

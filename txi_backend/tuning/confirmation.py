@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from txi_backend.measuring.compare.intervals import DRIFT, t_quantile
 from txi_backend.measuring.store.tune_result import Gain, TuneTrial
-from txi_backend.tuning.options import key_of
-from txi_backend.tuning.standings import leader_of, standings
+from txi_backend.tuning.ranking import leader_of, ranking_of
+from txi_backend.tuning.space import key_of
 
 FEWEST_PAIRS, MOST_PAIRS = 2, 3
 """However often a tune is resumed, it tests a leader at most twice, and each errs in its favour 2.5% of the time."""
@@ -44,7 +44,7 @@ class Comparison(NamedTuple):
 
 def _contest(trials: Sequence[TuneTrial]) -> tuple[TuneTrial | None, TuneTrial | None]:
     """The search's trials of the default and of the leader."""
-    ranked = standings(trials)
+    ranked = ranking_of(trials)
     default, leader = next((each for each in ranked if not each.settings and each.may_win), None), leader_of(ranked)
     return default and default.trial, leader and leader.trial
 

@@ -3,14 +3,14 @@
 from txi_backend.errors import InputError, LaunchError, TxiError
 from txi_backend.measuring.store.tune_result import TuneTrial
 from txi_backend.running.trial import Trial
-from txi_backend.tuning import progress
+from txi_backend.tuning import wording
 
 ACCIDENTS = ("unknown", "busy_gpu")
 """The crashes that say nothing of a set-up, so that it gets another try."""
 
 
 def note_failure(trial: TuneTrial, error: TxiError, *, was_ready: bool) -> None:
-    trial.reason, trial.outcome = progress.sentence(error), "pruned"
+    trial.reason, trial.outcome = wording.sentence(error), "pruned"
     if isinstance(error, InputError):
         return
     cause = error.cause if isinstance(error, LaunchError) else "unknown"

@@ -8,26 +8,26 @@ from txi_backend.core.types import Notice, Reporter
 from txi_backend.errors import TxiError
 from txi_backend.running.testbed import Servers, Testbed, Worker
 from txi_backend.running.variants import Variant
-from txi_backend.tuning.offers import Offers
-from txi_backend.tuning.options import Option, Picks, in_order
-from txi_backend.tuning.progress import sentence
+from txi_backend.tuning.space import Candidate, Option, in_order
+from txi_backend.tuning.space_builder import SpaceBuilder
+from txi_backend.tuning.wording import sentence
 
 
 class Fetcher:
-    def __init__(self, offers: Offers, testbed: Testbed, reporter: Reporter) -> None:
-        self._plans, self._testbed, self._reporter = offers.plans, testbed, reporter
-        self._lacking = {option: words for option, words in offers.downloads.items() if option}
+    def __init__(self, builder: SpaceBuilder, testbed: Testbed, reporter: Reporter) -> None:
+        self._plans, self._testbed, self._reporter = builder.plans, testbed, reporter
+        self._lacking = {option: words for option, words in builder.downloads.items() if option}
         self._current: Option | None = None
         self.worker: Worker | None = None
         """It is set while a fetch is under way."""
         self.failed: set[Option] = set()
 
-    def is_ready(self, picks: Picks) -> bool:
-        return picks.isdisjoint(self._lacking)
+    def is_ready(self, candidate: Candidate) -> bool:
+        return candidate.isdisjoint(self._lacking)
 
-    def fetch_for(self, wanted: Iterable[Picks], deadline: Deadline) -> None:
+    def fetch_for(self, wanted: Iterable[Candidate], deadline: Deadline) -> None:
         """Begin to fetch the first thing that these set-ups lack, unless a fetch is under way."""
-        lacking = (option for picks in wanted for option in in_order(picks) if option in self._lacking)
+        lacking = (option for candidate in wanted for option in in_order(candidate) if option in self._lacking)
         if not self.worker and (option := next(lacking, None)):
             self._reporter.say(f"Fetching {' and '.join(self._lacking[option])} beside the trials.")
             self._current, self.worker = option, self._testbed.open_worker()

@@ -25,7 +25,7 @@ def check_unused(out: Path) -> None:
 
 
 def earlier_reports(root: Path, trials: Sequence[TuneTrial]) -> dict[int, Report]:
-    """The reports of an earlier attempt's trials, by their numbers. The user may have removed some."""
+    """The reports of the trials before a resume, by their numbers. The user may have removed some."""
     reports: dict[int, Report] = {}
     for trial in trials:
         with suppress(InputError):

@@ -11,10 +11,12 @@ from txi_backend.running.testbed import Testbed
 from txi_backend.serving.devices.request import read_request
 from txi_backend.serving.devices.selection import select
 from txi_backend.serving.facts import Gpu, Inventory
+from txi_backend.serving.plan.network import published
 from txi_backend.serving.runtimes import traits_for
-from txi_backend.tuning.options import Settings
+from txi_backend.tuning.space import Settings
 
 NAMING_GPUS = ("gpus", "device_ids")
+_GPU_MASKS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES")
 _CORES_PER_TRIAL = 3
 """One each for the load, the server's HTTP front and its scheduler."""
 
@@ -35,6 +37,8 @@ class Pool:
     scheduled: bool = False
     """Whether a cluster hands them out, pod by pod."""
     warnings: tuple[Notice, ...] = ()
+    port: int | None = None
+    """The port that the user gave, which only one server at a time can have."""
 
     def placed(self, ids: Sequence[str]) -> Settings:
         """The setting that puts a trial on these GPUs."""
@@ -56,8 +60,10 @@ class Pool:
         """How many trials may run side by side, and a sentence that says so."""
         count, cores = len(self.ids), _cores()
         if not count:
-            reason = ", since they would share the same processors" if (parallel or 1) > 1 else ""
+            reason = ", since they would share the same hardware" if (parallel or 1) > 1 else ""
             return 1, f"Trials run one at a time{reason}."
+        if self.port and count > 1 and not self.scheduled:
+            return 1, f"Trials run one at a time, since each would take port {self.port}. Drop it to run several."
         most = min(count if self.gpu or self.named or self.scheduled else 1, parallel or cores // _CORES_PER_TRIAL)
         which = f" ({', '.join(self.ids)})" if self.gpu else ""
         pace = f"up to {most} trials at once" if most > 1 else "one trial at a time"
@@ -79,10 +85,12 @@ def pool_for(config: ServerConfig, testbed: Testbed) -> Pool:
     ask = request.gpus or request.device_ids
     if request.cpu or request.render_nodes or runtime.submits:  # A batch job makes its own pool, on its node.
         return Pool()
-    named = bool(ask and ask.ids)
+    if any(entry.partition("=")[0] in _GPU_MASKS for entry in config.environment):
+        return Pool()  # It would put every trial on the same GPUs, whichever the trial was given.
+    named, port = bool(ask and ask.ids), published(config)[1]
     if not (runtime.sees_gpus and (present := tuple(testbed.gpus(config)))):
         ids = (ask.ids or tuple(map(str, range(ask.count or 0)))) if ask else ()
-        return Pool(ids, asked=bool(ids), named=named, scheduled=runtime.scheduled)
+        return Pool(ids, asked=bool(ids), named=named, scheduled=runtime.scheduled, port=port)
     idle = testbed.idle_gpus(config)
     busy = frozenset(gpu.key for gpu in present) - {gpu.key for gpu in idle}
     if not (chosen := select(config, Inventory(present), busy).gpus):
@@ -95,7 +103,7 @@ def pool_for(config: ServerConfig, testbed: Testbed) -> Pool:
         message = f"The tune leaves out GPU {', '.join(others)}: trials can be compared only on GPUs of one kind."
         warnings.append(Notice("gpu_unused", message))
     shared = frozenset(gpu.number for gpu in gpus if gpu.key in busy)
-    return Pool(tuple(gpu.number for gpu in gpus), first, bool(ask), named, shared, warnings=tuple(warnings))
+    return Pool(tuple(gpu.number for gpu in gpus), first, bool(ask), named, shared, warnings=tuple(warnings), port=port)
 
 
 def _cores() -> int:

@@ -1,6 +1,6 @@
-"""Guesses a set-up's capacity from the GPU's bandwidth and arithmetic. It knows nothing of engines.
+"""Predicts a set-up's capacity from the GPU's bandwidth and arithmetic. It knows nothing of engines.
 
-The guess orders the launches and gives each its first load. It is often off by half, so no result rests on it.
+The prediction orders the launches and gives each its first load. It is often off by half, so no result rests on it.
 """
 
 from collections.abc import Sequence
@@ -36,16 +36,16 @@ class Traffic(NamedTuple):
     output_tokens: float
 
 
-class Guess(NamedTuple):
+class Prediction(NamedTuple):
     tokens_per_s: float
     """Output tokens per second and GPU."""
     concurrency: float
     latency_s: float
 
 
-def guess(
+def predict(
     config: ServerConfig, model: ModelInfo, gpu: Gpu, gpus: int, fit: Fit, traffic: Traffic, slo: Sequence[Objective]
-) -> Guess | None:
+) -> Prediction | None:
     """The capacity of one server on `gpus` such GPUs, or None if the model's sizes are unknown."""
     settings = language_config(model.configs)
     shape, weights, cache = shape_of(settings), fit.weights, fit.cache
@@ -81,7 +81,7 @@ def guess(
         middle = (low * high) ** 0.5
         low, high = (middle, high) if round_s(middle) <= limit_s else (low, middle)
     pace_s = round_s(low)
-    return Guess(low / pace_s / gpus * max(min(limit_s / pace_s, 1), _LEAST_SHARE), low, pace_s * outputs)
+    return Prediction(low / pace_s / gpus * max(min(limit_s / pace_s, 1), _LEAST_SHARE), low, pace_s * outputs)
 
 
 def _speeds(gpu: Gpu, quantization: str) -> tuple[float, float, float]:

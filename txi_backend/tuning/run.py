@@ -27,14 +27,16 @@ from txi_backend.running.live import LIVE
 from txi_backend.running.server_groups import fetch_for
 from txi_backend.running.testbed import Testbed
 from txi_backend.serving.launch import Launch
-from txi_backend.tuning import progress
+from txi_backend.tuning import wording
 from txi_backend.tuning.budget import Budget
-from txi_backend.tuning.candidates import Candidates
 from txi_backend.tuning.folder import check_unused
-from txi_backend.tuning.offers import Offers
-from txi_backend.tuning.options import Space
-from txi_backend.tuning.ordering import Guess, Ordering
-from txi_backend.tuning.tuner import Limits, Tuner
+from txi_backend.tuning.ordering import Ordering, Predict
+from txi_backend.tuning.planner import Planner
+from txi_backend.tuning.scheduler import Scheduler
+from txi_backend.tuning.space import SearchSpace
+from txi_backend.tuning.space_builder import SpaceBuilder
+from txi_backend.tuning.state import Limits, TuneState
+from txi_backend.tuning.tuner import tune
 
 BUDGET = "30m"
 _JOB_SPARE_S, _EXIT_S = 120, 1
@@ -62,7 +64,7 @@ def run_tune(
     kept: bool = True,
     began: float | None = None,
     testbed: Testbed = LIVE,
-    ordering: Callable[[Space, Guess], Ordering] = Ordering,
+    ordering: Callable[[SearchSpace, Predict], Ordering] = Ordering,
 ) -> TuneResult:
     """Do the whole tune. After a signal, it still saves and returns the best so far.
 
@@ -70,10 +72,10 @@ def run_tune(
     `ordering` of the launches.
     """
     budget, tolerance = Budget(_checked_budget(options), testbed.now, began), read_tolerance(options.tolerance)
-    offers = _plan_in_time(config, options, testbed, budget)
-    candidates = offers.candidates
-    result = _new_result(candidates, options, tolerance)
-    submitted, folder = is_submitted(candidates.baseline.variant.run), Path(out) if out else None
+    builder = _plan_in_time(config, options, testbed, budget)
+    planner = builder.planner
+    result = _new_result(planner, options, tolerance)
+    submitted, folder = is_submitted(planner.baseline.variant.run), Path(out) if out else None
     # A folder that holds no tune yet gets a new one, so that a job may always pass --resume.
     resume = options.resume and (not folder or (folder / TUNE).exists())
     if folder and not resume:
@@ -88,15 +90,15 @@ def run_tune(
             result = load_tune(root)
         result.budget_s, result.ended_by, result.signal = budget.seconds, None, None
         result.folder = str(root) if kept else None
-        result.warnings = list(offers.warnings)
+        result.warnings = list(builder.warnings)
         save_tune(root, result)
         drop_marker(root)
-        _announce(result, offers, reporter)
+        _announce(result, builder, reporter)
         if not submitted:
-            _search(offers, options, result, root, budget, reporter, ordering)
+            _search(builder, options, result, root, budget, reporter, ordering)
             return result
         call = partial(_search_in_job, config, options, result, root.resolve())
-        in_job(call, _fetch_all(offers, reporter), reporter, {}, budget.seconds + _JOB_SPARE_S)
+        in_job(call, _fetch_all(builder, reporter), reporter, {}, budget.seconds + _JOB_SPARE_S)
         return load_tune(root)
 
 
@@ -104,52 +106,53 @@ def _holds_tune(fingerprint: str | None, folder: Path) -> bool:
     return load_tune(folder).fingerprint == fingerprint
 
 
-def _plan_in_time(config: LoadedConfig, options: TuneOptions, testbed: Testbed, budget: Budget) -> Offers:
+def _plan_in_time(config: LoadedConfig, options: TuneOptions, testbed: Testbed, budget: Budget) -> SpaceBuilder:
     """Plan the candidates within the budget, since that reads the dataset and asks the Hub."""
     deadline = budget.deadline.within(budget.deadline.left_s - min(_EXIT_S, budget.seconds / 10))
     with suppress(Stopped):
         return stoppable(
-            lambda: Offers(Candidates(config, testbed, exact=options.exact)), deadline.watching(Reporter())
+            lambda: SpaceBuilder(Planner(config, testbed, exact=options.exact)), deadline.watching(Reporter())
         )
     raise TxiError(
-        f"the budget of {progress.minutes(budget.seconds)} ended while the dataset and the model were being read, so "
+        f"the budget of {wording.minutes(budget.seconds)} ended while the dataset and the model were being read, so "
         "nothing was launched or changed; raise --budget"
     )
 
 
-def _announce(result: TuneResult, offers: Offers, reporter: Reporter) -> None:
+def _announce(result: TuneResult, builder: SpaceBuilder, reporter: Reporter) -> None:
     """Say what may change, and what may be downloaded or pulled, before any of it is."""
     place = f", into {result.folder}" if result.folder else ""
     verb = f"Going on after trial {result.trials[-1].number}, tuning" if result.trials else "Tuning"
-    reporter.say(f"{verb} {result.model} for {result.objective} within {progress.minutes(result.budget_s or 0)}{place}")
-    for line in offers.candidates.baseline.launch.notes:
-        if not (offers.candidates.pool.ids and line.startswith("It takes ")):  # The pool has a line of its own.
+    reporter.say(f"{verb} {result.model} for {result.objective} within {wording.minutes(result.budget_s or 0)}{place}")
+    for line in builder.planner.baseline.launch.notes:
+        if not (builder.planner.pool.ids and line.startswith("It takes ")):  # The pool has a line of its own.
             reporter.say(line)
-    keys = (key for option in offers.space.options() for key in telling(option.settings))
+    keys = (key for option in builder.space.options() for key in telling(option.settings))
     names = ", ".join(dict.fromkeys(key.rpartition(".")[2] for key in keys))
     reporter.say(f"It may change: {names}." if names else "Every setting is fixed, so only the default is measured.")
-    for line in offers.notes:
+    for line in builder.notes:
         reporter.say(line)
-    for notice in offers.warnings:
+    for notice in builder.warnings:
         reporter.warn(notice)
-    fetched = "; ".join(dict.fromkeys(words for each in offers.downloads.values() for words in each))
+    fetched = "; ".join(dict.fromkeys(words for each in builder.downloads.values() for words in each))
     reporter.say(f"It may download, within the budget: {fetched}." if fetched else "Nothing needs to be downloaded.")
 
 
 def _search(
-    offers: Offers,
+    builder: SpaceBuilder,
     options: TuneOptions,
     result: TuneResult,
     root: Path,
     budget: Budget,
     reporter: Reporter,
-    ordering: Callable[[Space, Guess], Ordering],
+    ordering: Callable[[SearchSpace, Predict], Ordering],
 ) -> None:
     with budget.listening():
-        reporter.say(offers.candidates.pool.trials_at_once(options.parallel)[1])
+        reporter.say(builder.planner.pool.trials_at_once(options.parallel)[1])
         limits = Limits(read_tolerance(options.tolerance), options.max_launches, options.parallel)
-        Tuner(offers, result, root, budget, reporter, limits, ordering).run()
-        if result.folder and offers.candidates.testbed.keeps_runs:
+        state = TuneState(builder, result, root, budget, reporter, limits)
+        tune(state, Scheduler(state, ordering(state.space, state.predictions.score)))
+        if result.folder and builder.planner.testbed.keeps_runs:
             write_tune_page(root, load_tune(root))  # As saved, it holds no secret.
 
 
@@ -161,9 +164,9 @@ def _search_in_job(
     _search(_plan_in_time(config, options, LIVE, budget), options, result, root, budget, reporter, Ordering)
 
 
-def _fetch_all(offers: Offers, reporter: Reporter) -> list[Launch]:
+def _fetch_all(builder: SpaceBuilder, reporter: Reporter) -> list[Launch]:
     """Fetch for every engine and checkpoint, since a job runs offline. What cannot be fetched fails there."""
-    baseline, rivals = offers.candidates.baseline, offers.plans.values()
+    baseline, rivals = builder.planner.baseline, builder.plans.values()
     launches = [fetch_for(baseline.variant, reporter)[1]]
     for rival in rivals:
         try:
@@ -185,9 +188,9 @@ def _checked_budget(options: TuneOptions) -> float:
     return seconds
 
 
-def _new_result(candidates: Candidates, options: TuneOptions, tolerance: float) -> TuneResult:
-    baseline = candidates.baseline
-    run, unit = candidates.asked.run, "tokens/s" if baseline.launch.model.job == "generate" else "inputs/s"
+def _new_result(planner: Planner, options: TuneOptions, tolerance: float) -> TuneResult:
+    baseline = planner.baseline
+    run, unit = planner.asked.run, "tokens/s" if baseline.launch.model.job == "generate" else "inputs/s"
     if options.objective == "cost" and not run.load.price_per_hour:
         raise InputError("--objective cost needs the hardware's price; add --price-per-hour")
     if options.objective == "energy" and not baseline.launch.placement.gpus:
@@ -197,7 +200,7 @@ def _new_result(candidates: Candidates, options: TuneOptions, tolerance: float) 
         "cost": "million tokens per unit of price",
         "energy": "tokens/J",
     }
-    asked = [fingerprint(run), mask_tree(candidates.varied), options.objective, options.exact, tolerance]
+    asked = [fingerprint(run), mask_tree(planner.varied), options.objective, options.exact, tolerance]
     return TuneResult(
         model=run.server.model_name,
         slo=run.slo,

@@ -1,7 +1,7 @@
-"""Divides the time and the launches between the search and its end, from what the trials so far took. It is pure.
+"""Divides the time and the launches between the search and the confirmation, by what trials have taken. It is pure.
 
-The search runs trials side by side. The end runs them alone: the default and the leader in turn, to confirm the gain,
-or only the leader if the means do not allow that.
+The search runs trials side by side. The confirmation runs them alone: the default and the leader in turn, or only the
+leader if the budget does not allow that.
 """
 
 from collections.abc import Sequence
@@ -10,9 +10,10 @@ from math import inf
 from statistics import median
 from typing import Literal, NamedTuple
 
-from txi_backend.measuring.store.tune_result import TuneTrial
+from txi_backend.measuring.store.tune_result import TuneResult, TuneTrial
+from txi_backend.stressing.winner import seconds_needed
 from txi_backend.tuning.confirmation import FEWEST_PAIRS, MOST_PAIRS, challenger, pairs_of, winner_of
-from txi_backend.tuning.options import Settings
+from txi_backend.tuning.space import Settings
 
 _FEWEST_TO_CONFIRM, _FEWEST_FOR_ALL_PAIRS = 4, 10
 """How many set-ups the search must still hold for it to make way for a confirmation, or for a full one."""
@@ -23,19 +24,23 @@ _UNCHECKED, _DECIDING_LATENCIES = 0.92, 3
 _MARGIN = 1.1
 _HURRIED = 0.75
 """A trial is begun if this share of its usual time is left, since it can then settle for fewer stages."""
+_LEAST_TRIALS, _FEWEST_LAUNCHES = 5, 9
+"""A budget of fewer trials or launches than these keeps nothing back for the winner's final checks."""
+_STRESS_SHARE = 0.2
+"""The most of the budget that the search gives up for the stress test. It may still get what the search leaves."""
 
 Ending = Literal["search", "budget", "launches"]
 
 
 @dataclass(frozen=True)
-class Means:
+class BudgetStatus:
     """What a tune has to spend, and has spent."""
 
-    budget_s: float = inf
+    total_s: float = inf
     left_s: float = inf
     launches: int = 0
     max_launches: float = inf
-    lanes: float = 1
+    parallelism: float = 1
     """How many trials usually run at once."""
     spent_s: float = 0
 
@@ -50,8 +55,8 @@ class Pace(NamedTuple):
     """How long a request takes at the capacity."""
 
 
-class Closing(NamedTuple):
-    """A launch of the end."""
+class Confirmation(NamedTuple):
+    """A launch that runs alone, after the search."""
 
     settings: Settings
     why: str
@@ -71,17 +76,32 @@ def pace_of(trials: Sequence[TuneTrial]) -> Pace:
     return Pace(usual_s, full_s, median([trial.startup_s for trial in whole] or [0]), latency_s)
 
 
-def closing_launches(trials: Sequence[TuneTrial], means: Means) -> int:
-    """How many launches the search leaves for the end."""
+def stress_test_s(result: TuneResult, pace: Pace) -> float:
+    """About how long the winner's stress test takes, or 0 if it has passed one."""
+    return 0 if result.stress and result.stress.passed else pace.startup_s + seconds_needed(pace.latency_s)
+
+
+def reserved_for_final_checks(result: TuneResult, gpus: int, budget_s: float, max_launches: float) -> tuple[float, int]:
+    """The time and the launches to leave for the winner's fleet, if that many GPUs hold it, and for its stress test."""
+    pace = pace_of(result.trials)
+    if max_launches < _FEWEST_LAUNCHES or budget_s < _LEAST_TRIALS * pace.screening_s:
+        return 0, 0
+    fleet_s = pace.full_s if result.sizing and 0 < result.sizing.gpus <= gpus else 0
+    stress_s = stress_test_s(result, pace)
+    return fleet_s + (stress_s if stress_s <= _STRESS_SHARE * budget_s else 0), 1
+
+
+def confirming_launches(trials: Sequence[TuneTrial], budget: BudgetStatus) -> int:
+    """How many launches the search leaves for the confirmation."""
     pace = pace_of(trials)
     done = sum(trial.outcome != "pruned" and not trial.confirms for trial in trials)
-    rounds_done = means.spent_s / pace.screening_s if pace.screening_s else 0
+    rounds_done = budget.spent_s / pace.screening_s if pace.screening_s else 0
 
     def leaves(kept: int, setups: int, rounds: float) -> bool:
         """Whether the search would hold that many set-ups and rounds in all."""
-        more = (means.left_s - kept * pace.full_s) / pace.screening_s if pace.screening_s else inf
-        by_count = means.max_launches - means.launches - kept
-        total = done + min(more * means.lanes, by_count)
+        more = (budget.left_s - kept * pace.full_s) / pace.screening_s if pace.screening_s else inf
+        by_count = budget.max_launches - budget.launches - kept
+        total = done + min(more * budget.parallelism, by_count)
         return more > -0.5 and by_count >= 0 and total >= setups and rounds_done + more >= rounds
 
     if (leader := challenger(trials)) or not pace.screening_s:
@@ -90,26 +110,26 @@ def closing_launches(trials: Sequence[TuneTrial], means: Means) -> int:
             return 2 * (MOST_PAIRS - made)
         if made < FEWEST_PAIRS and leaves(2 * (FEWEST_PAIRS - made), _FEWEST_TO_CONFIRM, _ROUNDS_TO_CONFIRM):
             return 2 * (FEWEST_PAIRS - made)
-    return int((means.lanes > 1 or bool(_not_shown(trials))) and leaves(1, 2, 1))
+    return int((budget.parallelism > 1 or bool(_not_shown(trials))) and leaves(1, 2, 1))
 
 
-def search_time_s(trials: Sequence[TuneTrial], means: Means) -> float:
+def search_time_s(trials: Sequence[TuneTrial], budget: BudgetStatus) -> float:
     """How long the search may go on."""
-    return means.left_s - closing_launches(trials, means) * pace_of(trials).full_s
+    return budget.left_s - confirming_launches(trials, budget) * pace_of(trials).full_s
 
 
-def what_ends_the_search(trials: Sequence[TuneTrial], means: Means) -> Ending | None:
+def what_ends_the_search(trials: Sequence[TuneTrial], budget: BudgetStatus) -> Ending | None:
     """`launches` or `budget` if no further trial of the search fits."""
-    if means.max_launches - means.launches <= closing_launches(trials, means):
+    if budget.max_launches - budget.launches <= confirming_launches(trials, budget):
         return "launches"
-    return "budget" if search_time_s(trials, means) <= _HURRIED * pace_of(trials).screening_s else None
+    return "budget" if search_time_s(trials, budget) <= _HURRIED * pace_of(trials).screening_s else None
 
 
-def trial_limit_s(trials: Sequence[TuneTrial], means: Means) -> float:
+def trial_limit_s(trials: Sequence[TuneTrial], budget: BudgetStatus) -> float:
     """When a trial of the search that begins now is cut off. One slow start must leave time for the others."""
     usual_s = pace_of(trials).screening_s
-    limit_s = min(means.left_s, search_time_s(trials, means) + (1 - _HURRIED) * usual_s)
-    return min(limit_s, max(4 * usual_s, means.budget_s / 3)) if usual_s else limit_s
+    limit_s = min(budget.left_s, search_time_s(trials, budget) + (1 - _HURRIED) * usual_s)
+    return min(limit_s, max(4 * usual_s, budget.total_s / 3)) if usual_s else limit_s
 
 
 def first_stage_s(trials: Sequence[TuneTrial]) -> float:
@@ -118,25 +138,25 @@ def first_stage_s(trials: Sequence[TuneTrial]) -> float:
     return max(1.5 * (pace.screening_s - pace.startup_s), 60) if pace.screening_s else inf
 
 
-def next_closing(trials: Sequence[TuneTrial], means: Means) -> Closing | None:
-    """The next launch of the end. How many there are depends on the means, and never on their results."""
-    full_s, by_count = pace_of(trials).full_s, means.max_launches - means.launches
-    affordable = min(by_count, means.left_s / full_s if full_s else inf)
-    if means.left_s <= 0 or by_count < 1 or any(trial.confirms and trial.outcome == "pruned" for trial in trials):
+def next_confirmation(trials: Sequence[TuneTrial], budget: BudgetStatus) -> Confirmation | None:
+    """The next launch after the search. How many there are depends on the budget, and never on their results."""
+    full_s, by_count = pace_of(trials).full_s, budget.max_launches - budget.launches
+    affordable = min(by_count, budget.left_s / full_s if full_s else inf)
+    if budget.left_s <= 0 or by_count < 1 or any(trial.confirms and trial.outcome == "pruned" for trial in trials):
         return None
     if leader := challenger(trials):
         made, last = len(pairs_of(trials, leader)), trials[-1]
         half_made = last.confirms and not (last.settings or last.cut_short or last.extends)
         if made < MOST_PAIRS and (half_made or (affordable >= 2 * _HURRIED and by_count >= 2)):
             # The leader's launch comes second, and must not go short.
-            limit_s = means.left_s / (1 if half_made else 2)
+            limit_s = budget.left_s / (1 if half_made else 2)
             side = "leader" if half_made else "default"
             to_come = max(min(2 * (MOST_PAIRS - made) - half_made, affordable), 1)
             why = f"The {side} runs alone in a fresh launch, to confirm the gain."
-            return Closing(leader.settings if half_made else {}, why, limit_s, 0.5 * means.left_s / to_come)
+            return Confirmation(leader.settings if half_made else {}, why, limit_s, 0.5 * budget.left_s / to_come)
     if affordable >= _HURRIED**2 and (best := _not_shown(trials, in_full=True)):
         why = "The winner runs alone, to show its capacity."
-        return Closing(best.settings, why, means.left_s, 0.6 * means.left_s, extends=True)
+        return Confirmation(best.settings, why, budget.left_s, 0.6 * budget.left_s, extends=True)
     return None
 
 
@@ -147,22 +167,24 @@ def _not_shown(trials: Sequence[TuneTrial], *, in_full: bool = False) -> TuneTri
     """
     if not (best := winner_of(trials)):
         return None
-    own = (trial for trial in trials if trial.settings == best.settings)
+    own = [trial for trial in trials if trial.settings == best.settings]
+    if own[-1].confirms and not (own[-1].score or own[-1].estimate or own[-1].extends or own[-1].cut_short):
+        return best  # It missed the SLO at every load, whatever earlier launches showed.
     enough = (t.extends or (t.shown and t.alone and (t.confirms or t.repeats or not in_full)) for t in own)
     return None if any(enough) else best
 
 
-def setups_within(budget_s: float, pace: Pace, lanes: float) -> int:
+def setups_within(budget_s: float, pace: Pace, parallelism: float) -> int:
     """About how many set-ups a budget holds."""
-    rounds = (budget_s - _closing_s(budget_s, pace, lanes)) / pace.screening_s
-    return max(int(int(rounds + 1 - _HURRIED) * lanes), 1)
+    rounds = (budget_s - _confirmation_s(budget_s, pace, parallelism)) / pace.screening_s
+    return max(int(int(rounds + 1 - _HURRIED) * parallelism), 1)
 
 
-def budget_for(setups: int, pace: Pace, lanes: float) -> float:
+def budget_for(setups: int, pace: Pace, parallelism: float) -> float:
     """About how long it takes to try that many set-ups and to confirm the gain."""
-    return max(setups / lanes, _ROUNDS_TO_CONFIRM) * pace.screening_s + 2 * FEWEST_PAIRS * pace.full_s
+    return max(setups / parallelism, _ROUNDS_TO_CONFIRM) * pace.screening_s + 2 * FEWEST_PAIRS * pace.full_s
 
 
-def _closing_s(budget_s: float, pace: Pace, lanes: float) -> float:
-    confirms = budget_s >= budget_for(_FEWEST_TO_CONFIRM, pace, lanes)
-    return pace.full_s * (2 * FEWEST_PAIRS if confirms else lanes > 1)
+def _confirmation_s(budget_s: float, pace: Pace, parallelism: float) -> float:
+    confirms = budget_s >= budget_for(_FEWEST_TO_CONFIRM, pace, parallelism)
+    return pace.full_s * (2 * FEWEST_PAIRS if confirms else parallelism > 1)

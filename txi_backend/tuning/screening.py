@@ -38,13 +38,13 @@ class Screening:
     """Whether a set-up that may win goes on until its load is shown to meet the SLO."""
     begins_light: bool = False
     """Whether it first measures the lightest load, to show how the set-up's speed changes with the load."""
-    closing_s: float = 0
+    reserve_s: float = 0
     """The time to leave for checking the answers."""
 
     def next_step(self, report: Report, run: RunConfig, spent_s: float = 0, left_s: float = inf) -> Step | None:
         step, count = self._wanted(report, run, spent_s, left_s), len(report.stages)
         # Another stage takes about as long as the others did. One that is cut off would show nothing.
-        return None if count and spent_s / count + self.closing_s > left_s else step
+        return None if count and spent_s / count + self.reserve_s > left_s else step
 
     def conclude(self, report: Report, run: RunConfig) -> None:
         self.search.conclude(report, run)

@@ -6,11 +6,20 @@ import numpy as np
 
 from txi_backend.core.display import number
 from txi_backend.measuring.store.tune_result import TuneTrial
-from txi_backend.tuning.progress import label
+from txi_backend.tuning.wording import label
 
 _KEYS = ("server.speculation", "server.speculate")
 _POINTS = 64
+_LEAST_ACCEPTED = 1.1
 _LOADS = {"concurrency": "concurrency {}", "users": "{} users", "rate": "{} requests/s"}
+
+
+def bound_estimate(trial: TuneTrial, earlier: Sequence[TuneTrial]) -> None:
+    """Speculation cannot multiply the speed by more than its accepted length, so any gain beyond that is noise."""
+    rest = {key: value for key, value in trial.settings.items() if key not in _KEYS}
+    plain = [each.estimate for each in earlier if each.settings == rest and each.estimate and not each.cut_short]
+    if rest != trial.settings and plain and trial.estimate and trial.accepted_length:
+        trial.estimate = min(trial.estimate, max(plain) * trial.accepted_length)
 
 
 def about_speculation(trials: Sequence[TuneTrial], noise: float, by: str) -> str | None:
@@ -23,7 +32,10 @@ def about_speculation(trials: Sequence[TuneTrial], noise: float, by: str) -> str
         if twin and (gains := _gains(trial, twin)):
             accepted = f", which gave {number(trial.accepted_length)} tokens per step," if trial.accepted_length else ""
             method = label(own).removeprefix("speculation=")
-            return f"Speculation ({method}){accepted} {_verdict(gains, 1.5 * noise, _LOADS[by])}"
+            verdict = _verdict(gains, 1.5 * noise, _LOADS[by])
+            if (trial.accepted_length or _LEAST_ACCEPTED) < _LEAST_ACCEPTED:
+                verdict = "does not pay on this text: hardly any of its guesses were accepted."
+            return f"Speculation ({method}){accepted} {verdict}"
     return None
 
 

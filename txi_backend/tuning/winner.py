@@ -11,9 +11,9 @@ from txi_backend.measuring.compare.ranking import its_limits
 from txi_backend.measuring.store.naming import described
 from txi_backend.measuring.store.tune_result import Contribution, Gain, Setup, TuneResult, TuneTrial, telling
 from txi_backend.tuning.confirmation import FEWEST_PAIRS, MOST_PAIRS, Comparison, challenger, compare, winner_of
-from txi_backend.tuning.options import Settings
+from txi_backend.tuning.ranking import Ranked, counted, is_oversized, leader_of, noise_of, ranking_of, steps_to
+from txi_backend.tuning.space import Settings
 from txi_backend.tuning.speculation import about_speculation
-from txi_backend.tuning.standings import Standing, counted, leader_of, noise_of, standings, steps_to
 
 _MOST_NAMED = 4
 _CROWDED = "It has run only beside other trials; --resume runs it alone."
@@ -48,18 +48,31 @@ def decide(result: TuneResult) -> None:
     # Figures from a launch that had the machine to itself come first.
     proven = [each for each in launches if each.shown and each.confirms] or sorted(own, key=lambda t: t.alone)[-1:]
     best = result.best = _setup(launches if proven and proven[0] in launches else proven or launches or [winner])
+    fresh = [t for t in trials if t.confirms and t.settings == winner.settings and t.outcome == "measured"]
+    # A launch that had no time to try a lighter load still has an estimate.
+    contradicted = any(t.slo_use and not (t.score or t.estimate or t.cut_short) for t in fresh[-1:])
+    best.shown = best.shown and not contradicted
     if not winner.settings:
         result.baseline, result.gain = best, Gain(0.0, 0.0, 0.0)
-    ranked = standings(trials)
+    ranked = ranking_of(trials)
     if winner.settings:
-        steps: list[Standing | None] = [*steps_to(next(s for s in ranked if s.settings == winner.settings), ranked)]
+        steps: list[Ranked | None] = [*steps_to(next(s for s in ranked if s.settings == winner.settings), ranked)]
         steps = steps if steps[0] and not steps[0].settings else [None, *steps]
         result.contributions = [_contribution(before, after) for before, after in pairwise(steps) if after]
     load = best.capacity
     by = "rate" if load and load.rate else "users" if load and load.users else "concurrency"
     speculation = about_speculation(trials, noise_of(ranked), by)
     crowded = [_CROWDED] * (not any(each.alone for each in trials if each.folder == best.folder))
-    result.verdict = " ".join([opening, *_about(best, left_open), *crowded, *filter(None, [speculation])])
+    about = _about(best, left_open, contradicted=contradicted)
+    result.verdict = " ".join([opening, *about, *crowded, *filter(None, [_too_large(winner, ranked), speculation])])
+
+
+def _too_large(winner: TuneTrial, ranked: Sequence[Ranked]) -> str | None:
+    for each in ranked:
+        if each.may_win and is_oversized(each.trial, winner) and (each.trial.score or 0) > (winner.score or 0):
+            needs = f"{each.trial.target_gpus} GPUs for the target, and the winner {winner.target_gpus}"
+            return f"{_name(each.settings)} does more per GPU, but would need {needs}."
+    return None
 
 
 def _default(trials: Sequence[TuneTrial]) -> TuneTrial | None:
@@ -89,9 +102,8 @@ def _compared(result: TuneResult, found: Comparison, trials: Sequence[TuneTrial]
     interval = "" if gain.low is None or gain.high is None else f" (95% interval {gain.low:+.0%} to {gain.high:+.0%})"
     launches = f"{pairs} fresh launch{'es' * (pairs > 1)} of each" if pairs else "one launch of each during the search"
     if found.confirmed:
-        return (
-            f"It gives {gain.value:.0%} more {result.score_unit} than the default{interval}, confirmed in {launches}."
-        )
+        unit = result.score_unit.removeprefix("million ")
+        return f"It gives {gain.value:.0%} more {unit} than the default{interval}, confirmed in {launches}."
     figures = f"{gain.value:+.0%}{interval}, in {launches}"
     if not challenger(trials):
         failed = any(trial.outcome in ("crashed", "rejected") and not trial.settings for trial in trials)
@@ -105,10 +117,12 @@ def _compared(result: TuneResult, found: Comparison, trials: Sequence[TuneTrial]
     return f"The gain is not confirmed: it measured {figures}. {advice}"
 
 
-def _about(best: Setup, left_open: list[str]) -> Iterator[str]:
+def _about(best: Setup, left_open: list[str], *, contradicted: bool) -> Iterator[str]:
     if best.capacity:
         yield from its_limits(best.capacity, best.missed_at, best.context_tokens)
-    if not best.shown:
+    if contradicted:
+        yield "In its last launch it missed the SLO at every load, so do not rely on it; --resume launches it again."
+    elif not best.shown:
         yield "It kept the limits, but did not run for long enough to prove the SLO; --resume runs it for longer."
     yield from left_open
     if best.answers == "close":
@@ -119,7 +133,7 @@ def _left_open(result: TuneResult, trials: Sequence[TuneTrial]) -> list[str]:
     """Sentences on the set-ups that might have won, had they been measured to the end or been checked."""
     searched = [trial for trial in trials if trial.settings and not trial.confirms]
     settled = [trial.settings for trial in searched if not (trial.cut_short or trial.crash == "busy_gpu")]
-    leader = leader_of(standings(trials))
+    leader = leader_of(ranking_of(trials))
     top = leader.score / leader.trial.pool_share if leader else 0
     lines, waiting = [], list(result.untried)
     for trial in searched:
@@ -154,7 +168,7 @@ def _setup(launches: Sequence[TuneTrial]) -> Setup:
     return setup
 
 
-def _contribution(before: Standing | None, after: Standing) -> Contribution:
+def _contribution(before: Ranked | None, after: Ranked) -> Contribution:
     added = {key: value for key, value in after.settings.items() if not before or key not in before.settings}
     return Contribution(added, after.score / before.score - 1 if before else None)
 

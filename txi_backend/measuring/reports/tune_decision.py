@@ -105,7 +105,7 @@ def decide_tune(root: Path, result: TuneResult, runs: TuneRuns) -> Decision:
 
 
 def _verdict(result: TuneResult, best: Setup, group: Group) -> wording.Verdict:
-    shown, winner = any(trial.shown for trial in result.trials if trial.folder == best.folder), group.entries[0]
+    shown, winner = best.shown, group.entries[0]
     headline = (
         f"{'Best within the SLO' if shown else 'Best so far'}: {winner.label if best.settings else 'the default'}"
     )
@@ -119,7 +119,12 @@ def _verdict(result: TuneResult, best: Setup, group: Group) -> wording.Verdict:
 def _remarks(root: Path, result: TuneResult, group: Group) -> Iterator[str]:
     cut = {root / (trial.folder or "") for trial in result.trials if trial.cut_short}
     whole = [entry for entry in group.entries if entry.folder not in cut]
-    if result.objective == "throughput" and any(entry.score > group.entries[0].score for entry in whole):
+    by_score_alone = all(trial.pool_share == 1 and not trial.target_gpus for trial in result.trials)
+    if (
+        result.objective == "throughput"
+        and by_score_alone
+        and any(entry.score > group.entries[0].score for entry in whole)
+    ):
         yield "Another set-up measured more in one launch, but by too little to tell from the noise between launches."
     if any(trial.agreement is not None for trial in result.trials):
         yield (

@@ -104,6 +104,8 @@ class TuneTrial(Setup):
     """The part that its server's start took."""
     pool_share: float = 1.0
     """The share of the tune's GPUs that replicas of this set-up can fill."""
+    target_gpus: int = 0
+    """With a target, the GPUs that it would need with this set-up."""
     ms_per_token: list[tuple[float, float]] = []
     """Each load that was measured, with the mean latency of its requests per output token."""
     accepted_length: float | None = None

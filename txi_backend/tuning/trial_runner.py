@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from math import inf
 from pathlib import Path
@@ -21,12 +21,12 @@ from txi_backend.running.runner import run_trial
 from txi_backend.running.testbed import Call, Servers
 from txi_backend.running.trial import Trial
 from txi_backend.running.variants import Variant
-from txi_backend.tuning import progress
+from txi_backend.tuning import wording
 from txi_backend.tuning.checks import check_work, needed_check, note_answers
 from txi_backend.tuning.failures import failure_of
 from txi_backend.tuning.folder import discard_if_unused
-from txi_backend.tuning.guesses import Guesses
-from txi_backend.tuning.options import Space, needs_check
+from txi_backend.tuning.predictions import Predictions
+from txi_backend.tuning.ranking import leader_of, ranking_of
 from txi_backend.tuning.schedule import first_stage_s
 from txi_backend.tuning.screening import (
     FINALIST_PRECISION,
@@ -35,7 +35,8 @@ from txi_backend.tuning.screening import (
     Screening,
     note_findings,
 )
-from txi_backend.tuning.standings import leader_of, standings
+from txi_backend.tuning.space import SearchSpace, needs_check
+from txi_backend.tuning.speculation import bound_estimate
 
 Calls = Generator[Call | None, Any, None]
 """It yields each call for its worker and gets the result back, or yields None to wait for other trials."""
@@ -48,18 +49,18 @@ _FAR_TOO_SLOW = 4.0
 
 
 @dataclass
-class Attempts:
+class TrialRunner:
     """What the trials of a tune share. `ended` and `running` give the other trials as they are at that moment."""
 
     result: TuneResult
     root: Path
-    space: Space
-    guesses: Guesses
+    space: SearchSpace
+    predictions: Predictions
     tolerance: float
     exact: bool
     ended: Callable[[], list[TuneTrial]]
     running: Callable[[], Sequence[TuneTrial]]
-    reports: dict[int, Report] = field(default_factory=dict)
+    reports: dict[int, Report]
     """By the trials' numbers."""
 
     def calls(self, trial: TuneTrial, run: Trial, allowance_s: float) -> Calls:
@@ -72,16 +73,17 @@ class Attempts:
         stage = note_findings(trial, loads.search, report, run.run)
         trial.fetch_s = (report.startup_s.download or 0) + (report.startup_s.pull or 0)
         trial.startup_s = (report.startup_s.start or 0) + (report.startup_s.ready or 0)
-        trial.reason, trial.burst_error = progress.finding(trial, stage, self.result), run.burst_error
+        trial.reason, trial.burst_error = wording.finding(trial, stage, self.result), run.burst_error
         if too_slow and not run.error:
             trial.dropped, trial.slo_use = True, _FAR_TOO_SLOW
-            trial.reason = f"It was stopped after {progress.minutes(patience_s)} in its first stage, as far too slow."
+            trial.reason = f"It was stopped after {wording.minutes(patience_s)} in its first stage, as far too slow."
             return
         _raise_if_unfinished(run, trial)
         if self.result.objective == "energy" and trial.capacity and not trial.score:
             raise InputError("--objective energy needs power readings, and these GPUs give none; use throughput")
         while self._awaits_reference(trial):
             yield None
+        bound_estimate(trial, self.ended())
         check_work(trial, self.ended(), self.reports, self.space)
         if trial.outcome != "measured":
             return
@@ -94,12 +96,12 @@ class Attempts:
 
     def _loads(self, trial: TuneTrial, allowance_s: float) -> Screening:
         ended, full = self.ended(), trial.confirms or trial.repeats
-        leader = leader_of(standings(ended))
+        leader = leader_of(ranking_of(ended))
         to_beat = leader.score * _MAY_LEAD / trial.pool_share if leader and trial.settings and not full else 0
         own = [each for each in ended if each.settings == trial.settings and each.missed_at]
-        by = self.guesses.search_by
+        by = self.predictions.search_by
         search = Search(
-            self.guesses.first_load(self.space.picks_of(trial.settings), ended),
+            self.predictions.first_load(self.space.candidate_of(trial.settings), ended),
             missed=getattr(own[-1].missed_at, by) if own else 0,
             precision=FULL_PRECISION if trial.confirms else FINALIST_PRECISION if full else SCREENING_PRECISION,
             score=partial(score_of, goal=self.result.objective, gpus=trial.gpus),
@@ -107,15 +109,15 @@ class Attempts:
             allowance_s=allowance_s,
         )
         speculates = any(option.kind == "speculation" for option in self.space.options())
-        closing_s = min((self.result.budget_s or 0) * _CHECKING_SHARE, _MOST_CHECKING_S)
-        return Screening(search, full, trial.alone, speculates and not full, closing_s)
+        reserve_s = min((self.result.budget_s or 0) * _CHECKING_SHARE, _MOST_CHECKING_S)
+        return Screening(search, full, trial.alone, speculates and not full, reserve_s)
 
     def _awaits_reference(self, trial: TuneTrial) -> bool:
         """Whether the set-up that this one's work and answers will be compared with is still running."""
-        picks_of = self.space.picks_of
+        candidate_of = self.space.candidate_of
 
         def rank(each: TuneTrial) -> tuple[bool, int]:
-            return needs_check(picks_of(each.settings)), each.number
+            return needs_check(candidate_of(each.settings)), each.number
 
         if any(each.is_reference for each in self.ended()):
             return False
@@ -131,18 +133,20 @@ def _screen(
     run: Trial, loads: Loads, patience_s: float, servers: Servers, deadline: Deadline, reporter: Reporter
 ) -> tuple[Trial, bool]:
     """Run the stages. Also returns whether the first did not end within `patience_s`."""
-    first = _Lengthened(deadline.within(patience_s).at, deadline.stop, deadline.now)
+    first = _MovableDeadline(deadline.within(patience_s).at, deadline.stop, deadline.now)
 
     def stage(ended: Stage) -> None:
-        first.lengthen(deadline.at)
+        first.move_to(deadline.at)
         reporter.stage(ended)
 
     run_trial(run, loads, servers, first, replace(reporter, stage=stage))
     return run, run.stopped and not deadline.passed
 
 
-class _Lengthened(Deadline):
-    def lengthen(self, at: float) -> None:
+class _MovableDeadline(Deadline):
+    """The end of the first stage, until that has ended in time. The load keeps this one object for all stages."""
+
+    def move_to(self, at: float) -> None:
         object.__setattr__(self, "at", at)
 
 

@@ -12,13 +12,13 @@ from txi_backend.core.warning_table import Effect
 from txi_backend.errors import InputError, TxiError
 from txi_backend.measuring.workloads.limits import BATCH_SIZE
 from txi_backend.running.testbed import Testbed
-from txi_backend.running.variants import Variant, check_variants, expand, matrix_axes
+from txi_backend.running.variants import Variant, check_variants, expand, matrix_axes, speculation_warnings
 from txi_backend.serving.devices.layout import layout_of
 from txi_backend.serving.launch import Launch
 from txi_backend.serving.models.sources import pinned_draft
 from txi_backend.serving.plan.tunable import overrides
-from txi_backend.tuning.options import CLIENT_BATCH, ENGINE, PRICE, Settings
 from txi_backend.tuning.pool import NAMING_GPUS, Pool, pool_for
+from txi_backend.tuning.space import CLIENT_BATCH, ENGINE, PRICE, Settings
 
 MODEL = "server.model"
 UNCHECKED: Settings = {"server.check_fit": False}
@@ -54,7 +54,7 @@ class Planned(NamedTuple):
         return {f"server.{name}": value for name, value in chosen.items()}
 
 
-class Candidates:
+class Planner:
     """Making one plans the default, and so refuses a config that cannot work at all."""
 
     def __init__(self, config: LoadedConfig, testbed: Testbed, *, exact: bool) -> None:
@@ -108,6 +108,8 @@ class Candidates:
         if self.exact and (lossy := sorted(settings.keys() & _LOSSY)):
             raise InputError(f"{lossy[0]} changes the precision, which --exact rules out")
         planned, known = self._plan(settings, ids), self.baseline.launch.warnings
+        if speculation_warnings(planned.variant.run) and not speculation_warnings(self.baseline.variant.run):
+            raise InputError("only real text can judge speculation; give a --dataset of your prompts")
         # The user's own values get their launch wherever the plan only doubts them.
         doubts = () if settings.keys() <= self.varied_keys else (Effect.MAY_FAIL, Effect.NO_CHANGE)
         for notice in planned.launch.warnings if settings else ():

@@ -13,96 +13,101 @@ from txi_backend.serving.engines import ENGINES
 from txi_backend.serving.facts import Placement
 from txi_backend.serving.models.cards import find_card
 from txi_backend.serving.models.fit import estimate
-from txi_backend.tuning.candidates import Candidates
-from txi_backend.tuning.options import CLIENT_BATCH, Picks, Space, settings_of
-from txi_backend.tuning.roofline import Guess, Traffic, guess
+from txi_backend.tuning.planner import Planner
+from txi_backend.tuning.roofline import Prediction, Traffic, predict
+from txi_backend.tuning.space import CLIENT_BATCH, Candidate, SearchSpace, settings_of
 
 _SIZING = ("quantize", "kv_cache_dtype", "dtype", "num_shard", "data_parallel", "expert_parallel", "pipeline_parallel")
-_DOES_NOT_FIT = Guess(0, 0, 0)
+_DOES_NOT_FIT = Prediction(0, 0, 0)
 _ROWS, _CHARACTERS_PER_TOKEN = 200, 4
 _UNCALIBRATED, _CALIBRATED = 0.8, 0.97
 """The share of the expected capacity to begin at. A load that holds is of more use, and sooner measured."""
+_LARGEST_LEAP = 3
+"""The most that the roofline may multiply a measured load by. Far too high a load takes minutes and shows nothing."""
 
 
-class Guesses:
-    def __init__(self, candidates: Candidates, space: Space) -> None:
-        self._candidates, self._space = candidates, space
-        self._run, self.search_by = candidates.asked.run, candidates.asked.run.load.search_by
-        longest = demand.total_tokens if (demand := candidates.baseline.variant.demand) else None
-        self._gpu = candidates.pool.gpu if candidates.baseline.launch.model.job == "generate" else None
+class Predictions:
+    def __init__(self, planner: Planner, space: SearchSpace) -> None:
+        self._planner, self._space = planner, space
+        self._run, self.search_by = planner.asked.run, planner.asked.run.load.search_by
+        longest = demand.total_tokens if (demand := planner.baseline.variant.demand) else None
+        self._gpu = planner.pool.gpu if planner.baseline.launch.model.job == "generate" else None
         self._traffic = _traffic_of(self._run, longest) if self._gpu else None
-        self._found: dict[Picks, Guess | None] = {}
+        self._found: dict[Candidate, Prediction | None] = {}
 
-    def of(self, picks: Picks) -> Guess | None:
-        if picks not in self._found:
-            sizing = frozenset(option for option in picks if option.kind in ("engine", "given", "precision", "layout"))
-            self._found[picks] = self._guess(picks) if sizing == picks else self.of(sizing)
-        return self._found[picks]
+    def of(self, candidate: Candidate) -> Prediction | None:
+        if candidate not in self._found:
+            sizing = frozenset(
+                option for option in candidate if option.kind in ("engine", "given", "precision", "layout")
+            )
+            self._found[candidate] = self._predict(candidate) if sizing == candidate else self.of(sizing)
+        return self._found[candidate]
 
-    def gpus(self, picks: Picks) -> int:
+    def gpus(self, candidate: Candidate) -> int:
         """About how many GPUs the set-up takes."""
-        return max((option.gpus for option in picks if option.gpus), default=self._candidates.baseline.gpus)
+        return max((option.gpus for option in candidate if option.gpus), default=self._planner.baseline.gpus)
 
-    def score(self, picks: Picks) -> float | None:
-        """0 if the set-up does not fit, and None if there is no guess."""
-        found = self.of(picks)
-        return found and found.tokens_per_s * self._candidates.pool.share_filled(self.gpus(picks))
+    def score(self, candidate: Candidate) -> float | None:
+        """0 if the set-up does not fit, and None if there is no prediction."""
+        found = self.of(candidate)
+        return found and found.tokens_per_s * self._planner.pool.share_filled(self.gpus(candidate))
 
-    def usual_latency_s(self, picks: Picks) -> float | None:
+    def usual_latency_s(self, candidate: Candidate) -> float | None:
         """How long a request should take at the capacity, if the GPU is a known card."""
-        found = self.of(picks)
+        found = self.of(candidate)
         return found.latency_s if found and self._gpu and find_card(self._gpu.name) else None
 
-    def first_load(self, picks: Picks, trials: Sequence[TuneTrial]) -> float:
+    def first_load(self, candidate: Candidate, trials: Sequence[TuneTrial]) -> float:
         """The roofline's load, corrected by the most similar set-up that has been measured."""
-        by, picks_of, own = self._run.load.search_by, self._space.picks_of, self._load(picks)
+        by, candidate_of, own = self._run.load.search_by, self._space.candidate_of, self._load(candidate)
 
         def distance(trial: TuneTrial) -> int:
-            return sum(1 + (option.kind in ("engine", "layout")) for option in picks ^ picks_of(trial.settings))
+            return sum(1 + (option.kind in ("engine", "layout")) for option in candidate ^ candidate_of(trial.settings))
 
         held = [trial for trial in reversed(trials) if trial.capacity and trial.outcome != "crashed"]
         if near := min(held, key=distance, default=None):
-            other, load = picks_of(near.settings), float(getattr(near.capacity, by))
-            if other == picks and (near.repeats or near.confirms):
+            other, load = candidate_of(near.settings), float(getattr(near.capacity, by))
+            if other == candidate and (near.repeats or near.confirms):
                 return load
             load *= (near.estimate / near.score if near.estimate and near.score else 1) * _CALIBRATED
+            more_gpus = max(self.gpus(candidate), 1) / max(near.gpus, 1)
             if own and (theirs := self._load(other)):
-                return load * own / theirs
-            batch = self._candidates.batch_size
-            load *= near.settings.get(CLIENT_BATCH, batch) / settings_of(picks).get(CLIENT_BATCH, batch)
-            return float(load * max(self.gpus(picks), 1) / max(near.gpus, 1))
+                return load * min(own / theirs, _LARGEST_LEAP * max(more_gpus, 1))
+            batch = self._planner.batch_size
+            load *= near.settings.get(CLIENT_BATCH, batch) / settings_of(candidate).get(CLIENT_BATCH, batch)
+            return float(load * more_gpus)
         given: list[float] = getattr(self._run.load, by) or []
         if given and not (self._run.preset and own):
             return given[0]
-        if own and self.usual_latency_s(picks):
+        if own and self.usual_latency_s(candidate):
             return own * _UNCALIBRATED
-        cold = given[0] if given else 2 if by == "rate" or not self._candidates.baseline.gpus else 16
+        cold = given[0] if given else 2 if by == "rate" or not self._planner.baseline.gpus else 16
         # After a set-up that missed the SLO even when idle, the first question is whether this one does.
         return min(cold, 1) if any(trial.outcome == "measured" and not trial.cut_short for trial in trials) else cold
 
-    def _load(self, picks: Picks) -> float | None:
-        """The guessed capacity in the unit that the search uses."""
-        if not (found := self.of(picks)) or not found.tokens_per_s:
+    def _load(self, candidate: Candidate) -> float | None:
+        """The predicted capacity in the unit that the search uses."""
+        if not (found := self.of(candidate)) or not found.tokens_per_s:
             return None
-        workload, open_requests = self._run.workload, found.concurrency * self._candidates.server.replicas
+        workload, open_requests = self._run.workload, found.concurrency * self._planner.server.replicas
         if self._run.load.search_by == "rate":
             return open_requests / found.latency_s / (_mean(workload.turns) if type(workload.turns) is not bool else 1)
         think = parse_think_time(workload.think_time) if workload.think_time else None
         think_s = (think.mean or (think.low + think.high) / 2) if think and self._run.load.search_by == "users" else 0
         return open_requests * (1 + think_s / found.latency_s)
 
-    def _guess(self, picks: Picks) -> Guess | None:
+    def _predict(self, candidate: Candidate) -> Prediction | None:
         if not (self._gpu and self._traffic):
             return None
-        candidates, settings, engine = self._candidates, settings_of(picks), ENGINES[self._space.engine_of(picks)]
-        gpus = max(self.gpus(picks) // candidates.server.replicas, 1)
+        planner, settings, engine = self._planner, settings_of(candidate), ENGINES[self._space.engine_of(candidate)]
+        gpus = max(self.gpus(candidate) // planner.server.replicas, 1)
         changed = {name: settings[key] for name in _SIZING if (key := f"server.{name}") in settings}
-        config = candidates.server.model_copy(update={"engine": engine.name, **changed})
-        model = next((option.model for option in picks if option.model), candidates.baseline.launch.model)
+        config = planner.server.model_copy(update={"engine": engine.name, **changed})
+        model = next((option.model for option in candidate if option.model), planner.baseline.launch.model)
         fit = estimate(config, engine.memory, model, Placement(self._gpu.vendor, (self._gpu,) * gpus, gpus))
         if config.check_fit and fit.room_bytes is not None and fit.room_bytes <= 0 and model.weights != "gguf":
             return _DOES_NOT_FIT
-        return guess(config, model, self._gpu, gpus, fit, self._traffic, self._run.objectives)
+        return predict(config, model, self._gpu, gpus, fit, self._traffic, self._run.objectives)
 
 
 def _traffic_of(run: RunConfig, longest: int | None) -> Traffic:

@@ -1,4 +1,4 @@
-"""What a tune may change. A set-up takes at most one option of each choice, and leaves the others alone."""
+"""The search space. A set-up takes at most one option of each choice, and leaves the others alone."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -65,8 +65,8 @@ class Option:
         return self.kind == "given" and any(map(changes_answers, spelled))
 
 
-Picks = frozenset[Option]
-"""A set-up. The default is the empty one."""
+Candidate = frozenset[Option]
+"""A set-up, as the options that it takes. The default takes none."""
 Choices = Mapping[str, tuple[Option, ...]]
 
 
@@ -74,36 +74,36 @@ def key_of(settings: Mapping[str, Any]) -> str:
     return repr(sorted(settings.items()))
 
 
-def in_order(picks: Picks) -> list[Option]:
+def in_order(candidate: Candidate) -> list[Option]:
     kinds = (*_COMBINED, "speculation", "offload", "limits")
-    return sorted(picks, key=lambda option: (kinds.index(option.kind), option.choice == "kv_cache", option.choice))
+    return sorted(candidate, key=lambda option: (kinds.index(option.kind), option.choice == "kv_cache", option.choice))
 
 
-def settings_of(picks: Picks) -> Settings:
-    return {key: value for option in in_order(picks) for key, value in option.settings.items()}
+def settings_of(candidate: Candidate) -> Settings:
+    return {key: value for option in in_order(candidate) for key, value in option.settings.items()}
 
 
-def needs_check(picks: Picks) -> bool:
+def needs_check(candidate: Candidate) -> bool:
     """Whether its answers must be checked before it may win. Any other set-up can give the reference answers."""
-    return any(option.needs_check for option in picks)
+    return any(option.needs_check for option in candidate)
 
 
-def affecting_answers(picks: Picks) -> Picks:
-    return frozenset(option for option in picks if option.kind != "limits")
+def affecting_answers(candidate: Candidate) -> Candidate:
+    return frozenset(option for option in candidate if option.kind != "limits")
 
 
 @dataclass(frozen=True)
-class Space:
+class SearchSpace:
     engine: str
     """The default's engine."""
     shared: Choices = field(default_factory=dict)
     """The choices on every engine: the user's own, the engine itself, and the client's batch size."""
     own: Mapping[str, Choices] = field(default_factory=dict)
     """The choices that each engine declares."""
-    _read: dict[str, Picks] = field(default_factory=dict, init=False, repr=False, compare=False)
+    _read: dict[str, Candidate] = field(default_factory=dict, init=False, repr=False, compare=False)
 
-    def engine_of(self, picks: Picks) -> str:
-        named = (option.engine for option in in_order(picks) if option.engine)
+    def engine_of(self, candidate: Candidate) -> str:
+        named = (option.engine for option in in_order(candidate) if option.engine)
         return next(named, self.engine)
 
     def choices(self, engine: str) -> Choices:
@@ -113,27 +113,27 @@ class Space:
         groups = (group for choices in (self.shared, *self.own.values()) for group in choices.values())
         return list(dict.fromkeys(option for group in groups for option in group))
 
-    def on_its_engine(self, picks: Picks) -> Picks:
+    def on_its_engine(self, candidate: Candidate) -> Candidate:
         """The set-up without the options that its engine does not offer."""
-        choices = self.choices(self.engine_of(picks))
-        return frozenset(own for option in picks for own in choices.get(option.choice, ()) if own == option)
+        choices = self.choices(self.engine_of(candidate))
+        return frozenset(own for option in candidate for own in choices.get(option.choice, ()) if own == option)
 
-    def neighbours(self, picks: Picks) -> Iterator[Picks]:
+    def neighbours(self, candidate: Candidate) -> Iterator[Candidate]:
         """The set-ups that differ from this one in one choice."""
-        for name, options in self.choices(self.engine_of(picks)).items():
-            rest = frozenset(option for option in picks if option.choice != name)
+        for name, options in self.choices(self.engine_of(candidate)).items():
+            rest = frozenset(option for option in candidate if option.choice != name)
             for changed in (rest, *(rest | {option} for option in options)):
-                if changed != picks:
+                if changed != candidate:
                     yield self.on_its_engine(changed) if name in self.shared else changed
 
-    def combinations(self, like: Picks) -> list[Picks]:
+    def combinations(self, like: Candidate) -> list[Candidate]:
         """Every combination of engine, precision, layout and kernels, each with the other options of `like`."""
         kept = frozenset(option for option in like if option.kind not in _COMBINED)
         bases = (self.on_its_engine(base | kept) for base in _combined(self.shared))
         found = (base | more for base in bases for more in _combined(self.own.get(self.engine_of(base), {})))
         return list(islice(found, _MOST_COMBINATIONS))
 
-    def picks_of(self, settings: Settings) -> Picks:
+    def candidate_of(self, settings: Settings) -> Candidate:
         """The set-up of a stored trial. A setting that is no longer on offer becomes an option of its own."""
         if (key := key_of(settings)) not in self._read:
             shared, rest = _matching(self.shared, settings)
@@ -146,12 +146,12 @@ class Space:
         return self._read[key]
 
 
-def _combined(choices: Choices) -> Iterator[Picks]:
+def _combined(choices: Choices) -> Iterator[Candidate]:
     groups = [(None, *options) for options in choices.values() if options and options[0].kind in _COMBINED]
     return (frozenset(filter(None, picked)) for picked in product(*groups))
 
 
-def _matching(choices: Choices, settings: Settings) -> tuple[Picks, Settings]:
+def _matching(choices: Choices, settings: Settings) -> tuple[Candidate, Settings]:
     """For each choice the largest option that the settings hold, and the settings that are left over."""
     found, rest = [], dict(settings)
     for options in choices.values():

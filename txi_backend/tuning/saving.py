@@ -15,33 +15,36 @@ from txi_backend.measuring.store.results import Sizing
 from txi_backend.measuring.store.stress_result import StressResult
 from txi_backend.measuring.store.tune_result import BEST, Setup, TuneResult, TuneTrial, save_tune
 from txi_backend.running.variants import Variant
-from txi_backend.tuning.candidates import server_of
-from txi_backend.tuning.offers import Offers
-from txi_backend.tuning.options import PRICE, Picks, Settings, settings_of
-from txi_backend.tuning.standings import counted, leader_of, standings
+from txi_backend.serving.runtimes import traits_for
+from txi_backend.tuning.planner import server_of
+from txi_backend.tuning.ranking import counted, leader_of, ranking_of
+from txi_backend.tuning.space import PRICE, Candidate, Settings, settings_of
+from txi_backend.tuning.space_builder import SpaceBuilder
 from txi_backend.tuning.winner import decide, doubts
 
 _MOST_UNTRIED = 12
 _REPLICAS = "server.replicas"
 
 
-class Handover:
-    def __init__(self, offers: Offers, root: Path, reporter: Reporter) -> None:
-        self._candidates, self._space, self._root, self._reporter = offers.candidates, offers.space, root, reporter
+class ResultWriter:
+    def __init__(self, builder: SpaceBuilder, root: Path, reporter: Reporter) -> None:
+        self._planner, self._space, self._root, self._reporter = builder.planner, builder.space, root, reporter
         self._written: object = None
         self.tested_fleet: Sizing | None = None
         """The winner's sizing, once that fleet has been run."""
 
     def share_filled(self, gpus: int) -> float:
         """The share of the pool that best.yaml would use with servers of this size."""
-        return self._candidates.pool.share_filled(gpus) if self._fills_pool() else 1.0
+        return self._planner.pool.share_filled(gpus) if self._fills_pool() else 1.0
 
-    def conclude(self, result: TuneResult, waiting: Sequence[Picks]) -> None:
+    def conclude(self, result: TuneResult, waiting: Sequence[Candidate]) -> None:
         """Set the verdict from the trials so far. `waiting` are the set-ups that the search would still try."""
-        leader = leader_of(standings(counted(result.trials)))
-        lead = self._space.picks_of(leader.settings) if leader else frozenset()
-        tried = {self._space.picks_of(each.settings) for each in result.trials if not (each.retried or each.cut_short)}
-        changes = dict.fromkeys(picks - lead for picks in waiting[:_MOST_UNTRIED] if picks not in tried)
+        leader = leader_of(ranking_of(counted(result.trials)))
+        lead = self._space.candidate_of(leader.settings) if leader else frozenset()
+        tried = {
+            self._space.candidate_of(each.settings) for each in result.trials if not (each.retried or each.cut_short)
+        }
+        changes = dict.fromkeys(candidate - lead for candidate in waiting[:_MOST_UNTRIED] if candidate not in tried)
         result.untried = [settings_of(change) for change in changes if change]
         decide(result)
         result.warnings = [each for each in result.warnings if each.subject not in (Subject.WINNER, Subject.SEARCH)]
@@ -70,63 +73,77 @@ class Handover:
 
     def as_deployed(self, best: Setup, trial: TuneTrial, gpus: Sequence[str]) -> Variant:
         """The measured server with what best.yaml adds to it, on these GPUs, and with its capacity as the load."""
-        candidates, by = self._candidates, self._candidates.asked.run.load.search_by
-        flags = server_of(candidates.variant(best.settings)).engine_args
+        planner, by = self._planner, self._planner.asked.run.load.search_by
+        flags = server_of(planner.variant(best.settings)).engine_args
         added = best_settings(self._chosen(trial, {}), flags, trial.in_flight)
         del added["server.no_weights"]
         load = {f"load.{by}": [getattr(best.capacity, by)]}
-        return candidates.variant(best.settings | added | candidates.pool.placed(gpus) | load)
+        return planner.variant(best.settings | added | planner.pool.placed(gpus) | load)
 
     def _chosen(self, trial: TuneTrial, mends: Settings) -> Settings:
         """What txi chose for the trial's launch. The pool decides the GPUs, whatever a stored trial says."""
-        decided = {*mends, *(["server.gpus"] if self._candidates.pool.ids else [])}
+        decided = {*mends, *(["server.gpus"] if self._planner.pool.ids else [])}
         return {key.removeprefix("server."): value for key, value in trial.resolved.items() if key not in decided}
+
+    def _gpus_of_fleet(self, best: Setup, each: int, replicas: int) -> Settings:
+        """The settings that give every replica the GPUs that one had when it was measured."""
+        pool = self._planner.pool
+        if pool.ids or not each or replicas == self._measured_replicas(best):
+            return pool.deployed(each, replicas)
+        server = server_of(self._planner.variant(best.settings))  # It names only the GPUs of the measured replicas.
+        dropped: Settings = {"server.device_ids": None} if server.device_ids is not None else {}
+        return dropped | {"server.gpus": each if traits_for(server).scheduled else each * replicas}
+
+    def gpus_for_target(self, trial: TuneTrial) -> int:
+        """The GPUs that the target would need with this set-up, or 0 if that is not known."""
+        sizing = self._sizing(trial, trial)
+        return sizing.gpus if sizing else 0
 
     def _replicas(self, best: Setup, sizing: Sizing | None) -> int:
         if sizing:
             return sizing.replicas
         if self._fills_pool() and best.gpus:
-            return max(len(self._candidates.pool.ids) // best.gpus, 1)
+            return max(len(self._planner.pool.ids) // best.gpus, 1)
         return self._measured_replicas(best)
 
     def _measured_replicas(self, best: Setup) -> int:
-        return int(best.settings.get(_REPLICAS) or self._candidates.server.replicas)
+        return int(best.settings.get(_REPLICAS) or self._planner.server.replicas)
 
     def _fills_pool(self) -> bool:
         """Replicas that the user set are part of each trial, and stay as they are."""
-        candidates, load = self._candidates, self._candidates.asked.run.load
-        is_set = "replicas" in candidates.server.model_fields_set or _REPLICAS in candidates.varied_keys
+        planner, load = self._planner, self._planner.asked.run.load
+        is_set = "replicas" in planner.server.model_fields_set or _REPLICAS in planner.varied_keys
         return not (is_set or load.target_rate or load.target_users)
 
     def _sizing(self, best: Setup, trial: TuneTrial) -> Sizing | None:
-        load = self._candidates.asked.run.load
+        load = self._planner.asked.run.load
         if not (best.capacity and trial.requests_per_s):
             return None
-        if price := self._candidates.price_of(best.settings, best.gpus).get(PRICE) or best.settings.get(PRICE):
+        if price := self._planner.price_of(best.settings, best.gpus).get(PRICE) or best.settings.get(PRICE):
             load = load.model_copy(update={"price_per_hour": price})
         measured = {"replicas": self._measured_replicas(best), "gpus": best.gpus}
         return size_for(load, best.capacity, trial.requests_per_s, **measured)
 
     def _write(self, best: Setup, trial: TuneTrial, replicas: int, mends: Settings) -> Path | None:
         """Write the winner's whole config. As a benchmark, it searches for the capacity again, from this one."""
-        candidates, load = self._candidates, self._candidates.asked.run.load
+        planner, load = self._planner, self._planner.asked.run.load
         scale, each = replicas / self._measured_replicas(best), best.gpus // self._measured_replicas(best)
         fleet: Settings = {_REPLICAS: replicas} if scale != 1 else {}
-        fleet |= candidates.pool.deployed(each, replicas)
-        if price := candidates.price_of(best.settings, best.gpus).get(PRICE) or best.settings.get(PRICE):
+        fleet |= self._gpus_of_fleet(best, each, replicas)
+        if price := planner.price_of(best.settings, best.gpus).get(PRICE) or best.settings.get(PRICE):
             fleet[PRICE] = price * scale
         elif load.price_per_hour:
             fleet[PRICE] = load.price_per_hour * scale
         value = getattr(best.capacity, load.search_by) * scale
         start = float(f"{value:.4g}") if load.search_by == "rate" else max(round(value), 1)
-        variant = candidates.variant(best.settings | mends | fleet | {f"load.{load.search_by}": [start]})
-        chosen = self._chosen(trial, mends)
+        variant = planner.variant(best.settings | mends | fleet | {f"load.{load.search_by}": [start]})
+        chosen = self._chosen(trial, mends | fleet)
         return save_best(self._root, TUNE_HEADING, yaml.safe_load(config_yaml(variant.run)), chosen, trial.in_flight)
 
 
 def _about_stress(stress: StressResult | None) -> str:
     if stress and (stress.passed or stress.failed):
-        return stress.summary
+        return f"It {'failed' if stress.failed else 'passed'} a short stress test. {stress.summary}"
     return f"It has not been through a stress test; `txi stress -c {BEST}` runs one."
 
 

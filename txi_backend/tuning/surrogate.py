@@ -1,7 +1,7 @@
-"""Estimates how the set-ups that have not run compare with the best, from those that have. It only orders launches.
+"""The surrogate model: estimates from the trials so far how other set-ups compare with the best. It orders launches.
 
-The logarithm of a score is taken to be the roofline's guess plus an unknown effect of each option, part of which holds
-on every engine and part on only one. That makes it a Gaussian process, which a few dozen trials solve at once.
+The logarithm of a score is taken to be the roofline's prediction plus an unknown effect of each option, part of which
+holds on every engine and part on only one. That makes it a Gaussian process, which a few dozen trials solve at once.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -11,13 +11,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from txi_backend.tuning.options import Kind, Option, Picks, Space
+from txi_backend.tuning.space import Candidate, Kind, Option, SearchSpace
 
 Array = NDArray[np.float64]
 
 
 class Effect(NamedTuple):
-    """What an option is expected to do beyond the roofline's guess, as logarithms."""
+    """The prior on what an option does beyond the roofline's prediction, as logarithms."""
 
     mean: float
     spread: float
@@ -25,7 +25,7 @@ class Effect(NamedTuple):
     by_engine: float
 
 
-_EFFECTS: dict[Kind, Effect] = {
+_PRIORS: dict[Kind, Effect] = {
     "engine": Effect(0, 0, 0),  # The default's engine is as unknown as any, so engines have a term of their own.
     "given": Effect(0, 0.25, 0.1),
     "precision": Effect(0, 0.08, 0.12),
@@ -42,7 +42,7 @@ _ROOFLINE_SPREAD, _PRECISION_SPREAD = 0.25, 0.08
 """The doubt about all of the roofline's differences together, as a share of them, and about any lower precision."""
 _ARCHIVED = {"tgi": -0.1}
 """Its makers no longer develop it and recommend the others, so they are tried first."""
-_UNGUESSED_WEIGHTS = 0.15
+_UNPREDICTED_WEIGHTS = 0.15
 _PER_PLACE = 0.03
 _FAR = 2
 """A limit has its whole effect this many doublings from its default."""
@@ -60,33 +60,35 @@ class Hint(NamedTuple):
     """The value that the server was seen to keep, if that is below its declared default."""
 
 
-class Seen(NamedTuple):
-    picks: Picks
+class Observation(NamedTuple):
+    candidate: Candidate
     level: float
     error: float
 
 
-class Belief:
-    """`guess` gives the logarithm of the roofline's guess, or None if there is none."""
+class Surrogate:
+    """`predict` gives the logarithm of the roofline's prediction, or None if there is none."""
 
-    def __init__(self, space: Space, guess: Callable[[Picks], float | None], hints: Mapping[str, Hint]) -> None:
-        self._space, self._guess, self._hints = space, guess, hints
+    def __init__(
+        self, space: SearchSpace, predict: Callable[[Candidate], float | None], hints: Mapping[str, Hint]
+    ) -> None:
+        self._space, self._predict, self._hints = space, predict, hints
         self._columns: dict[Hashable, int] = {}
-        self._rows: dict[Picks, tuple[float, list[int], list[float]]] = {}
+        self._rows: dict[Candidate, tuple[float, list[int], list[float]]] = {}
 
     def against_best(
         self,
-        setups: Sequence[Picks],
-        seen: Sequence[Seen],
-        running: Sequence[Picks],
-        able: Sequence[Picks],
+        setups: Sequence[Candidate],
+        seen: Sequence[Observation],
+        running: Sequence[Candidate],
+        able: Sequence[Candidate],
         noise: float,
     ) -> tuple[Array, Array]:
         """The mean and the standard deviation of each set-up's lead over the best of `able` and `running`.
 
         A running trial counts as if it had shown what is expected, so that the next one asks another question.
         """
-        known = [*(each.picks for each in seen), *running]
+        known = [*(each.candidate for each in seen), *running]
         rivals = [*able, *running] or setups
         prior, features = self._described([*known, *rivals, *setups])
         count, first = len(known), len(known) + len(rivals)
@@ -110,33 +112,35 @@ class Belief:
             variance -= (shared * np.linalg.solve(inner, shared)).sum(axis=0)
         return mean[first:] - mean[best], np.sqrt(np.maximum(variance * surprise, 1e-8))
 
-    def _described(self, setups: Sequence[Picks]) -> tuple[Array, Array]:
+    def _described(self, setups: Sequence[Candidate]) -> tuple[Array, Array]:
         """Each set-up's expected level, and a row with the standard deviation of each effect that it has."""
-        rows = [self._rows.get(picks) or self._rows.setdefault(picks, self._row(picks)) for picks in setups]
+        rows = [
+            self._rows.get(candidate) or self._rows.setdefault(candidate, self._row(candidate)) for candidate in setups
+        ]
         lines = np.repeat(np.arange(len(rows)), [len(columns) for _, columns, _ in rows])
         used, columns = np.unique([column for _, each, _ in rows for column in each], return_inverse=True)
         features = np.zeros((len(rows), len(used)))
         features[lines, columns] = [spread for _, _, each in rows for spread in each]
         return np.array([mean for mean, _, _ in rows]), features
 
-    def _row(self, picks: Picks) -> tuple[float, list[int], list[float]]:
-        engine, guess = self._space.engine_of(picks), self._guess(picks)
-        mean = (guess or 0) + _ARCHIVED.get(engine, 0)
-        combined = frozenset(option for option in picks if option.kind != "limits")
+    def _row(self, candidate: Candidate) -> tuple[float, list[int], list[float]]:
+        engine, predicted = self._space.engine_of(candidate), self._predict(candidate)
+        mean = (predicted or 0) + _ARCHIVED.get(engine, 0)
+        combined = frozenset(option for option in candidate if option.kind != "limits")
         spreads: dict[Hashable, float] = {"scale": _SCALE_SPREAD, engine: _ENGINE_SPREAD, combined: _OWN_SPREAD}
-        spreads["roofline"] = _ROOFLINE_SPREAD * (guess or 0)
-        for option in picks:
+        spreads["roofline"] = _ROOFLINE_SPREAD * (predicted or 0)
+        for option in candidate:
             if option.kind == "precision":
                 spreads["precision"] = spreads.get("precision", 0) + _PRECISION_SPREAD
             effect, family = self._effect(option)
-            mean += effect.mean + (_UNGUESSED_WEIGHTS if guess is None and option.choice == "weights" else 0)
+            mean += effect.mean + (_UNPREDICTED_WEIGHTS if predicted is None and option.choice == "weights" else 0)
             # Half of each variance is common to the options of one family, such as all larger steps.
             for member in (option, (option.choice, family)):
                 spreads |= {member: effect.spread / 2**0.5, (engine, member): effect.by_engine / 2**0.5}
         return mean, [self._columns.setdefault(key, len(self._columns)) for key in spreads], list(spreads.values())
 
     def _effect(self, option: Option) -> tuple[Effect, Hashable]:
-        effect = _CLIENT_BATCH if option.choice == "client_batch" else _EFFECTS[option.kind]
+        effect = _CLIENT_BATCH if option.choice == "client_batch" else _PRIORS[option.kind]
         if option.kind == "layout":
             return effect, option.gpus
         if option.kind == "offload" and option.choice not in self._hints:  # No trial has outgrown its cache.

@@ -7,7 +7,7 @@ from txi_backend.measuring.checks.bottleneck import BOTTLENECKS
 from txi_backend.measuring.store.results import Stage
 from txi_backend.measuring.store.tune_result import TuneResult, TuneTrial, telling
 from txi_backend.measuring.wording import load_phrase
-from txi_backend.tuning.options import Settings
+from txi_backend.tuning.space import Settings
 
 
 def minutes(seconds: float) -> str:
