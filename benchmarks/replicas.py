@@ -14,6 +14,7 @@ from typing import Any
 
 from benchmarks.conversations import Row
 from benchmarks.search import TXI, on_simulator
+from txi_backend.core.concurrency import map_in_threads
 
 SLOW_GPU = {"speed": 0.1}
 """Four replicas and their client then fit on two cores."""
@@ -27,7 +28,9 @@ def bench(tokenizer: str, options: str, profile: dict[str, Any] = SLOW_GPU) -> A
 
 def scaling(tokenizer: str) -> Iterator[Row]:
     """Each capacity comes from a search of its own."""
-    one, four = (bench(tokenizer, f"--search --replicas {count} {REQUESTS}") for count in (1, 4))
+    one, four = map_in_threads(lambda count: bench(tokenizer, f"--search --replicas {count} {REQUESTS}"), (1, 4), 2)
+    if not (one["capacity"] and four["capacity"]):
+        sys.exit("A search found no capacity; is the machine idle?")
     for name, report in (("One replica", one), ("Four replicas", four)):
         yield f"{name}, concurrency held", report["capacity"]["concurrency"], "", None
         yield f"{name}, requests/s", report["capacity_requests_per_s"], "", None
