@@ -4,7 +4,7 @@ BIN := .venv/bin
 UV := $(BIN)/uv pip install --quiet --python $(BIN)/python
 LOWEST := .venv/lowest
 # There are more workers than cores, since many tests wait.
-QUICK := --numprocesses 4 --dist worksteal --ignore tests/conformance -m 'not (model or slow or browser)'
+QUICK := --numprocesses 5 --dist worksteal --ignore tests/conformance -m 'not (model or slow or browser)'
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Without cached bytecode, every start of txi or PyTorch compiles it all again.
 unexport PYTHONDONTWRITEBYTECODE

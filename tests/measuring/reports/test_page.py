@@ -144,12 +144,14 @@ def test_hostile_text_stays_text(browser, tmp_path):
     [({"stages": [], "error": "out of memory"}, "Failed"), ({"fail_every": 1}, "Invalid")],
     ids=["never started", "every request failed"],
 )
+@pytest.mark.browser
 def test_a_run_without_figures_still_has_a_page(browser, tmp_path, settings, headline):
     browser.open(page_of(write_run(tmp_path, **settings)))
     assert not browser.errors
     assert browser.texts(".verdict strong") == [headline]
 
 
+@pytest.mark.browser
 def test_a_history_rings_the_move_fits_a_phone_and_keeps_text_as_text(browser, tmp_path):
     for folder in write_nights(tmp_path):
         save_report(folder, msgspec.structs.replace(report := load_report(folder), label=report.label + HOSTILE))
