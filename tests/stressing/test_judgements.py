@@ -13,7 +13,7 @@ from txi_backend.stressing.context import judge_too_long, problem_with, ruler_of
 from txi_backend.stressing.findings import Decided, check_failures, is_refusal
 from txi_backend.stressing.rig import is_stuck
 from txi_backend.stressing.soak import Course, lost_its_cpu
-from txi_backend.stressing.spike import limits_of, queue_limit, recovered_at
+from txi_backend.stressing.spike import all_ended_until, limits_of, queue_limit, recovered_at
 from txi_backend.stressing.stopping import judge_drain, judge_failover
 from txi_backend.stressing.usual import summarized
 
@@ -97,6 +97,13 @@ def test_a_load_at_capacity_may_miss_as_narrowly_as_before():
     assert recovery(near, "latency.p99<500ms", before=near) is not None
     assert recovery(near, "latency.p99<500ms") is None
     assert not limits_of([parse_objective("latency.p99<50ms")], near)[1]
+
+
+def test_a_request_that_is_still_open_holds_the_judgement_back():
+    records = steady(lambda time_s: 0.1, 2)
+    for place, each in enumerate(records):
+        each.id = place
+    assert all_ended_until(records) == 1.9 and all_ended_until(records[:5] + records[6:]) == 0.4
 
 
 def test_a_queue_limit_lies_above_what_the_usual_load_has_open():

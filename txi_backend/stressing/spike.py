@@ -70,16 +70,18 @@ def limits_of(objectives: Sequence[Objective], before: Sequence[Record]) -> tupl
         name = str(each.statistic)
         share = None if name == "mean" else 0.0 if name == "max" else 1 - float(name[1:]) / 100
         limit = Limit(each.metric, each.limit, share)
-        seen = fmean(map(limit.excess, before))
-        if seen > (1.2 if share is None else share + 0.2):
+        seen = fmean(map(limit.excess, before)) if before else 0
+        if seen > (1.2 if share is None else share + 0.15):
             held = False
         elif share is None:
             limit = replace(limit, value_ms=each.limit * max(seen, 1))
         else:
             limit = replace(limit, share=max(share, seen))
         limits.append(limit)
+    if limits or not before:
+        return limits, held
     latencies = sorted(map(latency_s, before))
-    return limits or [Limit("latency", 2000 * latencies[len(latencies) * 9 // 10] + 50, 0.1)], held
+    return [Limit("latency", 2000 * latencies[len(latencies) * 9 // 10] + 50, 0.1)], held
 
 
 def recovered_at(
@@ -105,6 +107,16 @@ def recovered_at(
     return None
 
 
+def all_ended_until(records: Sequence[Record]) -> float:
+    """The time up to which every request that was due has ended. Their ids count up as they are sent."""
+    until_s = 0.0
+    for place, record in enumerate(sorted(records, key=lambda record: record.id)):
+        if record.id != place:
+            break
+        until_s = record.due_s
+    return until_s
+
+
 def _due_s(record: Record) -> float:
     return record.due_s
 
@@ -120,6 +132,8 @@ def play(rig: Rig, usual: Usual) -> Finding:
     load, run, latency = usual.load, rig.run, usual.latency_s
     more = {name: value * (TIMES - 1) for name in ("concurrency", "rate", "users") if (value := getattr(load, name))}
     spike_s, recovery_s = max(SPIKE_S, 2 * latency), max(RECOVERY_S, 4 * latency)
+    if load.rate:  # New requests keep coming, so a queue shrinks only by what the server has to spare.
+        recovery_s = max(recovery_s, min(10 * latency, 3 * RECOVERY_S))
     hold_s, errors = max(HOLD_S, latency), allowed_errors(run)
     limits, held_before = limits_of(run.objectives, usual.records)
     goal = "the SLO" if any(objective.statistic for objective in run.objectives) else "twice the usual latency"
@@ -142,8 +156,8 @@ def play(rig: Rig, usual: Usual) -> Finding:
 
     rig.patience_s /= 2
     longest_s = recovery_s + max(hold_s, 1.5 * _FEWEST / usual.per_s) + settling_s
-    rig.wait(longest_s, lambda: base.is_over or back_at(rig.now() - settling_s) is not None, every_s=0.5)
-    watched_s = rig.now() - settling_s
+    rig.wait(longest_s, lambda: base.is_over or back_at(all_ended_until(base.records)) is not None, every_s=0.5)
+    watched_s = max(rig.now() - settling_s, all_ended_until(base.records))
     if back_at(watched_s) is None:
         rig.hang_up(base)
         rig.hang_up(extra)
@@ -166,7 +180,9 @@ def play(rig: Rig, usual: Usual) -> Finding:
     told = f"In {opening}, requests took up to {span(worst_s)}, and {refused or 'none'} of {len(sent):,} were refused."
     if (at_s := back_at(watched_s)) is not None:
         back = f"It was back within {goal} after {span(at_s - ended_s)}"
-        return Finding(True, f"{told} {back}, of {span(recovery_s)} allowed.")
+        asked, _ = limits_of(run.objectives, ())
+        near = " It narrowly missed the SLO before the spike too, and may by as much after it."
+        return Finding(True, f"{told} {back}, of {span(recovery_s)} allowed.{near * bool(asked and asked != limits)}")
     after = [record for record in base.records if record.due_s >= ended_s]
     if len(after) < _FEWEST and not any(record.error for record in after) and load.rate:
         return Finding(None, f"{told} Only {counted(len(after), 'request')} followed it.", "Give it a higher load.")

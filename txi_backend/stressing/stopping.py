@@ -83,8 +83,10 @@ def drain(rig: Rig, usual: Usual) -> Finding:
     flow = rig.start_listed([prompt] * count, server.lease.stop_s + rig.patience_s)
     rig.wait(min(_SIGNAL_S, latency_s(whole) * (1 if target.job == "generate" else count) / 4))
     rig.expects_exit, stop_s, stopped = True, rig.now(), in_thread(server.drain)
-    rig.wait(inf, lambda: flow.is_over and stopped.done())
-    stopped.result()
+    rig.patience_s += 2 * count * latency_s(whole)
+    rig.finish(flow, "After the stop")
+    if stopped.done():
+        stopped.result()
     return judge_drain(flow.records, whole, stop_s, stop_s + _SIGNAL_S, server.lease.stop_s)
 
 

@@ -34,14 +34,20 @@ exec "$@" --config "$folder/key.yaml"
 
 
 def llamacpp_drain(address: str, port: int, drain_s: int) -> tuple[str, ...]:
-    """Hold SIGTERM back while llama-server has open requests, which it would drop. Only that wait needs Bash."""
+    """Hold SIGTERM back while llama-server has open requests, which it would drop. Only that wait needs Bash.
+
+    Its metrics miss a request that is on its way from the queue to a slot, so they must show none three times in a row.
+    """
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
     until_idle = f"""is_busy() {{
   printf "GET /metrics HTTP/1.0\\r\\nAuthorization: Bearer %s\\r\\n\\r\\n" "$LLAMA_API_KEY" >&3
   grep -Eq "^llamacpp:requests_(processing|deferred) [^0]" <&3
 }}
-while ((SECONDS < {drain_s})) && is_busy 2>/dev/null 3<>/dev/tcp/{host}/{port}; do sleep 0.2; done
-sleep 0.1
+idle=0
+while ((SECONDS < {drain_s} && idle < 3)); do
+  if is_busy 2>/dev/null 3<>/dev/tcp/{host}/{port}; then idle=0; else idle=$((idle + 1)); fi
+  sleep 0.1
+done
 """
     # Its images keep the program in /app, or in their working folder.
     script = """until_idle=$1 PATH=$PATH:/app:.
