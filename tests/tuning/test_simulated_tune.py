@@ -1,5 +1,6 @@
 """Whole tunes, from the config to best.yaml, in simulated time."""
 
+import json
 import signal
 from itertools import combinations
 from pathlib import Path
@@ -277,3 +278,13 @@ def test_the_stress_test_keeps_off_gpus_that_something_else_has_taken(tuned, tak
     result = tuned(testbed, exact=True, budget="25m", parallel=1)
     assert not any(set(config.device_ids) & set(taken) for config in testbed.launches[1:])
     assert bool(result.stress) == (taken == "0")
+
+
+def test_an_embedding_model_tries_batch_sizes_on_one_server(tuned):
+    sizes = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12, "max_position_embeddings": 512}
+    Path("bert").mkdir()
+    Path("bert/config.json").write_text(json.dumps({"architectures": ["BertModel"], "model_type": "bert", **sizes}))
+    given = {"server.model": "./bert", "server.engine": "tei", "slo": ["latency.p95<3s"]}
+    result = tuned(testbed := FormulaTestbed(), given, budget="20m")
+    assert result.passed and len(testbed.launches) == result.launches < len(result.trials)
+    assert any("workload.batch_size" in trial.settings for trial in result.trials)

@@ -109,7 +109,7 @@ def _compared(result: TuneResult, found: Comparison, trials: Sequence[TuneTrial]
         failed = any(trial.outcome in ("crashed", "rejected") and not trial.settings for trial in trials)
         return f"The default {'failed' if failed else 'was cut short'}. Against its best load, this measured {figures}."
     if pairs < FEWEST_PAIRS:
-        advice = "That cannot show how much launches differ; --resume makes the fresh ones that can."
+        advice = "So few launches cannot tell a gain from noise; --resume launches both set-ups again."
     else:
         advice = "That may be noise; " + ("--resume adds launches." if pairs < MOST_PAIRS else "try a quieter machine.")
     if found.keeps_default:

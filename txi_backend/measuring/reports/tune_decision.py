@@ -126,7 +126,7 @@ def _remarks(root: Path, result: TuneResult, group: Group) -> Iterator[str]:
         and any(entry.score > group.entries[0].score for entry in whole)
     ):
         yield "Another set-up measured more in one launch, but by too little to tell from the noise between launches."
-    if any(trial.agreement is not None for trial in result.trials):
+    if any(trial.agreement is not None and _is_ranked(trial) for trial in result.trials):
         yield (
             "Each set-up got the same prompts as the unchanged model, and the column Answers says how much of what "
             "they wrote was the same. Close means that some of it differed, but no more than --tolerance allows."
