@@ -25,7 +25,7 @@ from txi_backend.measuring.store.results import Report
 from txi_backend.measuring.store.tune_result import TuneResult
 
 PAGE = Path(__file__).with_name("reference.md")
-FLAGS = [flag for flags in options.PANELS.values() for flag in flags]
+FLAGS = list(dict.fromkeys(flag for flags in options.PANELS.values() for flag in flags))
 SECTIONS = {
     "server": ServerConfig,
     "server.kubernetes": KubernetesConfig,
@@ -55,7 +55,7 @@ def field_docs(kind: type) -> dict[str, str]:
 
 
 def commands(group: Any, path: str = "txi") -> Iterator[str]:
-    shared = {flag.name for flag in FLAGS} | {"--config", "--set", "--json", "--help"}
+    common, settings_help = {"--config", "--set", "--json", "--help"}, {flag.help for flag in FLAGS}
     for name, command in group.commands.items():
         if command.hidden:
             continue
@@ -63,7 +63,7 @@ def commands(group: Any, path: str = "txi") -> Iterator[str]:
             yield from commands(command, f"{path} {name}")
             continue
         own = [each for each in command.params if each.param_type_name == "option" and not each.hidden]
-        own = [each for each in own if not shared & set(each.opts)]
+        own = [each for each in own if each.help not in settings_help and not common & set(each.opts)]
         yield f"### {path} {name}"
         yield " ".join(inspect.cleandoc(command.help).partition("\n\n")[0].split())
         if own:
@@ -82,11 +82,13 @@ def setting(key: str, described: str | None, default: object, limit: int | None)
     meaning = flags[0].help if flags else described
     if not meaning:
         raise SystemExit(f"{key} is not described; give it a flag, or a docstring under its field")
+    if flags and not flags[0].sets:
+        meaning = f"With `false`: {meaning}"
     meaning += "".join(f" With `{flag.name}`: {flag.help}" for flag in flags[1:])
     if type(default) in (int, float, str) and default and "default" not in meaning.lower():
         meaning += f" Default {default:g}." if isinstance(default, float) else f" Default `{default}`."
     if limit:
-        meaning += f" At most {limit:,}."
+        meaning += " At most a year." if limit == 365 * 86_400 else f" At most {limit:,}."
     spelled = ", ".join(f"`{' '.join(filter(None, [flag.name, flag.metavar]))}`" for flag in flags)
     return f"`{key.rpartition('.')[2]}`", spelled, meaning
 

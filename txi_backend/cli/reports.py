@@ -16,7 +16,12 @@ Form = Literal["text", "html", "markdown", "csv", "json", "optimum", "vllm"]
 
 def report(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders, or a matrix's or a tune's.")],
-    form: Annotated[Form, typer.Option("--format", help="The format. text and html also rebuild the page.")] = "text",
+    form: Annotated[
+        Form,
+        typer.Option(
+            "--format", help="text or html, which also rebuild the page; or markdown, csv, json, vllm or optimum."
+        ),
+    ] = "text",
     out: Annotated[
         Path | None, typer.Option("--out", metavar="PATH", help="The file to write, or a folder to write into.")
     ] = None,
@@ -112,7 +117,9 @@ def compare(
         bool,
         typer.Option("--strict", help="Also exit 1 where a regression cannot be ruled out. The default share is 5%."),
     ] = False,
-    form: Annotated[Literal["text", "markdown", "json"], typer.Option("--format", help="The format.")] = "text",
+    form: Annotated[
+        Literal["text", "markdown", "json"], typer.Option("--format", help="text, markdown or json.")
+    ] = "text",
     as_json: Json = False,
 ) -> None:
     """Compare two runs or two matrices, and tell which differences are more than noise.
@@ -145,7 +152,8 @@ def history(
         list[Path] | None, typer.Argument(metavar="DIR...", help="Runs, or folders of runs. By default txi-runs.")
     ] = None,
     form: Annotated[
-        Literal["text", "html", "markdown", "csv", "json"], typer.Option("--format", help="The format.")
+        Literal["text", "html", "markdown", "csv", "json"],
+        typer.Option("--format", help="text, html, markdown, csv or json."),
     ] = "text",
     out: Annotated[
         Path | None, typer.Option("--out", metavar="PATH", help="The file to write. With text, the page goes there.")

@@ -89,7 +89,7 @@ def test_every_candidate_can_be_planned_and_starts_a_server_of_its_own(engine, a
 def test_the_precisions_are_those_that_the_engine_runs_on_the_gpu(engine, arch, of, offered):
     weights = knobs(engine, arch, of)["weights"]
     names = [each.get("model", "at load").removeprefix(f"{of.name}-") for each in bundles(weights)]
-    assert names == offered and weights.changes_answers
+    assert names == offered
 
 
 def test_a_checkpoint_is_pinned_and_served_under_the_models_name():

@@ -40,11 +40,6 @@ class Knob:
     """For a limit, about what the server uses if it is left alone."""
 
     @property
-    def changes_answers(self) -> bool:
-        """Whether the answers must be checked. Kernels and speculation should not change them, but faulty ones do."""
-        return self.kind in ("precision", "kernels", "speculation")
-
-    @property
     def setting(self) -> str:
         """The one setting that a limit changes."""
         [name] = self.candidates[0].settings
