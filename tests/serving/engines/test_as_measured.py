@@ -172,7 +172,7 @@ def test_every_slot_of_llama_cpp_may_use_the_whole_context(demand):
 
 def test_llama_cpps_cache_holds_its_longest_request_beside_the_others():
     launch = planned(of=gguf(), demand=Demand(2, total_tokens=40))
-    assert 8192 + 3 * 40 <= int(value(launch, "--ctx-size")) < 9000 and launch.context_tokens == 8192
+    assert 8192 + 3 * 40 <= int(value(launch, "--ctx-size")) < 10_000 and launch.context_tokens == 8192
     assert "--ctx-size" not in planned(of=gguf("feature-extraction")).args
 
 

@@ -55,6 +55,8 @@ def shape_of(config: Config) -> Shape | None:
 def _counted(text: str) -> Shape | None:
     """A tune sizes the same model for hundreds of set-ups."""
     config = json.loads(text)
+    # JSON has turned the layers' numbers into text.
+    config["layer_sizes"] = {int(layer): own for layer, own in config.get("layer_sizes", {}).items()}
     try:
         shape = _FAMILIES.get(_family(config), _decoder)(config)
         return shape if isinstance(shape.parameters, int) and shape.parameters > 0 else None
