@@ -1,5 +1,7 @@
 """Sizing a fleet for a target, and confirming it, in simulated time."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from benchmarks.simulated import SimulatedServer, SimulatedTestbed, stage_of
@@ -13,6 +15,7 @@ from txi_backend.measuring import search
 from txi_backend.measuring.search import Search
 from txi_backend.measuring.sizing import size_for, sizing_verdict
 from txi_backend.measuring.store.records import StageLoad
+from txi_backend.measuring.store.tune_result import TuneResult
 from txi_backend.running.runner import run_trial
 from txi_backend.running.sizing import size_fleet
 from txi_backend.running.testbed import Servers
@@ -55,6 +58,7 @@ def sized(tmp_path):
         with Servers(host) as servers:
             given = servers, Deadline(now=host.now), Reporter()
             run_trial(trial, Search(), *given)
+            host.report = trial.report
             return size_fleet(trial, *given)
 
     return size
@@ -82,7 +86,18 @@ def test_a_fleet_that_misses_the_target_gets_another_replica(sized):
 def test_a_fleet_that_follows_a_miss_and_was_not_run_is_only_a_lower_bound(sized, gpus, share, count, why):
     verdict = sizing_verdict(sized(Host(gpus, share=share)))
     assert f"needs at least {count} replicas" in verdict.headline and "headroom" not in verdict.headline
-    assert verdict.tone == "warn" and why in verdict.detail and "scaled" not in verdict.detail
+    assert verdict.tone == "bad" and why in verdict.detail and "scaled" not in verdict.detail
+
+
+@pytest.mark.parametrize(
+    ("gpus", "share", "passed"),
+    [("h100:8", 0.1, False), ("h100:4", 0.7, False), ("h100:8", 0.7, True), ("h100:2", 0.1, True)],
+    ids=["all missed", "the only one that fits missed", "a larger one met it", "only scaled up"],
+)
+def test_a_search_or_a_tune_fails_if_every_fleet_that_ran_missed_the_target(sized, gpus, share, passed):
+    sizing = sized(host := Host(gpus, share=share))
+    tune = TuneResult(model="m", best=SimpleNamespace(shown=True), sizing=sizing)
+    assert host.report.to_dict()["passed"] is tune.passed is passed
 
 
 def test_a_search_that_found_no_limit_gives_an_upper_bound(sized, monkeypatch):

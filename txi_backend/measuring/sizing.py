@@ -46,7 +46,8 @@ def after_a_miss(sizing: Sizing) -> Sizing:
 
 def sizing_verdict(sizing: Sizing) -> Verdict:
     """The answer in one sentence, and then what it rests on."""
-    return Verdict("good" if sizing.confirmed else "warn", _headline(sizing), " ".join(filter(None, _basis(sizing))))
+    headline, detail = _headline(sizing), " ".join(filter(None, _basis(sizing)))
+    return Verdict("good" if sizing.confirmed else "bad" if sizing.fell_short else "warn", headline, detail)
 
 
 def _headline(sizing: Sizing) -> str:

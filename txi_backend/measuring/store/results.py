@@ -298,6 +298,11 @@ class Sizing(Struct):
     is_upper_bound: bool = False
     """Whether the search ended below the server's limit, so that fewer replicas may be enough."""
 
+    @property
+    def fell_short(self) -> bool:
+        """Whether a fleet ran at the target and missed the SLO, and no larger one was shown to meet it."""
+        return bool(self.missed_with) and not self.confirmed
+
 
 class Startup(Struct):
     download: float | None = None
@@ -384,7 +389,8 @@ class Report(Struct, dict=True):
         answers_hold = self.verification is None or self.verification.passed
         judged = (stage for stages in self.judged().values() for stage in stages)
         met = self.slo_met if self.config.get("slo") or self.slo_met is not None else slo_verdict(judged)
-        return self.complete and self.valid and bool(met) and answers_hold
+        fell_short = self.sizing is not None and self.sizing.fell_short
+        return self.complete and self.valid and bool(met) and answers_hold and not fell_short
 
     def to_dict(self) -> dict[str, Any]:
         """The contents of report.json."""

@@ -174,7 +174,9 @@ class TuneResult(Struct):
 
     @property
     def passed(self) -> bool:
-        """Whether `txi tune` would exit 0: the winner was shown to meet the SLO, and failed no stress test."""
+        """Whether `txi tune` would exit 0: the winner met the SLO, and neither its fleet nor its stress test failed."""
+        if self.sizing and self.sizing.fell_short:
+            return False
         return bool(self.best and self.best.shown and not (self.stress and self.stress.failed))
 
     def to_dict(self) -> dict[str, Any]:
