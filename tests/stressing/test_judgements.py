@@ -47,6 +47,7 @@ def test_a_prompt_that_was_cut_is_not_served():
         (record(error="server_error"), False, False),
         (record(error="disconnected"), False, False),
         (record(error="overloaded"), False, None),
+        (record(error="unavailable", message="no healthy upstream"), False, False),
         (record(given=512), False, False),
         (record(given=None), False, False),
         (record(given=600), True, False),
@@ -65,6 +66,32 @@ def test_only_a_clean_no_is_a_refusal():
     check_failures([record(error="cancelled"), record(error="context_full"), record()], 0, "Then")
     with pytest.raises(Decided, match="Then, 1 of 2 requests failed: HTTP 500"):
         check_failures([record(error="server_error", message="HTTP 500"), record()], 0.01, "Then")
+
+
+@pytest.mark.parametrize(
+    ("message", "is_clean"),
+    [
+        ("The request queue is full.", True),
+        ("Model is overloaded", True),
+        ("Too many concurrent requests", True),
+        ("The engine is busy, and takes no new request.", True),
+        ("OSError: Too many open files", False),
+        ("CUDA-capable device(s) is/are busy or unavailable", False),
+        ("ValueError: too many values to unpack", False),
+        ("the output queue was closed", False),
+    ],
+)
+def test_a_fault_that_sounds_like_overload_is_no_refusal(message, is_clean):
+    assert is_refusal(record(error="server_error", message=message)) is is_clean
+
+
+@pytest.mark.parametrize(("latency_at", "count"), [(lambda time_s: 0.1 + time_s / 20, 3), (lambda time_s: 0.1, 0)])
+def test_a_queue_that_grows_in_each_stage_of_a_long_soak_is_seen(latency_at, count):
+    course = Course(1)
+    for _ in range(3):
+        course.add_records(steady(latency_at))
+        course.end_stage()
+    assert (course.stages, course.runaway_stages) == (3, count)
 
 
 def test_a_long_reply_is_not_stuck():

@@ -56,10 +56,12 @@ def test_a_queue_limit_is_kept_only_if_the_spike_passed_with_it(stressed):
 def test_what_there_was_no_time_for_is_skipped(stressed):
     result, testbed = stressed(failing(None), seconds=150)
     assert [each.passed for each in result.scenarios] == [True, None, None] and testbed.time < 155
+    assert not (result.passed or result.failed) and result.summary.startswith("The test did not finish")
     result, _ = stressed(failing(None), seconds=60)
-    assert not (result.passed or result.failed) and result.summary.startswith("No scenario could be judged")
+    assert not (result.passed or result.failed) and result.summary.startswith("The test did not finish")
 
 
-def test_a_winner_that_does_not_start_has_not_passed(stressed):
+def test_a_winner_that_does_not_start_has_failed(stressed):
     result, _ = stressed(lambda server, config: setattr(server, "failure", LaunchError("out of memory")))
     assert not result.passed and result.error == "out of memory"
+    assert result.failed and "did not start as best.yaml would serve it: out of memory" in result.summary

@@ -13,7 +13,7 @@ from txi_backend.core.concurrency import map_in_threads
 from txi_backend.core.display import counted
 from txi_backend.measuring.sampling import engine_probe
 from txi_backend.measuring.workloads.limits import TEMPLATE_TOKENS
-from txi_backend.stressing.findings import Decided, Finding, check_failures, is_refusal, latency_s, span
+from txi_backend.stressing.findings import Decided, Finding, check_failures, is_refusal, latency_s, says_full, span
 from txi_backend.stressing.rig import Rig
 from txi_backend.stressing.timeline import engine_requests
 from txi_backend.stressing.usual import Usual
@@ -90,6 +90,8 @@ def play(rig: Rig, usual: Usual) -> Finding:
     tokens, look = longest_reply(rig, _REPLY_S / usual.lone_token_s), _looker(rig, usual)
     idle = max((look(rig.patience_s) for _ in range(2)), key=lambda signs: signs.probe_s)
     if idle.probe_s == inf:
+        records = rig.send([rig.prompt(2, _PROBE_TOKENS) for _ in range(_probes(usual))], rig.patience_s)
+        check_failures([record for record in records if not says_full(record)], 0, "Of a few short requests at once")
         return Finding(None, "The idle server did not serve a few short requests at once.")
     timeout_s, streams = 2 * _SHOWS * idle.probe_s + 0.3, min(max(_FEWEST_STREAMS, usual.open), MOST_STREAMS)
     while True:

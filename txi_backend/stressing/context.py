@@ -9,6 +9,7 @@ from math import ceil, log
 
 import msgspec
 
+from txi_backend.config.server import AttachConfig
 from txi_backend.measuring.store.records import Record
 from txi_backend.measuring.workloads.limits import TEMPLATE_TOKENS
 from txi_backend.stressing.findings import (
@@ -19,6 +20,7 @@ from txi_backend.stressing.findings import (
     check_failures,
     is_refusal,
     latency_s,
+    says_full,
     span,
     why,
 )
@@ -68,7 +70,7 @@ def judge_too_long(record: Record, tokens: int, *, says_it_cuts: bool) -> Findin
     opening = f"One of {tokens:,} tokens"
     if record.error == "invalid_request":
         return Finding(True, f"{opening} was refused cleanly.")
-    if is_refusal(record):
+    if says_full(record):
         return Finding(None, f"{opening} was turned away for another reason: {why(record)}")
     if record.error:
         advice = "Clients retry such an error. Refuse these prompts with a 400 in a gateway, or use another engine."
@@ -118,7 +120,7 @@ def _climb(rig: Rig, ruler: Ruler, words: int, reply: int, claimed: int, took_s:
             raise Decided(None, f"{served:,} tokens took {span(took_s)}, so {claimed:,} take too long.", _MORE_TIME)
         # Attention takes time with the square of the length.
         [record] = rig.send([rig.prompt(size, reply)], max(rig.patience_s, 2 * _STEP**2 * took_s))
-        if is_refusal(record):
+        if says_full(record) and isinstance(rig.run.server, AttachConfig):  # Others may be using it.
             raise Decided(None, f"The idle server turned a prompt of {tokens:,} tokens away: {why(record)}")
         if problem := problem_with(record, tokens if ruler.is_exact else 0):
             rig.check_alive(grace_s=1)

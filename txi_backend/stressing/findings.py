@@ -9,7 +9,12 @@ from txi_backend.core.display import counted, number
 from txi_backend.measuring.store.records import CONTEXT_FULL, Record
 
 SEE_LOG = "The server's log may name the cause."
-_QUEUE_IS_FULL = re.compile(r"queue|overload|too many|busy", re.IGNORECASE).search
+_QUEUE_IS_FULL = re.compile(
+    r"queue\b.{0,40}\b(full|limit|exceed)|(full|max|limit|exceed).{0,40}queue|overload"
+    r"|too many (\w+ ){0,2}requests|(server|engine|model|service) (is )?(too |currently )?busy",
+    re.IGNORECASE,
+).search
+"""A fault's message may have the same words, as in "too many open files" or "the device is busy"."""
 
 
 class Finding(NamedTuple):

@@ -73,7 +73,7 @@ def run_stress(
         why = "The server did not start." if result.error else "The test ended before this was judged."
         result.scenarios += [Scenario(name, None, why) for name in unrun]
         result.scenarios.sort(key=lambda scenario: SCENARIOS.index(scenario.name))
-        conclude(result, is_whole=not unrun)
+        conclude(result, is_whole=not (unrun or test.was_cut_short))
         if folder:
             result.folder = str(folder) if kept else None
             save_stress(folder, result, test.trial, test.log)
@@ -120,6 +120,8 @@ class _Test:
         """The scenario that may have left the server in a bad state."""
         self._hopeless: str | None = None
         """Why no further scenario can be judged."""
+        self.was_cut_short = False
+        """Whether a scenario was lost to the clock or to the server's state, either of which may hide a fault."""
 
     def close(self) -> None:
         self._load = None
@@ -132,10 +134,11 @@ class _Test:
         if name == "failover" and getattr(self.trial.run.server, "replicas", 1) < 2:
             return Scenario(name, None, "There is only one replica.", "Give --replicas 2 or more.")
         if self._hopeless:
-            return Scenario(name, None, self._hopeless)
-        now, late = self._deadline.now, Scenario(name, None, "The time ran out.", f"Run it alone, with --only {name}.")
+            return self._lost(name, self._hopeless)
+        now = self._deadline.now
+        late = partial(self._lost, name, "The time ran out.", f"Run it alone, with --only {name}.")
         if self._left_s <= 0 or self._deadline.passed:
-            return late
+            return late()
         if self._spoiled_by and self._launches:
             self.close()
             self._servers.close()
@@ -144,12 +147,12 @@ class _Test:
         try:
             server = self._servers.switch_to(self.trial.variant, self._deadline, self._reporter)
         except Stopped:
-            return late
+            return late()
         except LaunchError as error:
             if not self.result.launches:
                 raise
             self._hopeless = f"The server did not start again: {mask(str(error)).splitlines()[0]}"
-            return Scenario(name, None, self._hopeless)
+            return Scenario(name, False, self._hopeless, SEE_LOG)
         self.result.launches += self._launches and (server is not earlier or not self.result.launches)
         self.result.server = server.facts
         counted_s = min(now() - began, self._launches_s)
@@ -158,13 +161,17 @@ class _Test:
         try:
             scenario = server.stress(name, partial(self._play, name, remaining, deadline), deadline)
         except Stopped:
-            scenario, self._spoiled_by = late, name
+            scenario, self._spoiled_by = late(), name
         scenario.start_s, scenario.seconds = round(began - self.log.zero, 3), round(now() - began, 3)
         self._left_s -= scenario.seconds
         # If it is not known whether the server noticed the hang-ups, it may still be working on those replies.
         if scenario.passed is False or (name == "cancel" and not scenario.passed and server.job == "generate"):
             self._spoiled_by = name
         return scenario
+
+    def _lost(self, name: str, why: str, advice: str | None = None) -> Scenario:
+        self.was_cut_short = True
+        return Scenario(name, None, why, advice)
 
     def _play(self, name: str, remaining: Sequence[str], deadline: Deadline, server: ReadyServer) -> Scenario:
         load = self._load or self._begin(server, remaining)
@@ -212,9 +219,10 @@ class _Test:
                 with rig.sampled():
                     latency_s = measure_usual(rig, self.result.load).latency_s
             except Decided as decided:
-                self._hopeless = f"{since}. {decided.finding.evidence}"
+                self._hopeless, self.was_cut_short = f"{since}. {decided.finding.evidence}", True
                 raise Decided(None, self._hopeless, advice) from None
             if latency_s > 2 * self._usual.latency_s + 0.05:
+                self.was_cut_short = True
                 raise Decided(
                     None, f"{since}: requests take {span(latency_s)}, not {span(self._usual.latency_s)}.", advice
                 )

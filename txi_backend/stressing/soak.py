@@ -34,6 +34,7 @@ _STAGE_S, _POINTS, _LONGEST_STEP_S, _MOST_FAILURES = 300.0, 60, 10.0, 200
 _LATENCIES = {"latency": (0.2, 0.01), "time to first token": (0.5, 0.05)}
 """By what share, and by how many seconds, each must rise to have drifted."""
 _MEMORIES = ("memory", "GPU memory")
+_BEHIND = "It cannot keep up. Lower the load, or add replicas."
 
 
 @dataclass
@@ -46,6 +47,16 @@ class Course:
     failed: int = 0
     first_error: str = ""
     seconds: float = 0.0
+    stages: int = 0
+    runaway_stages: int = 0
+    """In how many the latency rose all the time. The queue empties between stages, so the whole series hides that."""
+    _stage_start: int = 0
+
+    def end_stage(self) -> None:
+        latencies = self.series["latency"]
+        trend = drift.trend_of(latencies[self._stage_start :])
+        self.runaway_stages += bool(trend and drift.runs_away(trend))
+        self.stages, self._stage_start = self.stages + 1, len(latencies)
 
     def add_records(self, records: Sequence[Record]) -> None:
         good, failed = succeeded(records), [record for record in records if is_failure(record)]
@@ -111,6 +122,7 @@ def _run(rig: Rig, usual: Usual, start: Callable[[], Flow], seconds: float) -> C
         rig.finish(flow, "In the soak", usual.token_s)
         last = [record for record in flow.records if is_failure(record)]  # The load was no longer full for the others.
         course.add_records(last)
+        course.end_stage()
         flow.records.clear()
         if _is_hopeless(course):
             break
@@ -123,6 +135,9 @@ def _is_hopeless(course: Course) -> bool:
 
 
 def _latency(rig: Rig, usual: Usual, course: Course, again_s: float) -> Finding:
+    if course.stages > 1 and 2 * course.runaway_stages > course.stages:
+        stages = f"{course.runaway_stages} of {course.stages} stages"
+        return Finding(False, f"The median latency rose all the time in {stages}, each from an empty queue.", _BEHIND)
     trends = {name: trend for name in _LATENCIES if (trend := course.trend(name))}
     rising = [name for name, trend in trends.items() if drift.slows_down(trend, *_LATENCIES[name])]
     trend = trends[name := next(iter(rising), "latency")]
@@ -138,7 +153,7 @@ def _latency(rig: Rig, usual: Usual, course: Course, again_s: float) -> Finding:
         advice = f"Something in the server builds up. Try another version of the engine. {SEE_LOG}"
         return Finding(False, f"{told}, and a rest did not bring it back.", advice)
     if drift.runs_away(trend):
-        return Finding(False, f"{told}, rising all the time.", "It cannot keep up. Lower the load, or add replicas.")
+        return Finding(False, f"{told}, rising all the time.", _BEHIND)
     return Finding(True, f"{told}, but was back at {span(median(rested))} in a further run.")
 
 

@@ -12,6 +12,7 @@ from txi_backend.measuring.store.folder import RECORDS
 from txi_backend.measuring.store.stress_result import Scenario, StressResult
 from txi_backend.running.testbed import Servers
 from txi_backend.running.variants import Variant
+from txi_backend.stressing.findings import SEE_LOG
 from txi_backend.stressing.run import conclude, run_stress
 from txi_backend.stressing.spike import QUEUE_LIMIT
 
@@ -73,4 +74,9 @@ def _attempt(
         (folder / RECORDS).touch()
     with suppress(TxiError):
         run_stress(variant, servers, folder, deadline, reporter, only=only, finished=results.append)
-    return results[-1]
+    if (result := results[-1]).error:  # The trials may have had random weights, or other settings than best.yaml.
+        diagnosis = result.error.partition("\n")[0]
+        result.scenarios[0] = Scenario(only[0], False, f"The server did not start: {diagnosis}", SEE_LOG)
+        conclude(result)
+        result.summary = f"It did not start as best.yaml would serve it: {diagnosis}"
+    return result

@@ -144,6 +144,8 @@ class ResultWriter:
 def _about_stress(stress: StressResult | None) -> str:
     if stress and (stress.passed or stress.failed):
         return f"It {'failed' if stress.failed else 'passed'} a short stress test. {stress.summary}"
+    if stress and any(scenario.passed for scenario in stress.scenarios):
+        return f"Its stress test did not finish; `txi stress -c {BEST}` runs a whole one."
     return f"It has not been through a stress test; `txi stress -c {BEST}` runs one."
 
 
