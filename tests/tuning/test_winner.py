@@ -95,6 +95,14 @@ def test_a_leader_that_fails_in_a_fresh_launch_does_not_win(outcome):
     assert result.best.settings == {}
 
 
+@pytest.mark.parametrize("earlier", [[], [(100, 240)]])
+@pytest.mark.parametrize(("estimate", "kept"), [(220, FP8), (None, {})])
+def test_a_leader_stays_if_a_fresh_launch_had_no_time_for_a_lighter_load(earlier, estimate, kept):
+    last = [trial({}, 100, confirms=True), trial(FP8, confirms=True, estimate=estimate, slo_use=1.05)]
+    result = decided(trial({}, 100), trial(FP8, 250), *fresh(FP8, *earlier), *last)
+    assert result.best.settings == kept and result.passed and not result.confirmed
+
+
 def test_a_rival_that_was_cut_short_while_ahead_is_named():
     result = decided(trial({}, 100), trial(WIDE, 180, cut_short=True), ended_by="budget")
     assert result.best.settings == {} and "as good" not in result.verdict

@@ -31,7 +31,7 @@ class Comparison(NamedTuple):
     """The launches of each side that met the SLO at some load: fresh ones, or else those of the search."""
     pairs: int
     gain: Gain
-    """It is empty if a fresh launch of the leader met the SLO at no load."""
+    """It is empty if a fresh launch of the leader missed the SLO even at the lowest load."""
 
     @property
     def confirmed(self) -> bool:
@@ -72,14 +72,17 @@ def pairs_of(trials: Sequence[TuneTrial], leader: TuneTrial) -> list[tuple[TuneT
 def compare(trials: Sequence[TuneTrial], default: TuneTrial, leader: TuneTrial) -> Comparison:
     pairs = pairs_of(trials, leader)
     before = [trial for trial, _ in pairs if trial.score] or [default]
-    after = [trial for _, trial in pairs if trial.score] if pairs else [leader]
-    if len(after) < len(pairs):
+    after = [trial for _, trial in pairs if trial.score] or [leader]
+    # A launch that missed the SLO, and had no time to try a lighter load, has only an estimate.
+    hurried = [trial.estimate or 0 for _, trial in pairs if not trial.score]
+    if not all(hurried):
         return Comparison(before, after, len(pairs), Gain())
     # A screening may have stopped some way below the capacity, so its estimate is the fairer figure.
     a, b = ([log((not t.confirms and t.estimate) or t.score or 0) for t in side] for side in (before, after))
+    b += [min(log(estimate), *b) for estimate in hurried]
     change = fmean(b) - fmean(a)
     gain = Gain(exp(change) - 1)
-    if min(len(a), len(b)) >= FEWEST_PAIRS:
+    if min(len(before), len(after)) >= FEWEST_PAIRS:
         others = (trial for trial in trials if trial.settings not in ({}, leader.settings) and trial.confirms)
         rivals = {key_of(trial.settings): trial for trial in others}.values()
         risk = _RISK / _STRICTER ** sum(len(pairs_of(trials, rival)) >= FEWEST_PAIRS for rival in rivals)
