@@ -238,8 +238,8 @@ def _deciding_step(level: Level, run: RunConfig) -> Step:
         return Step(level.load, max(needed - pooled.requests.ok, 0), lacking_hold_s(stages))
     if len(stages) == 1:  # A second miss settles it.
         return Step(level.load, brief=True)
-    if all(map(holds, stages[1:])):
-        # Only the first stage missed, as when an engine compiles for a new batch size. More requests can outweigh it.
+    if all(map(holds, stages[1:])) and not 1 <= level.slo_use < 1.5:
+        # Only the first stage missed, by far, as when an engine compiles for a new size. More requests outweigh it.
         affordable = _OUTWEIGHING_S * (pooled.throughput.requests_per_s or 0)
         needed = max(needed, round(min(needed * stages[0].requests.ok / 2, affordable)))
     return Step(level.load, max(needed - pooled.requests.ok, 0))
