@@ -7,7 +7,7 @@ import pytest
 from benchmarks.simulated import SimulatedServer, SimulatedTestbed, stage_of
 from tests.support.models import model_folder
 from tests.support.scripted import Scripted
-from txi_backend import InputError, benchmark, load_report
+from txi_backend import InputError, LaunchError, benchmark, load_report
 from txi_backend.config.run import LoadConfig
 from txi_backend.core.deadline import Deadline
 from txi_backend.core.types import Reporter
@@ -98,6 +98,17 @@ def test_a_search_or_a_tune_fails_if_every_fleet_that_ran_missed_the_target(size
     sizing = sized(host := Host(gpus, share=share))
     tune = TuneResult(model="m", best=SimpleNamespace(shown=True), sizing=sizing)
     assert host.report.to_dict()["passed"] is tune.passed is passed
+
+
+def test_a_search_fails_if_its_fleet_does_not_start(sized):
+    class OnlyOne(Host):
+        def launch(self, variant, launch):
+            if launch.replicas > 1:
+                raise LaunchError("out of main memory")
+            return super().launch(variant, launch)
+
+    sizing = sized(host := OnlyOne("h100:8"))
+    assert "out of main memory" in sizing.unconfirmed_because and not host.report.passed
 
 
 def test_a_search_that_found_no_limit_gives_an_upper_bound(sized, monkeypatch):

@@ -14,6 +14,7 @@ from msgspec import UNSET
 from txi_backend.config.run import RunConfig
 from txi_backend.core.types import Notice
 from txi_backend.measuring.checks.backlog import lacking_hold_s
+from txi_backend.measuring.checks.sample_size import DEFAULT_S
 from txi_backend.measuring.levels import (
     Bracket,
     Level,
@@ -26,7 +27,7 @@ from txi_backend.measuring.levels import (
     reaching_limit,
     speed_changes,
 )
-from txi_backend.measuring.load.stages import DECIDING_S, DEFAULT_S, method, most_needed
+from txi_backend.measuring.load.stages import DECIDING_S, method, most_needed
 from txi_backend.measuring.steps import Step
 from txi_backend.measuring.store.records import StageLoad
 from txi_backend.measuring.store.results import Report, Stage

@@ -71,6 +71,7 @@ def size_fleet(
         run_trial(fleet, Sweep(), servers, deadline, reporter)
         if not _missed(fleet.report):
             sizing.confirmed, sizing.unconfirmed_because = fleet.report.passed, _doubt(fleet)
+            sizing.crashed = fleet.error is not None
             sizing.folder = f"{FLEETS}/{fleet.folder.name}" if fleet.folder else None
             break
         trial.save_sizing(sizing := after_a_miss(sizing))

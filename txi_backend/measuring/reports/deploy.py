@@ -43,7 +43,8 @@ def fleet_settings(sizing: Sizing, report: Report) -> dict[str, object]:
     """The settings, by dotted name, that turn the server of this report into the sized fleet, without its spares."""
     settings: dict[str, object] = {"server.replicas": sizing.replicas, "load.price_per_hour": sizing.cost_per_hour}
     if sizing.gpus and sizing.replicas != report.server.replicas:
-        sharing = ServerConfig.model_construct(runtime=report.server.runtime, replicas=sizing.replicas).replicas_on_host
+        fleet = {"model": "any", "runtime": report.server.runtime or "auto", "replicas": sizing.replicas}
+        sharing = ServerConfig.model_validate(fleet).replicas_on_host
         settings |= {"server.gpus": sizing.gpus // sizing.replicas * sharing, "server.device_ids": None}
     return settings
 

@@ -297,11 +297,13 @@ class Sizing(Struct):
     """The run of this fleet, relative to the folder of the search."""
     is_upper_bound: bool = False
     """Whether the search ended below the server's limit, so that fewer replicas may be enough."""
+    crashed: bool = False
+    """Whether this fleet was launched, and did not start or died."""
 
     @property
     def fell_short(self) -> bool:
-        """Whether a fleet ran at the target and missed the SLO, and no larger one was shown to meet it."""
-        return bool(self.missed_with) and not self.confirmed
+        """Whether a fleet ran at the target and crashed or missed the SLO, and no larger one was shown to meet it."""
+        return bool(self.missed_with or self.crashed) and not self.confirmed
 
 
 class Startup(Struct):
