@@ -105,6 +105,8 @@ def _compared(result: TuneResult, found: Comparison, trials: Sequence[TuneTrial]
         unit = result.score_unit.removeprefix("million ")
         return f"It gives {gain.value:.0%} more {unit} than the default{interval}, confirmed in {launches}."
     figures = f"{gain.value:+.0%}{interval}, in {launches}"
+    if any(trial.estimate and not trial.confirms for trial in (*found.before, *found.after)):
+        figures += ", with both capacities estimated at the SLO's limit"  # The ranking has the loads that were held.
     if not challenger(trials):
         failed = any(trial.outcome in ("crashed", "rejected") and not trial.settings for trial in trials)
         return f"The default {'failed' if failed else 'was cut short'}. Against its best load, this measured {figures}."
