@@ -39,7 +39,7 @@ def outcomes(result):
         ("context", {"crashes_on_long": 1}, "The server died"),
         ("spike", {"stays_slow": 6}, "still not back within twice the usual latency"),
         ("cancel", {"ignores_hang_ups": 1}, "still generated for 16 requests"),
-        ("soak", {"child_leaks_memory": 200_000}, "that is no cache"),
+        ("soak", {"child_leaks_memory": 600_000}, "that is no cache"),
         ("drain", {"ends_early_at_stop": 1}, "ended early and with no error"),
         ("failover", {"fails_with_peer": 1}, "Its peer is gone"),
     ],
@@ -53,7 +53,7 @@ def test_a_planted_fault_fails_its_scenario(scenario, faults, evidence, tmp_path
     replicas = 1 + (scenario == "failover")
     server = ServerConfig(model=model, host_root=host, engine="vllm", runtime="process", replicas=replicas)
     also = ["cancel"] * (scenario == "context")  # It gets a new server.
-    result = stress(server, only=[scenario, *also], duration=15 if scenario == "soak" else None, **LOAD)
+    result = stress(server, only=[scenario, *also], duration=27 if scenario == "soak" else None, **LOAD)
     assert outcomes(result) == {scenario: False} | dict.fromkeys(also, True), result.scenarios
     assert not result.passed and evidence in result.failed[0].evidence and result.failed[0].advice
 

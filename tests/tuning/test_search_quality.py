@@ -39,8 +39,9 @@ def test_it_finds_a_best_that_the_roofline_speaks_against():
 
 @pytest.mark.slow
 @pytest.mark.skipif(not SURFACE.exists(), reason="the table is another project's, and is read in place")
-@pytest.mark.parametrize(("turns", "damaged"), [(1, ()), (2, ("kv_cache",))])
-def test_it_comes_near_the_best_of_a_changed_table(turns, damaged):
+@pytest.mark.parametrize(("turns", "damaged", "least"), [(1, (), 0.85), (2, ("kv_cache",), 0.7)])
+def test_it_comes_near_the_best_of_a_changed_table(turns, damaged, least):
+    """A ruined 8-bit cache costs the first launches, which all have it. docs/tune.md gives the figures."""
     options = TuneOptions("30m", parallel=8)
     shares = [share_reached(rotated(case, turns), "txi", 77, options, damaged) for case in read_cases(SURFACE)]
-    assert min(shares) > 0 and fmean(shares) >= 0.8
+    assert min(shares) > 0 and fmean(shares) >= least
