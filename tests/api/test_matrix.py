@@ -5,6 +5,8 @@ import json
 from collections import Counter
 from pathlib import Path
 
+import pytest
+
 from tests.support import txi, wait_for
 from tests.support.models import model_folder
 from tests.support.scripted import Scripted
@@ -21,6 +23,7 @@ def reports(folder):
     return [json.loads(path.read_text()) for path in sorted(Path(folder).glob("*/report.json"))]
 
 
+@pytest.mark.slow
 def test_each_server_starts_once_and_one_that_fails_does_not_stop_the_rest(in_process):
     environments = '["FAULT=crash"],["SCRIPTED=--ttft-ms 300"],["SCRIPTED=--ttft-ms 1"]'
     args = [
@@ -44,6 +47,7 @@ def test_each_server_starts_once_and_one_that_fails_does_not_stop_the_rest(in_pr
     assert Path("all/report.html").exists() and not Path("all/best.yaml").exists() and in_process.servers() == []
 
 
+@pytest.mark.slow
 def test_a_killed_matrix_resumes_without_repeating_finished_stages(in_process):
     args = [
         *in_process.args(),
@@ -92,6 +96,7 @@ def test_from_python_a_matrix_stays_in_memory(tmp_path, monkeypatch, caplog):
     assert "2 variants on 1 server" in caplog.messages
 
 
+@pytest.mark.slow
 def test_a_search_reports_the_capacity_although_it_overloads_the_server():
     with Scripted(max_concurrent_requests=6, ttft_ms=300) as server:
         # The scripted server writes a stream's head before it counts the request, and so can admit one too many.

@@ -73,6 +73,7 @@ def test_the_same_tokens_with_other_probabilities_are_only_close():
         ({"input_tokens": 1950, "output_tokens": 100}, "different"),
     ],
 )
+@pytest.mark.slow
 def test_a_fault_of_long_contexts_shows_at_the_workloads_length(settings, verdict):
     result = compared(answering(), answering(damage=0.15, damaged=lambda _, words: len(words) >= 2000), **settings)
     assert result.verdict == verdict and result.by_length["short"].agreement == 1
@@ -80,6 +81,7 @@ def test_a_fault_of_long_contexts_shows_at_the_workloads_length(settings, verdic
 
 
 @pytest.mark.parametrize(("concurrency", "verdict"), [(2, "same"), (128, "different")])
+@pytest.mark.slow
 def test_a_fault_under_load_shows_at_the_workloads_concurrency(concurrency, verdict):
     held, crowded = set(), threading.Event()
 
@@ -98,6 +100,7 @@ def test_a_fault_under_load_shows_at_the_workloads_concurrency(concurrency, verd
 
 
 @pytest.mark.parametrize(("noise", "verdict"), [(0.03, ("same", "close")), (0.5, (None,))])
+@pytest.mark.slow
 def test_the_references_own_noise_is_allowed_for_up_to_a_point(noise, verdict):
     def noisy():
         return answering(damage=1, damaged=lambda call, words: chance(call.number, len(words)) < noise)
@@ -240,6 +243,7 @@ def test_bad_input_is_refused(settings, message):
         compared(answering(), encoder("embed"), **settings)
 
 
+@pytest.mark.slow
 def test_a_variant_whose_answers_differ_is_not_ranked_and_a_resume_needs_no_reference(tmp_path):
     def timed(seconds):
         """Slows the load, whose prompts have one line, and not the probes."""

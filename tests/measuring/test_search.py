@@ -179,6 +179,7 @@ def queue(step, rng, slots, service_s, method, seconds=60):
 @pytest.mark.parametrize(("slots", "service_s"), [(4, 0.1), (100, 3)])
 @pytest.mark.parametrize("start", [1, 60])
 @pytest.mark.parametrize("method", ["steady", "burst"])
+@pytest.mark.slow
 def test_a_rate_that_builds_a_backlog_is_not_capacity_however_lax_the_slo(slots, service_s, start, method):
     load = {"search": True, "search_by": "rate", "rate": start, "concurrency": 500}
     config, rng = RunConfig(server={"model": "m"}, slo="latency.p99<1h", load=load), random.Random(1)
@@ -187,6 +188,7 @@ def test_a_rate_that_builds_a_backlog_is_not_capacity_however_lax_the_slo(slots,
     assert found.concurrency == 500
 
 
+@pytest.mark.slow
 def test_a_real_server_is_found_within_its_slots():
     # Beyond its slots the server refuses requests, so a busy machine does not move the answer.
     with Scripted(api="tei", ttft_ms=100, max_concurrent_requests=3) as server:

@@ -130,6 +130,7 @@ def test_an_endless_row_is_refused_at_the_limit(saved, start):
         check(path)
 
 
+@pytest.mark.slow
 def test_a_large_array_on_one_line_is_read_as_a_stream(opened, saved):
     row = {"conversations": [{"from": "human", "value": "word" * 2500}, {"from": "gpt", "value": "é " * 9}]}
     path = saved(json.dumps([row] * 1200))

@@ -52,6 +52,7 @@ def test_an_endpoint_is_listed_used_and_removed_from_other_shells(stand):
     assert txi("down", "tiny").returncode == 2
 
 
+@pytest.mark.slow
 def test_up_again_returns_the_same_endpoint_and_another_config_needs_replace(stand):
     racing = [stand.spawn("up", *stand.args(), "--json") for _ in range(2)]
     first, second = (json.loads(command.communicate(timeout=60)[0]) for command in racing)
@@ -87,6 +88,7 @@ def test_down_leaves_a_container_that_txi_did_not_make(in_docker):
         other.remove(force=True)
 
 
+@pytest.mark.slow
 def test_the_ttl_ends_an_endpoint_with_no_command_running(stand):
     began = time.monotonic()
     command = stand.spawn("up", *stand.args(), "--ttl", "3s")
@@ -96,6 +98,7 @@ def test_the_ttl_ends_an_endpoint_with_no_command_running(stand):
     assert time.monotonic() - began >= 3
 
 
+@pytest.mark.slow
 def test_the_idle_timeout_waits_for_the_last_request(stand):
     url, began = up(stand, "--idle-timeout", "2s", "--ttl", "none")["url"], time.monotonic()
     while time.monotonic() - began < 3.5:

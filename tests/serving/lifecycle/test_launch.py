@@ -89,6 +89,7 @@ def test_l5_a_server_that_is_already_gone_closes_quietly(stand):
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+@pytest.mark.slow
 def test_l4_an_interrupt_keeps_what_was_measured(stand, number, code):
     command = stand.spawn(
         "bench", *stand.args(), "--duration", "1s", "--concurrency", "1,2,3,4,5,6,7,8", "--out", "run"
@@ -132,6 +133,7 @@ def test_a_busy_port_is_named(stand):
     assert stand.servers() == []
 
 
+@pytest.mark.slow
 def test_l11_eight_launches_at_once_come_up_on_their_own_loopback_ports(stand):
     commands = [stand.spawn("up", *stand.args(), "--name", f"n{index}", "--json") for index in range(8)]
     results = [command.communicate(timeout=120) for command in commands]

@@ -76,6 +76,7 @@ def test_the_next_launch_sweeps_up_after_an_owner_and_watchdog_that_died_togethe
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_up_that_is_killed_before_it_is_ready_leaves_nothing(stand, number):
     command = stand.spawn("up", *stand.args("silent"))
     wait_for(stand.servers)

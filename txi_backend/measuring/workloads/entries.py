@@ -209,7 +209,7 @@ def _not_json(path: Path, line: int, reason: str, text: str) -> InputError:
 def _decode_json(text: str) -> Any:
     try:  # It is several times as fast, but takes neither NaN nor half of an emoji.
         return msgspec.json.decode(text)
-    except ValueError:
+    except (msgspec.DecodeError, ValueError):
         return _decode_leniently(text)
 
 
