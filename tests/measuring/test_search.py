@@ -107,6 +107,18 @@ def test_a_capacity_that_too_few_requests_show_is_not_claimed():
     assert "It takes 299 requests" in report.warnings[0].message
 
 
+def test_a_load_at_which_the_server_cuts_its_inputs_is_not_repeated_in_vain():
+    def make_stage(step, number):
+        took, asked = step.load.concurrency / 10.5, {"asked_input_tokens": 3000, "asked_output_tokens": 4}
+        times = [(k * took, k * took, None, None, (k + 1) * took) for k in range(40)]
+        records = [Record(number, k, *at, 100, 4, "length", None, **asked) for k, at in enumerate(times)]
+        return records, ClientFacts()
+
+    report = search(RunConfig(server={"model": "m"}, slo="latency.p90<1s", load={"search": True}), make_stage)
+    assert report.capacity is None and "less_work" in codes(report.stages[0])
+    assert max(map(len, report.by_load().values())) <= 2
+
+
 def test_repeats_are_the_least_runs_at_the_deciding_loads():
     report = searched(lambda level, *_: 0.5 if level <= 4 else 2, repeats=3)
     assert (tried(report).count(4), tried(report).count(5)) == (3, 3)

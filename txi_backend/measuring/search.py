@@ -223,6 +223,8 @@ def _needs_more(level: Level, run: RunConfig) -> bool:
     if count < max(1 if is_clear else 2, run.load.repeats):
         return True
     if level.holds:
+        if all(any(notice.code == "less_work" for notice in stage.warnings) for stage in level.stages):
+            return False  # The server cuts its work short, so no number of requests could show the SLO.
         spent_s = sum(stage.duration_s or 0 for stage in level.stages)
         in_reach = level.pooled.requests.ok * DECIDING_S >= most_needed(run.objectives) * spent_s
         return not level.is_shown and in_reach and spent_s < DECIDING_S and count < _MOST_STAGES_PER_LOAD
