@@ -61,6 +61,9 @@ def text_pieces(file: BinaryIO, name: object) -> Iterator[tuple[int, str]]:
     with io.TextIOWrapper(file, encoding_of(file, name)) as text:
         try:
             while piece := text.readline(_PIECE_CHARACTERS):
+                # The encoding was told from the file's start, and the rest may have been saved otherwise.
+                if text.encoding == _WESTERN and (garbled := _NOT_WESTERN.search(data := piece.encode(_WESTERN))):
+                    raise UnicodeDecodeError(_WESTERN, data, garbled.end() - 1, garbled.end(), "not Western text")
                 yield line, piece
                 line += piece[-1] == "\n"
         except UnicodeDecodeError as error:

@@ -130,6 +130,14 @@ def test_a_short_western_file_is_not_taken_for_another_code_page(saved, text):
     assert [row.texts for row in read_rows(saved(f"{text}\n".encode("cp1252")))] == [(text,)]
 
 
+@pytest.mark.parametrize(
+    "late", ["café".encode(), "“so”".encode(), "🙂".encode(), "Привет".encode("cp1251")], ids=bytes.hex
+)
+def test_a_western_file_that_changes_its_encoding_late_is_refused(saved, late):
+    with pytest.raises(InputError, match=r"line 3: .*save it as UTF-8"):
+        list(read_rows(saved("café\n".encode("cp1252") + b"a" * 2**20 + b"\n" + late + b"\n")))
+
+
 def test_a_file_that_goes_on_in_utf_8_is_refused(saved):
     with pytest.raises(InputError, match=r"line 1: .*save it as UTF-8"):
         list(read_rows(saved("café\n".encode("cp1252") + "café\n".encode())))
