@@ -11,7 +11,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from benchmarks.client import DEADLINE_S, PACED, Bench
@@ -77,6 +77,17 @@ def long_histories(args: argparse.Namespace) -> Iterator[Row]:
 SCENARIOS = {scenario.__name__: scenario for scenario in (cache, users_10000, long_histories)}
 
 
+def print_table(rows: Iterator[Row], shown: Callable[[float], str]) -> int:
+    """Print each row as it is measured. Returns the exit code, which is 1 if a figure missed its target."""
+    print("| Figure | Measured | Target | Met |\n|---|---|---|---|")
+    missed = False
+    for figure, value, target, met in rows:
+        word = {True: "yes", False: "no", None: ""}[met]
+        print(f"| {figure} | {shown(value)} | {target} | {word} |", flush=True)
+        missed |= met is False
+    return int(missed)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--metronome", type=os.path.abspath, required=True, help="the server's binary")
@@ -84,14 +95,8 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=SCENARIOS, default=list(SCENARIOS))
     parser.add_argument("--cores", nargs=2, default=["0", "1"], metavar=("SERVER", "CLIENT"))
     args = parser.parse_args()
-    print("| Figure | Measured | Target | Met |\n|---|---|---|---|")
-    missed = False
-    for name in args.only:
-        for figure, value, target, met in SCENARIOS[name](args):
-            word = {True: "yes", False: "no", None: ""}[met]
-            print(f"| {figure} | {value:,.{0 if value >= 200 else 2}f} | {target} | {word} |", flush=True)
-            missed |= met is False
-    sys.exit(int(missed))
+    rows = (row for name in args.only for row in SCENARIOS[name](args))
+    sys.exit(print_table(rows, lambda value: f"{value:,.{0 if value >= 200 else 2}f}"))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from statistics import fmean
 from typing import Any
 
-from benchmarks.conversations import Row
+from benchmarks.conversations import Row, print_table
 from benchmarks.search import TXI, on_simulator
 from txi_backend.core.concurrency import map_in_threads
 
@@ -68,14 +68,8 @@ def main() -> None:
     parser.add_argument("--tokenizer", type=os.path.abspath, required=True, help="a folder with tokenizer.json")
     parser.add_argument("--only", nargs="+", choices=SCENARIOS, default=list(SCENARIOS))
     args = parser.parse_args()
-    print("| Figure | Measured | Target | Met |\n|---|---|---|---|")
-    missed = False
-    for name in args.only:
-        for figure, value, target, met in SCENARIOS[name](args.tokenizer):
-            word = {True: "yes", False: "no", None: ""}[met]
-            print(f"| {figure} | {value:.3g} | {target} | {word} |", flush=True)
-            missed |= met is False
-    sys.exit(int(missed))
+    rows = (row for name in args.only for row in SCENARIOS[name](args.tokenizer))
+    sys.exit(print_table(rows, "{:.3g}".format))
 
 
 if __name__ == "__main__":
