@@ -24,7 +24,8 @@ def encoding_of(file: BinaryIO, name: object) -> str:
     """The name of the codec that reads a file: Unicode or Windows-1252. The file is left at its start."""
     start = file.read(_SAMPLE_BYTES)
     file.seek(0)
-    encoding, kind = _detected(start)
+    # Colour codes and the end mark of DOS would make chardet take a short text for binary data.
+    encoding, kind = _detected(start.translate(bytes.maketrans(b"\x1a\x1b", b"  ")))
     if not encoding:
         raise InputError(f"{name} is not text, but {kind}; unpack it, or save it as UTF-8 without control characters")
     if encoding == "ascii" or (encoding == _WESTERN and _NOT_WESTERN.search(start)):

@@ -138,6 +138,11 @@ def test_a_western_file_that_changes_its_encoding_late_is_refused(saved, late):
         list(read_rows(saved("café\n".encode("cp1252") + b"a" * 2**20 + b"\n" + late + b"\n")))
 
 
+@pytest.mark.parametrize("data", [b"Name a fish\r\n\x1a", b"Name a fish\n\x1b[31mred\x1b[0m\n"], ids=["dos", "colour"])
+def test_a_short_file_with_a_control_character_is_still_text(saved, data):
+    assert next(read_rows(saved(data))).texts == ("Name a fish",)
+
+
 def test_a_file_that_goes_on_in_utf_8_is_refused(saved):
     with pytest.raises(InputError, match=r"line 1: .*save it as UTF-8"):
         list(read_rows(saved("café\n".encode("cp1252") + "café\n".encode())))
