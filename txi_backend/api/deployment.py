@@ -8,6 +8,7 @@ from pathlib import Path
 from txi_backend.config.given import for_task
 from txi_backend.config.run import RunConfig
 from txi_backend.config.server import ServerConfig
+from txi_backend.core.display import counted
 from txi_backend.core.types import Demand, Reporter, TaskKind
 from txi_backend.errors import InputError
 from txi_backend.measuring.reports.deploy import is_best, open_inputs
@@ -108,7 +109,7 @@ def _explain(launch: Launch, runtime: Traits, name: str, served_name: str | None
     )
     needed = [*launch.secret_env, *explained_args(launch)]
     if launch.front:
-        reporter.say(f"That is HAProxy, in front of {launch.replicas} replicas.")
+        reporter.say(f"That is HAProxy, in front of {counted(launch.replicas, 'replica')}.")
     if runtime.submits and launch.api_key:
         reporter.say("The job takes its API key from API_KEY. Without one, it makes a key and saves it beside its log.")
         needed = [key for key in needed if launch.secret_env.get(key) != launch.api_key]

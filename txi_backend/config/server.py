@@ -232,7 +232,7 @@ class ServerConfig(Section):
     gpu_memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
     """The share of each GPU's memory that the engine may take."""
     max_concurrent_requests: Count | None = None
-    """The most requests that one server admits. SGLang counts only those that wait; llama.cpp has no such limit."""
+    """The most requests that one server admits; for SGLang, that may wait. llama.cpp gets the router to keep it."""
     max_client_batch_size: Count | None = None
     """The most inputs in one request to TGI, TEI or the built-in server."""
     max_batch_size: Count | None = None

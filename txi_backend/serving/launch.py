@@ -126,6 +126,8 @@ class Launch:
     front: "Launch | None" = None
     """The router, which is then the only part that is published."""
     routing: str | None = None
+    admits: int | None = None
+    """For a router, how many open requests it allows each replica, if the engine cannot limit that itself."""
     runtime_config: Any = None
     """The section of the config that has the runtime's name, such as `kubernetes`, if there is one."""
     work: Work | None = None

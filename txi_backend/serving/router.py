@@ -1,4 +1,6 @@
-"""The router in front of replicas, which is HAProxy: its configuration, its launch, and what it reports.
+"""The router, which is HAProxy: its configuration, its launch, and what it reports.
+
+It spreads requests over replicas, and gives a queue limit to an engine that has none.
 
 It checks no API key, since every request reaches a replica, which does.
 """
@@ -74,6 +76,7 @@ _CONVERSATIONS = f"""\
   stick match var(txn.earlier)
   stick store-request var(txn.now)
 """
+_FULL = '{"error":{"message":"The server is overloaded: its queue is full.","type":"overloaded","code":429}}'
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,8 @@ class Pool:
     uses_dns: bool = False
     slots: int = 0
     """How many replicas the one name may stand for."""
+    admits: int | None = None
+    """How many requests may be open for each healthy replica, where the engine cannot limit that itself."""
 
 
 def installed() -> str | None:
@@ -100,6 +105,7 @@ def wrapper(routing: str, listen: str, pool: Pool, health_path: str, drain_s: in
 def front_with(launch: Launch, pool: Pool) -> Launch:
     """The launch's router, in a container with a network of its own, for replicas at other addresses."""
     assert launch.front and launch.routing
+    pool = replace(pool, admits=launch.front.admits)
     script = wrapper(launch.routing, f"0.0.0.0:{launch.front.port}", pool, launch.health_path, launch.drain_s)
     return replace(launch.front, wrapper=script)
 
@@ -124,6 +130,11 @@ def configuration(routing: str, listen: str, pool: Pool, health_path: str, drain
     listed = "\n  ".join
     reads = f"backend first-replica\n  balance first\n  {listed(tracking)}\n" if tracking else ""
     routes += "  use_backend first-replica if METH_GET\n" if tracking else ""
+    limit = (
+        f"  http-request set-var(txn.room) nbsrv,mul({pool.admits})\n"
+        f"  http-request return status 429 content-type application/json string '{_FULL}'"
+        " if !METH_GET { nbsrv gt 0 } { be_conn,sub(txn.room) gt 0 }\n"
+    ) * bool(pool.admits)
     return f"""\
 global
   nbthread {THREADS}
@@ -148,7 +159,7 @@ frontend front
 {routes}  default_backend replicas
 backend replicas
   balance leastconn
-{_CONVERSATIONS * (routing == "auto")}\
+{_CONVERSATIONS * (routing == "auto")}{limit}\
   retries 3
   retry-on conn-failure
   option redispatch 1

@@ -32,6 +32,19 @@ def test_compose_has_a_service_for_each_replica_and_publishes_the_router(routing
     assert accepted(front["entrypoint"][4], tmp_path) and ("stick-table" in text) == (routing == "auto")
 
 
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_every_export_of_llamacpp_keeps_its_queue_limit_in_the_router(replicas, tmp_path):
+    said = []
+    settings = {"engine": "llamacpp", "replicas": replicas, "max_concurrent_requests": 7, "said": said}
+    compose = yaml.safe_load(exported("compose", "h100:2", **settings))["services"]["gguf"]
+    *_, front, _ = yaml.safe_load_all(exported("kubernetes", "h100:2", **settings))
+    for configuration in (compose["entrypoint"][4], front["spec"]["template"]["spec"]["containers"][0]["command"][4]):
+        assert "nbsrv,mul(7)" in configuration and accepted(configuration, tmp_path)
+    assert "nbsrv,mul(7)" in exported("sbatch", "h100:2", **settings) and "no effect" not in str(said)
+    with pytest.raises(InputError, match="--format compose"):
+        exported("docker", "h100:2", **settings)
+
+
 def test_docker_run_cannot_hold_replicas():
     with pytest.raises(InputError, match="--format compose"):
         exported("docker", "h100:2", engine="vllm", replicas=2)

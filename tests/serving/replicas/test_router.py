@@ -17,7 +17,7 @@ import pytest
 from tests.support import wait_for
 from tests.support.router import haproxy
 from tests.support.scripted import CLOSE, END, SSE_HEAD, Scripted, event, response
-from txi_backend.core.http import SESSION_HEADER
+from txi_backend.core.http import SESSION_HEADER, get
 from txi_backend.serving import router
 from txi_backend.serving.runtimes.process import free_port
 
@@ -52,7 +52,7 @@ class Rig:
 
 
 @contextmanager
-def routed(folder, routing="auto"):
+def routed(folder, routing="auto", admits=None):
     release = threading.Event()
 
     def script(number):
@@ -67,7 +67,7 @@ def routed(folder, routing="auto"):
 
     with ExitStack() as stack:
         servers = [stack.enter_context(Scripted(script(number), api="openai")) for number in (1, 2, 3)]
-        port, pool = free_port(), router.Pool([f"127.0.0.1:{server.port}" for server in servers])
+        port, pool = free_port(), router.Pool([f"127.0.0.1:{server.port}" for server in servers], admits=admits)
         command = [*router.wrapper(routing, f"127.0.0.1:{port}", pool, "/health", 30), haproxy()]
         process = stack.enter_context(subprocess.Popen(command, env={**os.environ, "TXI_SCRATCH": str(folder)}))
         stack.callback(process.terminate)
@@ -200,6 +200,23 @@ def test_a_client_that_leaves_cancels_its_request(tmp_path, begun):
                 pass
         except ConnectionResetError:
             pass  # Either way the replica has seen the end. Otherwise `recv` times out.
+
+
+def test_a_queue_limit_counts_the_healthy_replicas_and_spares_health_checks(tmp_path):
+    def status_of(connection):
+        return stack.enter_context(closing(connection)).getresponse().status
+
+    with routed(tmp_path, admits=2) as rig, ExitStack() as stack:
+        assert [status_of(rig.send({}, "/held")) for _ in range(8)] == [200] * 6 + [429] * 2
+        with closing(rig.send({"prompt": "long " * 100_000})) as connection:
+            assert json.load(connection.getresponse())["error"]["type"] == "overloaded"
+        assert get(f"{rig.url}/health", {}, 30, 1000)[0] == 200
+        rig.release.set()
+        wait_for(lambda: status_of(rig.send({})) == 200)
+        rig.servers[0].close()
+        wait_for(lambda: status_of(rig.send({})) and sum(rig.healthy()) == 2)
+        rig.release.clear()
+        assert [status_of(rig.send({}, "/held")) for _ in range(5)] == [200] * 4 + [429]
 
 
 def test_it_streams_takes_the_least_busy_outlives_a_replica_and_drains(tmp_path):

@@ -130,6 +130,17 @@ def test_only_the_router_is_published_and_it_holds_no_secret():
     assert "sesame" not in f"{vars(launch.front)}{plan_json(launch)}{plan_text(launch)}"
 
 
+@pytest.mark.parametrize("runtime", ["docker", "process"])
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_the_router_keeps_the_queue_limit_of_an_engine_that_has_none(runtime, replicas):
+    settings = {"runtime": runtime, "replicas": replicas, "max_concurrent_requests": 7}
+    launch = planned(EIGHT, GGUF, **settings)
+    assert (launch.front.admits, numbers(launch)) == (7, [[0], [1]][:replicas]) and "mul(7)" in launch.front.wrapper[4]
+    assert "ignored_setting" not in codes(launch) and launch.port != launch.front.port
+    own = planned(EIGHT, LLM, engine="vllm", **settings)
+    assert value(own, "--max-num-queued-reqs") == "7" and not (own.front and own.front.admits)
+
+
 def test_the_plan_shows_the_router_and_each_replicas_share():
     launch = planned(EIGHT, replicas=2)
     assert router.IMAGE in plan_text(launch) and "Replica 2 takes GPU 1" in plan_text(launch)

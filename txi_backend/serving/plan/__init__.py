@@ -28,12 +28,14 @@ def plan(
     A `portable` launch is for `txi export`: it runs without txi, so the server itself downloads a Hub model.
     """
     each = replicas.demand_of_one(demand, config.replicas)
-    if config.replicas_on_host == 1:
+    choice = choose_engine(command.with_model_kwargs(config), host, model)
+    limit = replicas.router_limit(config, choice.engine.name)
+    if config.replicas_on_host == 1 and not limit:
         return replicas.without_router(_plan_server(config, host, model, each, portable), config)
-    runtime = choose_engine(command.with_model_kwargs(config), host, model).runtime
-    shares = replicas.divide(config, host, runtime, portable)
-    members = [_plan_server(config, host, model, each, portable, share) for share in shares]
-    return replicas.with_router(members, config, host, runtime)
+    of_each = config.model_copy(update={"max_concurrent_requests": None}) if limit else config
+    shares = replicas.divide(config, host, choice.runtime, portable)
+    members = [_plan_server(of_each, host, model, each, portable, share) for share in shares]
+    return replicas.with_router(members, config, host, choice.runtime)
 
 
 def _plan_server(
@@ -44,7 +46,7 @@ def _plan_server(
     portable: bool,
     share: replicas.Share | None = None,
 ) -> Launch:
-    """Plan a single server, or the replica that has this share of the host."""
+    """Plan a server without a router, or the one behind it that has this share of the host."""
     # 1. Choose the engine and the runtime, then the GPUs, then an image that suits those GPUs.
     config = command.with_model_kwargs(config)
     choice = choose_engine(config, host, model)
@@ -64,7 +66,7 @@ def _plan_server(
 
     # 2. The engine writes its flags and variables into a draft, and takes each setting that it honours.
     address, port = published(config)
-    share = share or replicas.whole_host(config, host, runtime, engine.port, placement)
+    own = share or replicas.whole_host(config, host, runtime, engine.port, placement)
     cache = (host.local_cache or host.cache) / "engines" / engine.name
     seen, transfers = (model, ()) if runtime.shares_files or portable else relocated(model)
     here = ModelMounts(model, runtime.uses_image, host.cache, portable)
@@ -85,10 +87,10 @@ def _plan_server(
             gpus=placement.gpus,
             room_tokens=room,
             in_container=runtime.uses_image,
-            own_network=runtime.own_network and config.replicas_on_host == 1,
-            address=share.address,
-            port=share.port,
-            spare_port=share.spare_port,
+            own_network=runtime.own_network and not share,
+            address=own.address,
+            port=own.port,
+            spare_port=own.spare_port,
             cache=PurePosixPath(engine.cache_target if runtime.uses_image else cache),
             user_flags=command.flag_values(config.engine_args, engine),
             user_env=command.variable_values(config.environment, host.environ),

@@ -24,10 +24,12 @@ from txi_backend.serving.models.cards import assumed_gpus, find_card
 from txi_backend.serving.models.sources import inspect_model
 from txi_backend.serving.plan import plan
 from txi_backend.serving.plan.network import published, with_api_key
-from txi_backend.serving.plan.replicas import front_of, gpus_of_each
+from txi_backend.serving.plan.replicas import front_of, gpus_of_each, router_limit
 from txi_backend.serving.runtimes import Traits, observe, traits_of
 
 PORT = 8000
+_OF_THE_ROUTER: dict[str, object] = {"routing": "auto", "router_image": None}
+"""The router's settings as the plan of a pod needs them."""
 _DOWNLOAD_BYTES_PER_S = 10e6
 """A slow link, so that no health check ends a server that is still downloading its model."""
 
@@ -117,11 +119,16 @@ def plan_lasting(
     if traffic:
         lasting = _with_needs(lasting, planned(lasting, demand=traffic.demand(model.job)), traffic)
     launch = planned(lasting)
+    if limit := router_limit(given, launch.engine) if is_service else None:
+        needs_router, launch = (
+            True,
+            planned(lasting.model_copy(update=_OF_THE_ROUTER | {"max_concurrent_requests": None})),
+        )
     launch = replace(launch, publish_port=port, warnings=(*launch.warnings, *_doubts(config, launch, runtime)))
     launch = _from_environment(launch, by_name)
     launch = _portable(launch, config) if runtime.portable else launch
     if needs_router:
-        pool = router.Pool([f"replicas:{launch.port}"])  # The deployment gives them their name.
+        pool = router.Pool([f"replicas:{launch.port}"], admits=limit)  # The deployment gives them their name.
         front = front_of(launch, given, runtime, f"0.0.0.0:{router.PORT}", pool)
         launch = replace(launch, front=front, routing=given.routing)
     return launch
@@ -138,7 +145,7 @@ def _of_one_pod(config: ServerConfig, assume_gpu: str | None) -> ServerConfig:
         total = len(request.render_nodes) or (ask.count or len(ask.ids) if ask else 0)
     else:
         total = len(present) if assume_gpu and not _has_shards(config) else 0
-    update: dict[str, object] = {"routing": "auto", "router_image": None}
+    update = {**_OF_THE_ROUTER}
     if total >= config.replicas:
         update |= {"gpus": gpus_of_each(total, config.replicas), "device_ids": None}
         update |= {"devices": list(with_nodes(request, ()).devices) or None}

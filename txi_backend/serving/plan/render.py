@@ -59,7 +59,7 @@ def plan_text(launch: Launch) -> str:
         "runtime": [launch.runtime],
         "image": [facts["image"]] if launch.image else [],
         "replicas": [f"{launch.replicas}; the command, variables and devices are the first one's"]
-        * bool(launch.members),
+        * (len(launch.members) > 1),
         "router": [mask(launch.front.image or launch.front.engine)] if launch.front else [],
         "command": [shlex.join(words) for words in by_flag([*launch.program, *facts["args"]])],
         "env": [f"{name}={value}" for name, value in facts["env"].items()],

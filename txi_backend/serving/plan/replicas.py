@@ -9,6 +9,7 @@ from txi_backend.config.server import ServerConfig
 from txi_backend.core.display import counted
 from txi_backend.core.types import Demand, Notice
 from txi_backend.errors import InputError
+from txi_backend.protocols.servers import wire_facts
 from txi_backend.serving import router
 from txi_backend.serving.devices import selection
 from txi_backend.serving.devices.cores import THREAD_COUNTS
@@ -45,10 +46,17 @@ def whole_host(config: ServerConfig, host: Host, runtime: Traits, own_port: int,
     return Share(placement, address, port or host.free_port, host.spare_port)
 
 
+def router_limit(config: ServerConfig, engine: str) -> int | None:
+    """The limit on open requests that a router must keep for this engine. On Kubernetes, txi launches no router."""
+    is_routers = config.runtime != "kubernetes" and not wire_facts(engine).limits_queue
+    return config.max_concurrent_requests if is_routers else None
+
+
 def divide(config: ServerConfig, host: Host, runtime: Traits, portable: bool) -> list[Share]:
     """Replicas in containers share the router's network, so they need ports of their own just as processes do."""
     whole = gpus.place(config, host, runtime, portable)
-    parts = _gpu_shares(config, host, runtime, whole) if whole.vendor else _cpu_shares(config, host, runtime, whole)
+    shares_of = _gpu_shares if whole.vendor else _cpu_shares
+    parts = shares_of(config, host, runtime, whole) if config.replicas > 1 else [whole]
     ports: Sequence[int] = host.replica_ports
     if runtime.own_network or not ports:  # Exports on one machine differ in their published port, and so in these.
         first = router.PORT + 1 if runtime.own_network else 10000 + (published(config)[1] or 0) % 79 * 256
@@ -163,7 +171,7 @@ def with_router(members: Sequence[Launch], config: ServerConfig, host: Host, run
     first = members[0]
     port = router.PORT if runtime.own_network else first.publish_port or host.free_port
     listen = f"{'0.0.0.0' if runtime.own_network else first.publish_host}:{port}"
-    pool = router.Pool([f"127.0.0.1:{member.port}" for member in members])
+    pool = router.Pool([f"127.0.0.1:{member.port}" for member in members], admits=router_limit(config, first.engine))
     front = runtime.load().adapt(front_of(first, config, runtime, listen, pool), config, host)
     how = (
         "keeps a conversation on its replica, and sends other requests"
@@ -172,6 +180,8 @@ def with_router(members: Sequence[Launch], config: ServerConfig, host: Host, run
     )
     notes = [f"{len(members)} replicas run behind HAProxy, which {how} to the least busy."]
     notes += [f"Replica {n} takes {share}." for n, member in enumerate(members, 1) if (share := _share_of(member))]
+    limit = f"{first.engine} has no queue limit, so HAProxy refuses more than {pool.admits} open requests for it."
+    notes = notes * (len(members) > 1) + [limit] * bool(pool.admits)
     return replace(
         first,
         routing=config.routing,
@@ -196,6 +206,7 @@ def front_of(member: Launch, config: ServerConfig, runtime: Traits, listen: str,
         args=(),
         port=int(listen.rpartition(":")[2]),
         wrapper=router.wrapper(config.routing, listen, pool, member.health_path, member.drain_s),
+        admits=pool.admits,
         drain_s=member.drain_s,
         publish_host=member.publish_host,
         publish_port=member.publish_port,

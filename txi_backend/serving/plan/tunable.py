@@ -77,6 +77,7 @@ def identity(launch: Launch) -> Hashable:
     said = {(flag_name(name), _plain(value)) for name, value in (*_flags(launch.args, engine), *variables.items())}
     return (
         (launch.engine, launch.runtime, launch.image, launch.replicas, launch.shm_size, launch.memory_limit),
+        launch.front and launch.front.admits,
         tuple((str(each.path), each.revision) for each in model.parts),
         (placement.vendor, placement.count, tuple(sorted(gpu.name for gpu in placement.gpus))),
         frozenset(pair for pair in said - usual if pair[0] not in _ADDRESSES),

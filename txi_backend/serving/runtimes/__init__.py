@@ -167,7 +167,7 @@ def observe(config: ServerConfig) -> tuple[Host, dict[str, Runtime]]:
         inventory = discover(config.host_root, os.environ)
         host = replace(host, inventory=inventory, free_port=free_port(), spare_port=free_port())
         host = replace(host, memory_bytes=os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-        if config.replicas > 1:
+        if config.replicas > 1 or config.max_concurrent_requests:  # Either may put the servers behind a router.
             ports = tuple(free_port() for _ in range(2 * config.replicas))
             host = replace(host, replica_ports=ports, cores=usable_cores())
         wanted.insert(0, PROCESS)  # Its servers may hold GPUs, and it is the fallback of `auto`.

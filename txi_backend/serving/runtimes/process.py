@@ -187,7 +187,8 @@ class ProcessRuntime(Runtime):
                 )
         elif launch.engine == router.PROGRAM and not router.installed():
             raise LaunchError(
-                "replicas need HAProxy 2.6 or later as their router, and haproxy is not on PATH. "
+                f"{'the queue limit needs' if launch.admits else 'replicas need'} HAProxy 2.6 or later as the router, "
+                "and haproxy is not on PATH. "
                 "Install it, as with `apt-get install haproxy`, or use --runtime docker"
             )
         elif not _which(launch.program[0]):

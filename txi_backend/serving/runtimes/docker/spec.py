@@ -114,7 +114,8 @@ def export(form: str, launches: Sequence[Launch]) -> str:
 def docker_command(launch: Launch, lifetime: Sequence[Sequence[str]] = ()) -> str:
     """The launch as a `docker run` command for a POSIX shell. The options in `lifetime` replace `--rm`."""
     if launch.front:
-        raise InputError("one `docker run` cannot hold replicas and their router. Use --format compose.")
+        held = "replicas and their router" if launch.replicas > 1 else "the server and the router that limits its queue"
+        raise InputError(f"one `docker run` cannot hold {held}. Use --format compose.")
     image, settings, program = _image(launch), host_options(launch), wrapped(launch).program
     options = [*lifetime, ("--publish", _port_binding(launch))]
     options += [("--mount", _mount_option(mount)) for mount in launch.mounts]
