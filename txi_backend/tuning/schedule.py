@@ -24,9 +24,9 @@ _UNCHECKED, _DECIDING_LATENCIES = 0.92, 3
 _MARGIN = 1.1
 _HURRIED = 0.75
 """A trial is begun if this share of its usual time is left, since it can then settle for fewer stages."""
-_LEAST_TRIALS, _FEWEST_LAUNCHES = 5, 9
+_LEAST_TRIALS, _FEWEST_LAUNCHES = 3, 9
 """A budget of fewer trials or launches than these keeps nothing back for the winner's final checks."""
-_STRESS_SHARE = 0.2
+_STRESS_SHARE = 1 / 3
 """The most of the budget that the search gives up for the stress test. It may still get what the search leaves."""
 
 Ending = Literal["search", "budget", "launches"]

@@ -54,13 +54,18 @@ def config_of(run: Path) -> Path:
     return run.parent / BEST if _first_line(run.parent / BEST) == _heading(run) else run / CONFIG
 
 
-def commands(config: Path, report: Report) -> dict[str, str]:
-    """The commands that serve a run's set-up, by their purpose. A server that was already running has none."""
-    if not config.is_file():
+def commands(config: Path, report: Report, *, is_proven: bool = True, is_stressed: bool = True) -> dict[str, str]:
+    """The commands that serve a run's set-up, by their purpose. A server that was already running has none.
+
+    The checks that a tune's winner has yet to pass come first.
+    """
+    if not (config.is_file() and was_launched(report)):
         return {}
     options = shlex.join(["-c", str(config)])
-    served = {"Deploy it": f"txi export {options} --format compose", "Or start it here": f"txi up {options}"}
-    return served if was_launched(report) else {}
+    checks = {} if is_proven else {"First prove its SLO": f"txi bench {options}"}
+    checks |= {} if is_stressed else {f"{'Then' if checks else 'First'} stress it": f"txi stress {options}"}
+    purpose = "If it passes, export it" if checks else "Deploy it"
+    return {**checks, purpose: f"txi export {options} --format compose", "Or start it here": f"txi up {options}"}
 
 
 def open_inputs(report: Report) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 from txi_backend.core.display import DASH, counted, number
 from txi_backend.measuring import wording
 from txi_backend.measuring.compare.ranking import Group, RankedRun, what_it_holds
-from txi_backend.measuring.reports import doubts, tables
+from txi_backend.measuring.reports import deploy, doubts, tables
 from txi_backend.measuring.reports.decision import Decision, Recommendation, decision_of, ranking_table, recommend
 from txi_backend.measuring.reports.doubts import Doubt
 from txi_backend.measuring.store.folder import REPORT, load_report
@@ -90,8 +90,7 @@ def decide_tune(root: Path, result: TuneResult, runs: TuneRuns) -> Decision:
         finalists, verdict = replace(group, entries=group.entries[:2]), _verdict(result, best, group)
         table, settings = _ranking(result, runs), described(telling(best.settings))
         choice = recommend(finalists, verdict, table, root / BEST, on_top, settings, result.sizing)
-        if result.stress and result.stress.failed:  # It must not read as ready to deploy.
-            choice.commands.clear()
+        choice = replace(choice, commands=_commands(root, result, best, group))
         choice.remarks.extend(_remarks(root, result, group))
     else:
         headline = "The winner's run folder is missing" if best else "The tune found no winner"
@@ -102,6 +101,15 @@ def decide_tune(root: Path, result: TuneResult, runs: TuneRuns) -> Decision:
     reasons = [table for table in (_contributions(result), _set_aside(result, runs)) if table.rows]
     title = f"{model_family(result.model)}, tuned with {spent}"
     return decision_of(title, [choice], runs.reports, runs.labels, reasons)
+
+
+def _commands(root: Path, result: TuneResult, best: Setup, group: Group) -> dict[str, str]:
+    """Only a winner that has passed every check reads as ready to deploy."""
+    if result.stress and result.stress.failed:
+        return {}
+    is_proven = best.shown and not (result.sizing and result.sizing.fell_short)
+    is_stressed = bool(result.stress and result.stress.passed)
+    return deploy.commands(root / BEST, group.entries[0].report, is_proven=is_proven, is_stressed=is_stressed)
 
 
 def _verdict(result: TuneResult, best: Setup, group: Group) -> wording.Verdict:
