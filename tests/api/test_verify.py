@@ -193,7 +193,8 @@ def encoder(job, change=lambda result, text: result):
     ("job", "change", "verdict"),
     [
         ("embed", lambda vector, _: [round(x, 3) for x in vector], "same"),
-        ("embed", lambda vector, _: [3 * x for x in vector], "close"),
+        ("embed", lambda vector, _: [1.03 * x for x in vector], "close"),
+        ("embed", lambda vector, _: [3 * x for x in vector], "different"),  # They are no longer normalized.
         ("embed", lambda vector, _: vector[::-1], "different"),  # The same neighbours, in another space.
         ("embed", lambda vector, _: vector[:8], "different"),
         ("embed", lambda vector, _: [0.0] * 16, "different"),
@@ -208,7 +209,7 @@ def encoder(job, change=lambda result, text: result):
 def test_encoders(job, change, verdict):
     result = compared(encoder(job), encoder(job, change), input_tokens=400)
     assert (result.verdict, result.job, result.probes) == (verdict, job, 96)
-    assert bool(result.worst) == (verdict == "different")
+    assert bool(result.worst) == (verdict == "different" and "times as long" not in result.reason)
 
 
 def test_the_command_takes_urls_and_configs_and_exits_by_the_tolerance(tmp_path):

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import threading
+import time
 
 import pytest
 
@@ -22,10 +24,11 @@ def saved(tmp_path_factory):
     return file
 
 
-def test_the_file_stands_as_the_reference_when_its_server_is_gone(saved, tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_the_file_stands_as_the_reference_when_its_server_is_gone(saved, tmp_path, encoding):
     assert "hush" not in saved.read_text()
     resaved = tmp_path / "as an editor saves it"
-    resaved.write_text(json.dumps(json.loads(saved.read_text()), indent=2, sort_keys=True), "utf-8-sig", newline="\r\n")
+    resaved.write_text(json.dumps(json.loads(saved.read_text()), indent=2, sort_keys=True), encoding, newline="\r\n")
     with answering("tgi") as same, answering(damage=0.5) as damaged:
         assert verify(resaved, same.url).verdict == "same"
         assert txi("verify", saved, damaged.url).returncode == 1
@@ -36,7 +39,10 @@ def test_the_file_stands_as_the_reference_when_its_server_is_gone(saved, tmp_pat
     [
         (lambda text: text[: len(text) // 2], {}, "are damaged"),
         (lambda text: text.replace('"txi_answers":1', '"txi_answers":2'), {}, "format 2"),
-        (lambda text: text.replace('"job":"generate"', '"job":"embed"'), {}, "there to embed"),
+        (lambda text: text.replace('"job":"generate"', '"job":"embed"'), {}, "are damaged"),
+        (lambda text: text.replace('"batch_size":1', '"batch_size":0'), {}, "are damaged"),
+        (lambda text: text.replace('"repeats":', '"lost":'), {}, "are damaged"),
+        (lambda text: f"<<<<<<< HEAD\n{text}=======\n{text}", {}, "are damaged"),
         (str, {"input_tokens": 900}, "with input_tokens 64, not with 900"),
         (str, {"api": "chat"}, "without api"),
         (str, {"probes": 96}, "already holds its probes"),
@@ -48,8 +54,40 @@ def test_a_file_that_does_not_fit_is_refused(saved, tmp_path, change, settings, 
         verify(file, server.url, **settings)
 
 
+def test_a_file_of_another_task_is_refused(saved):
+    with Scripted(api="tei") as embedder, pytest.raises(InputError, match="and the candidate to embed"):
+        verify(saved, embedder.url)
+
+
+@pytest.mark.parametrize("probes", [24, 40])
+def test_any_number_of_probes_that_is_accepted_can_be_saved(probes, tmp_path):
+    with answering() as server:
+        assert verify(server.url, save=tmp_path / "answers.json", **SHORT | {"probes": probes}).passed
+
+
+@pytest.mark.parametrize(("status", "message"), [(429, "The server is overloaded."), (503, "Not now.")])
+def test_a_queue_limit_below_the_probes_concurrency_changes_no_verdict(saved, status, message):
+    def limit(call):
+        if not room.acquire(blocking=False):
+            refused.append(call)
+            return [response({"error": {"message": message}}, status)]
+        time.sleep(0.005)
+        room.release()
+
+    room, refused = threading.Semaphore(2), []
+    with answering(fault=limit) as server:
+        assert verify(saved, server.url, concurrency=32).verdict == "same" and refused
+
+
+def test_a_given_concurrency_replaces_a_configs_search(saved, tmp_path):
+    with answering() as server:
+        config = {"server": {"url": server.url}, "load": {"search": True}, "slo": ["ttft.p50<1s"]}
+        (best := tmp_path / "best.yaml").write_text(json.dumps(config))
+        assert verify(saved, best, concurrency=2).concurrency == 2
+
+
 def test_nothing_of_the_users_is_overwritten(saved, tmp_path):
-    (own := tmp_path / "own.json").write_text('{"server": {}}')
+    (own := tmp_path / "own.json").write_text(text := '{"server": {"txi_answers": 1}}')
     before = saved.read_bytes()
     with Scripted(lambda call: [response({}, 500)] if call.json.get("logprobs") else None, api="openai") as server:
         with pytest.raises(InputError, match="would be lost"):
@@ -60,7 +98,7 @@ def test_nothing_of_the_users_is_overwritten(saved, tmp_path):
             verify(server.url)
     with answering(fault=lambda call: len(str(call.json)) > 150 and [response({}, 400)]) as broken:
         assert not verify(broken.url, save=saved, **SHORT).passed
-    assert saved.read_bytes() == before and own.read_text() == '{"server": {}}'
+    assert saved.read_bytes() == before and own.read_text() == text
 
 
 def test_a_datasets_text_is_stored_only_encrypted_and_moves_with_its_folder(tmp_path):
@@ -73,6 +111,9 @@ def test_a_datasets_text_is_stored_only_encrypted_and_moves_with_its_folder(tmp_
         assert "Zebulon" not in text and str(tmp_path) not in text
         file = shutil.move(first, tmp_path / "second") / "answers.json"
         assert verify(file, server.url).verdict == "same"
+        config = {"server": {"url": server.url}, "workload": {"dataset": str(first / "prompts.jsonl")}}
+        (best := file.with_name("best.yaml")).write_text(json.dumps(config))  # It names the path before the move.
+        assert verify(file, best).verdict == "same"
         file.with_name("prompts.jsonl").rename(elsewhere := tmp_path / "elsewhere.jsonl")
         with pytest.raises(InputError, match="say where it is with --dataset"):
             verify(file, server.url)

@@ -37,6 +37,8 @@ class Answer(Struct, omit_defaults=True):
     input_tokens: int | None = None
     error: str | None = None
     timed_out: bool = False
+    refused: bool = False
+    """Whether the error says that the server has too much to do."""
     broken: bool = False
     """Whether the error is a reply that came and could not be used, such as a cut stream or a NaN."""
     output_tokens: int | None = None

@@ -1,5 +1,6 @@
 """Sends probes to a server, many at once."""
 
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -90,24 +91,42 @@ class Prober:
         waiting = deque(islice(cycle(batches), max(len(batches), self.at_once)))
         answers: list[Answer | None] = [None] * len(probes)
 
+        working, lock = min(self.at_once, len(waiting)), threading.Lock()
+
+        def next_batch(refused: list[int] | None = None) -> list[int] | None:
+            """None ends the worker. One that met a queue limit leaves its batch to the others."""
+            nonlocal working
+            with lock:
+                if refused and working == 1:
+                    return refused
+                if refused:
+                    waiting.appendleft(refused)
+                elif waiting:
+                    return waiting.popleft()
+                working -= 1
+                return None
+
+        def stop() -> None:
+            with lock:
+                waiting.clear()
+
         def work() -> None:
-            while True:
-                try:
-                    batch = waiting.popleft()
-                except IndexError:
+            while batch := next_batch():
+                found = self.ask([probes[index] for index in batch])
+                if found[0].refused and not next_batch(batch):
                     return
-                for index, answer in zip(batch, self.ask([probes[index] for index in batch]), strict=False):
+                for index, answer in zip(batch, found, strict=False):
                     if not ((earlier := answers[index]) and earlier.broken):
                         answers[index] = answer
                     if answer.timed_out:
-                        waiting.clear()  # A hang or a used-up quota would cost its wait for every probe.
+                        stop()  # A hang or a used-up quota would cost its wait for every probe.
 
         try:
-            for worker in [in_thread(work) for _ in range(min(self.at_once, len(waiting)))]:
+            for worker in [in_thread(work) for _ in range(working)]:
                 while not _finished(worker):
                     self.reporter.progress(label, len(answers) - answers.count(None), len(answers))
         finally:
-            waiting.clear()
+            stop()
         return answers
 
     def ask(self, batch: list[Probe]) -> list[Answer]:
@@ -126,7 +145,8 @@ class Prober:
                 limited = isinstance(error, ReplyError) and error.limit_s is not None
                 kind = "a rate limit" if limited else cause
                 problem = str(error) if self.quotes or not cause else f"{kind}; --save-outputs keeps the message"
-                failure = Answer(error=problem, timed_out=limited, broken=cause in _BROKEN)
+                refused = cause in ("overloaded", "unavailable") and not limited
+                failure = Answer(error=problem, timed_out=limited, refused=refused, broken=cause in _BROKEN)
             if cause == "invalid_request" and len(batch) > 1:
                 return [answer for probe in batch for answer in self.ask([probe])]
             final = failure.broken or cause == "invalid_request" or as_workload

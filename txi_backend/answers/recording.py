@@ -13,6 +13,7 @@ from txi_backend.answers.probes import TASK_TOKENS, Probe, Prober
 from txi_backend.answers.texts import NEEDLES, OPENINGS, TASKS
 from txi_backend.answers.writing import Writer, continued, fitted
 from txi_backend.core.types import Target, TaskKind
+from txi_backend.measuring.store.verification import FEWEST_PROBES
 
 _UNSTATED_TOKENS = (512, 4096)
 """The length of long probes when no workload states one: on a slow server, and on a fast one."""
@@ -115,7 +116,9 @@ def _ask_in_rounds(prober: Prober, waiting: list[Probe], count: int) -> tuple[li
 def _ask_again(prober: Prober, recording: Recording) -> None:
     """Get the second answers. Those to whole replies also show where the model was near a tie, and where it ends."""
     probes = recording.probes
-    again = [index for index, probe in enumerate(probes) if probe.output_tokens or index < max(len(probes) // 2, 16)]
+    whole = sum(bool(probe.output_tokens) for probe in probes)
+    half = max(len(probes) // 2, FEWEST_PROBES + whole)  # A reference that is saved is judged by these alone.
+    again = [index for index, probe in enumerate(probes) if probe.output_tokens or index < half]
     again.reverse()  # Each probe then shares its batch with others than before.
     asked = replace(prober, always_logprobs=True).ask_all([probes[i] for i in again], "Asking the reference again")
     recording.repeats = [None] * len(probes)

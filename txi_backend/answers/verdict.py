@@ -31,6 +31,7 @@ _FEWEST_ANSWERS = 4
 _LOWEST_FLOOR = 0.8
 _SAME_KL = 0.02
 _SAME_COSINE = 0.999
+_SAME_LENGTH = 0.02
 _COSINE_PER_TOLERANCE = 0.2
 _LOST_TASKS = 4
 _RANDOM_PROBABILITY = 0.02
@@ -225,9 +226,15 @@ def _differences(result: Verification, compared: list[ProbeResult], noise: list[
         )
         if cosine < (least := floor - max(result.tolerance * _COSINE_PER_TOLERANCE, 1e-6)):
             yield f"The vectors{' of long inputs' * long} have a cosine of {cosine:.4f}, and the limit is {least:.4f}."
+    if abs(_length_ratio(result) - 1) > max(result.tolerance, _SAME_LENGTH):  # It ruins an index by dot product.
+        yield f"The candidate's vectors are {_length_ratio(result):.3g} times as long; check their normalization."
     ours, theirs = (sum(getattr(score, side) for score in result.tasks.values()) for side in ("reference", "candidate"))
     if ours - theirs >= max(_LOST_TASKS, result.tolerance * sum(score.asked for score in result.tasks.values())):
         yield f"The candidate solves {theirs} of the tasks with a known answer, and the reference {ours}."
+
+
+def _length_ratio(result: Verification) -> float:
+    return result.figures["length_ratio"].value if "length_ratio" in result.figures else 1.0
 
 
 def _no_answers(recording: Recording, answers: Sequence[Answer | None]) -> str | None:
@@ -288,5 +295,5 @@ def _changes(result: Verification) -> Iterator[str]:
         yield f"{_phrase(result)}, but the probabilities differ (KL divergence {figures['kl_divergence']:.3f})."
     if figures.get("cosine", 1) < _SAME_COSINE:
         yield f"The vectors have a cosine of {figures['cosine']:.4f}{within}"
-    if abs(figures.get("length_ratio", 1) - 1) > 0.02:
+    if abs(_length_ratio(result) - 1) > _SAME_LENGTH:
         yield f"The vectors point the same way, but the candidate's are {figures['length_ratio']:.3g} times as long."

@@ -14,7 +14,7 @@ from txi_backend.answers.stored import check_savable, is_stored, load_answers, s
 from txi_backend.api.serve import LOGGING, Server
 from txi_backend.config.given import TOLERANCE, check_for_task, read_tolerance
 from txi_backend.config.loading import load_config, sections_of
-from txi_backend.config.run import RunConfig, WorkloadConfig
+from txi_backend.config.run import LoadConfig, RunConfig, WorkloadConfig
 from txi_backend.config.server import AttachConfig, ServerConfig
 from txi_backend.core.types import Reporter, TaskKind
 from txi_backend.errors import InputError
@@ -139,9 +139,10 @@ def compare_sides(
         return Verification(reason=recording.problem or "", tolerance=share, job=first.job)
     if save:
         own = judge_reference(recording, share)
+        done = f"{'Replaced' if save.exists() else 'Saved'} the answers in {save}"
         if own.passed:
             save_answers(save, recording, server.facts.model or server.target.model, first.variant.run.workload)
-        reporter.say(f"Saved the answers in {save}" if own.passed else "No candidate could pass, so nothing was saved.")
+        reporter.say(done if own.passed else "No candidate could pass, so nothing was saved.")
         if candidate is None or not own.passed:
             return own
     return _judge(recording, second, reporter, share)
@@ -182,6 +183,9 @@ def _runs_of(sides: list[Side], settings: Mapping[str, Any], reporter: Reporter)
     if idle and not any(isinstance(run.server, ServerConfig) for run in runs):
         who = "both servers already run" if len(runs) > 1 else "the server already runs"
         raise InputError(f"{who}, so {idle[0]} has no effect; drop it")
+    if "load.concurrency" in settings:  # It stands in place of a config's search, rate or users.
+        kept = {"concurrency", "request_timeout"}
+        runs = [run.model_copy(update={"load": LoadConfig(**run.load.model_dump(include=kept))}) for run in runs]
     return runs
 
 
@@ -244,12 +248,10 @@ def _resolve(side: Side, run: RunConfig, reporter: Reporter) -> _Resolved:
             raise InputError(f"{side!r} is none of your endpoints (see `txi ps`), and as a model: {error}") from None
         raise
     assert variant.demand
-    # The server runs as it would be deployed: replies end, and the prefix cache is left to the engine.
+    # The server runs as it would be deployed: with the model's sampling defaults, and the engine's prefix cache.
     length = variant.demand.total_tokens if _states_length(run.workload) else None
-    demand = replace(
-        variant.demand, concurrency=concurrency_of(run), total_tokens=length, ignore_eos=False, shared_prefixes=True
-    )
-    return _Resolved(replace(variant, demand=demand))
+    demand = replace(variant.demand, concurrency=concurrency_of(run), total_tokens=length, measures=False)
+    return _Resolved(replace(variant, demand=replace(demand, ignore_eos=False, shared_prefixes=True)))
 
 
 def _within(reference: ReadyServer, candidate: _Resolved, any_length: bool) -> Subject:
