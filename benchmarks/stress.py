@@ -26,15 +26,21 @@ LOAD = ("--output-tokens", "12-20", "--slo", "ttft.p95<1s,tpot.p95<150ms")
 FAULTS: list[tuple[str, dict[str, float], bool]] = [
     *(("context", {name: 1}, False) for name in ("refuses_long", "cuts_long", "takes_too_long")),
     *(("context", {name: 1}, False) for name in ("crashes_on_long", "hangs_on_long")),
-    *(("spike", {name: 8}, False) for name in ("stays_slow", "recovers_late", "crashes_in_spike")),
-    *(("cancel", {name: 1}, False) for name in ("ignores_hang_ups", "leaks_slots")),
+    *(("context", {name: 1}, False) for name in ("crashes_on_two_long", "turns_long_away")),
+    *(("spike", {name: 8}, False) for name in ("stays_slow", "recovers_late", "crashes_in_spike", "cuts_in_spike")),
+    *(("cancel", {name: 1}, False) for name in ("ignores_hang_ups", "leaks_slots", "keeps_blocks")),
+    ("cancel", {"ignores_hang_ups": 1, "caps_replies": 200}, False),
+    ("cancel", {"caps_replies": 200}, True),
     *(("cancel", {name: 1, "no_metrics": 1}, False) for name in ("ignores_hang_ups", "leaks_slots")),
     ("cancel", {"no_metrics": 1}, True),
     *(("soak", {name: 40_000}, False) for name in ("leaks_memory", "child_leaks_memory")),
     ("soak", {"fills_cache": 40_000}, True),
+    ("soak", {"leaks_in_steps": 40_000_000}, False),
+    ("soak", {"leaks_blocks": 16}, False),
     ("soak", {"slows_down": 0.002}, False),
+    ("soak", {"tail_grows": 0.01}, False),
     ("soak", {"hangs": 100}, False),
-    *(("drain", {name: 1}, False) for name in ("cuts_at_stop", "ends_early_at_stop")),
+    *(("drain", {name: 1}, False) for name in ("cuts_at_stop", "ends_early_at_stop", "ignores_sigterm")),
     ("failover", {"fails_with_peer": 1}, False),
 ]
 """Each scenario, with what is planted and whether the scenario should pass."""
@@ -81,7 +87,7 @@ def healthy(tokenizer: Path, runs: int, parallel: int) -> bool:
 def planted(tokenizer: Path, parallel: int, only: Sequence[str]) -> bool:
     def run(case: tuple[str, dict[str, float], bool]) -> bool:
         name, faults, passes = case
-        options = ["--only", name, "--concurrency", "4", "--replicas", str(1 + (name == "failover"))]
+        options = ["--only", name, "--concurrency", "4", "--replicas", str(1 + (name in ("drain", "failover")))]
         [found] = stress(tokenizer, options, faults)["scenarios"]
         print("right" if found["passed"] is passes else "WRONG", name, faults, found["evidence"], flush=True)
         return found["passed"] is passes

@@ -100,6 +100,8 @@ class Engine:
         self.guesses = int(settings.speculative_config.get("num_speculative_tokens", 0))
         self.lost_slots = 0
         """Slots that a planted fault never gave back."""
+        self.lost_tokens = 0
+        """The same for the KV cache. Only its gauge shows them."""
         self.random = random.Random(0)
         self.cached_blocks: OrderedDict[int, None] = OrderedDict()
         self.waiting: deque[Request] = deque()

@@ -9,10 +9,12 @@ from contextlib import suppress
 
 KNOWN = (
     *("refuses_long", "cuts_long", "takes_too_long", "crashes_on_long", "hangs_on_long"),
-    *("stays_slow", "recovers_late", "crashes_in_spike", "hangs"),
-    *("ignores_hang_ups", "leaks_slots", "no_metrics"),
+    *("crashes_on_two_long", "turns_long_away"),
+    *("stays_slow", "recovers_late", "crashes_in_spike", "cuts_in_spike", "hangs"),
+    *("ignores_hang_ups", "leaks_slots", "keeps_blocks", "no_metrics", "caps_replies"),
     *("leaks_memory", "child_leaks_memory", "fills_cache", "slows_down"),
-    *("cuts_at_stop", "ends_early_at_stop", "fails_with_peer"),
+    *("leaks_in_steps", "leaks_blocks", "tail_grows"),
+    *("cuts_at_stop", "ends_early_at_stop", "ignores_sigterm", "fails_with_peer"),
 )
 _CHILD = "import sys\nkept = []\nfor line in sys.stdin: kept.append(b'x' * int(line))"
 
@@ -39,18 +41,32 @@ class Faults:
             8 if time.monotonic() < self._slow_until else 1
         )
 
-    def admit(self, words: list[str], is_long: bool, others: int) -> None:
+    @property
+    def delay_s(self) -> float:
+        """How long the latest request is held up."""
+        return self.sizes.get("tail_grows", 0) * self._requests * (self._requests % 4 == 0)
+
+    def reply_tokens(self, asked: int, others: int) -> int:
+        return (
+            1
+            if others >= self.sizes.get("cuts_in_spike", 1e9)
+            else int(min(asked, self.sizes.get("caps_replies", asked)))
+        )
+
+    def admit(self, words: list[str], is_long: bool, others: int, long_others: int) -> None:
         """Do what a new request sets off, while so many others are open."""
         sizes = self.sizes
         self._requests += 1
-        if (is_long and others and "crashes_on_long" in sizes) or others >= sizes.get("crashes_in_spike", 1e9):
+        fatal = (others and "crashes_on_long" in sizes) or (long_others and "crashes_on_two_long" in sizes)
+        if (is_long and fatal) or others >= sizes.get("crashes_in_spike", 1e9):
             print("torch.OutOfMemoryError: CUDA out of memory.", flush=True)
             os._exit(1)
         self.hangs |= bool(is_long and others and "hangs_on_long" in sizes) or self._requests > sizes.get("hangs", 1e18)
         for name, seconds in (("stays_slow", 1e9), ("recovers_late", 90)):
             if others >= sizes.get(name, 1e9):
                 self._slow_until = time.monotonic() + seconds
-        for name, key in (("leaks_memory", self._requests), ("fills_cache", hash(tuple(words)))):
+        keys = {"leaks_memory": self._requests, "fills_cache": hash(tuple(words))}
+        for name, key in (keys | {"leaks_in_steps": time.monotonic() // 15}).items():
             if name in sizes and key not in self._kept:
                 self._kept[key] = b"x" * int(sizes[name])
         if self._child and self._child.stdin:

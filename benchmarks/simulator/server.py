@@ -122,7 +122,8 @@ class Server:
         await asyncio.sleep(self.settings.profile.startup_s)
         listener = await asyncio.start_server(self._connection, "127.0.0.1", self.settings.port, backlog=4096)
         print(f"listening on http://127.0.0.1:{listener.sockets[0].getsockname()[1]}", flush=True)
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._stopping.set)
+        on_sigterm = (lambda: None) if "ignores_sigterm" in self.faults else self._stopping.set
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, on_sigterm)
         work = asyncio.gather(self.faults.watch_peer(), *(self._work(*rank) for rank in self.ranks.items()))
         drained = asyncio.ensure_future(self._drain(listener))
         for ended in (await asyncio.wait([work, drained], return_when=asyncio.FIRST_COMPLETED))[0]:
@@ -170,6 +171,7 @@ class Server:
             engine, request = latest
             if "leaks_slots" in self.faults and not request.ended:
                 engine.max_sequences, engine.lost_slots = engine.max_sequences - 1, engine.lost_slots + 1
+            engine.lost_tokens += len(request.words) * ("keeps_blocks" in self.faults and not request.ended)
             request.ended |= "ignores_hang_ups" not in self.faults
 
     def _route(self, writer: asyncio.StreamWriter, path: str, body: bytes) -> None:
@@ -198,20 +200,31 @@ class Server:
             status, kind, message = refusal
             _respond(writer, status, {"error": {"message": message, "type": kind, "code": status}})
             return
-        self.faults.admit(words, len(words) > 1.5 * half, others)
+        long_others = sum(not each.ended and each.prompt_tokens > 1.5 * half for _, each in self._latest.values())
+        self.faults.admit(words, len(words) > 1.5 * half, others, long_others)
         stream, details = bool(body.get("stream")), self.settings.enable_prompt_tokens_details
         if stream:
             writer.write(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n")
         reply = Reply(writer, self.model, chat, stream, _top_logprobs(body, chat), details)
         engine = min(self.ranks, key=lambda rank: len(rank.waiting) + sum(not each.ended for each in rank.running))
-        engine.waiting.append(request := Request(words, max_tokens, reply.on_token))
+        engine.lost_tokens += int(self.faults.sizes.get("leaks_blocks", 0))
+        request = Request(words, self.faults.reply_tokens(max_tokens, others), reply.on_token)
         self._latest[writer] = engine, request
+        if delay_s := self.faults.delay_s:
+            asyncio.get_running_loop().call_later(delay_s, self._enqueue, engine, request)
+        else:
+            self._enqueue(engine, request)
+
+    def _enqueue(self, engine: Engine, request: Request) -> None:
+        engine.waiting.append(request)
         self.ranks[engine].set()
 
     def _refusal(self, tokens: int, others: int) -> tuple[int, str, str] | None:
         limit, most = self.engine.max_model_len, self.settings.max_num_queued_reqs
         if tokens > (limit // 2 if "refuses_long" in self.faults else limit):
             return 400, "BadRequestError", f"This model's maximum context length is {limit} tokens."
+        if "turns_long_away" in self.faults and others and tokens > 0.75 * limit:
+            return 503, "ServiceUnavailableError", "The KV cache could not be allocated."
         if self._stopping.is_set() or (most is not None and others >= most):
             return 503, "ServiceUnavailableError", "The engine is busy, and takes no new request."
         return (500, "InternalServerError", "Its peer is gone.") if self.faults.has_lost_peer else None
@@ -223,7 +236,8 @@ class Server:
             values = {
                 "num_requests_running": len(running) + engine.lost_slots,
                 "num_requests_waiting": sum(not request.ended for request in engine.waiting),
-                "kv_cache_usage_perc": sum(len(request.words) for request in running) / engine.kv_tokens,
+                "kv_cache_usage_perc": (sum(len(each.words) for each in running) + engine.lost_tokens)
+                / engine.kv_tokens,
                 **{f"{name}_total": count for name, count in engine.counters.items()},
             }
             lines += [f'vllm:{name}{{engine="{rank}"}} {float(value)}\n' for name, value in values.items()]

@@ -20,5 +20,5 @@ def test_requests_over_the_limit_are_refused_and_those_within_it_are_served(subj
     with subject.up(max_concurrent_requests=3, max_batch_size=2), serve(AttachConfig(name=NAME)) as server:
         (over,) = benchmark(server, concurrency=12, requests=12, **lengths).stages
         (within,) = benchmark(server, concurrency=2, requests=4, **lengths).stages
-    assert over.errors and set(over.errors) <= {"overloaded", "unavailable"} and over.requests.ok >= 3
+    assert set(over.errors) == {"overloaded"} and over.requests.ok >= 3
     assert (within.errors, within.requests.ok) == ({}, 4)

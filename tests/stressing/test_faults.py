@@ -45,12 +45,12 @@ def outcomes(result):
     ],
 )
 def test_a_planted_fault_fails_its_scenario(scenario, faults, evidence, tmp_path, monkeypatch):
-    need(scenario != "failover" or shutil.which("haproxy"), "HAProxy is not installed")
+    need(scenario not in ("drain", "failover") or shutil.which("haproxy"), "HAProxy is not installed")
     write_tokenizer(tmp_path)
     model, _, host, *_ = make_rig(tmp_path / "rig", tmp_path, gpus=2)
     monkeypatch.setenv("PATH", path_with_simulator())
     monkeypatch.setenv("SIMULATOR_PROFILE", json.dumps({"speed": 0.4, "startup_s": 0, "faults": faults}))
-    replicas = 1 + (scenario == "failover")
+    replicas = 1 + (scenario in ("drain", "failover"))  # A router must not hide a replica's fault.
     server = ServerConfig(model=model, host_root=host, engine="vllm", runtime="process", replicas=replicas)
     also = ["cancel"] * (scenario == "context")  # It gets a new server.
     result = stress(server, only=[scenario, *also], duration=27 if scenario == "soak" else None, **LOAD)
@@ -102,6 +102,35 @@ def test_a_server_that_fails_at_its_usual_load_does_not_pass(tmp_path):
     found = json.loads(done.stdout)
     assert done.returncode == 1 and not found["passed"] and "boom" in found["scenarios"][0]["evidence"]
     assert [each["passed"] for each in found["scenarios"]] == [False, None, None, None, None, None]
+
+
+def test_refused_clients_wait_so_that_a_spike_stays_three_times_the_load():
+    with Scripted(max_concurrent_requests=4, ttft_ms=100) as server:
+        result = stress(server.url, only="spike", slo="ttft.p50<10s", **LOAD)
+    refused = sum(part.refused for part in result.timeline)
+    assert 0 < refused <= 9 * sum(each.seconds for each in result.scenarios) / 0.1
+
+
+def test_an_error_that_quotes_a_datasets_text_is_stored_without_it(tmp_path):
+    (dataset := tmp_path / "prompts.txt").write_text("The patient Zebulon has a rare fever\nZebulon?\n" * 20)
+
+    def script(call):
+        return (
+            "Zebulon" in str(call.json) and [response({"error": f"cannot do {call.json['inputs']!r}"}, 500)]
+        ) or None
+
+    with Scripted(script) as server:
+        result = stress(server.url, dataset=dataset, out=tmp_path / "out", junit=tmp_path / "out.xml", concurrency=2)
+    assert "cannot do" in result.failed[0].evidence
+    assert not [file for file in (tmp_path / "out.xml", *(tmp_path / "out").iterdir()) if "Zeb" in file.read_text()]
+
+
+@pytest.mark.parametrize("command", ["stress", "check"])
+def test_junit_replaces_no_other_file(command, tmp_path):
+    (own := tmp_path / "best.yaml").write_text("server: {}")
+    with Scripted() as server:
+        done = txi(command, "--url", server.url, "--junit", own)
+    assert (done.returncode, own.read_text()) == (2, "server: {}") and "would be lost" in done.stderr
 
 
 def test_a_test_that_judged_nothing_does_not_pass(tmp_path):

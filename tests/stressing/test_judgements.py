@@ -1,19 +1,24 @@
 """Each scenario's judgement, on made-up records and readings."""
 
+import json
 import random
 from math import inf
 
 import pytest
+from msgspec.structs import replace
 
 from txi_backend.config.slo import parse_objective
 from txi_backend.measuring.store.records import Record, Sample, StageLoad
+from txi_backend.protocols.failures import body_error, status_error
 from txi_backend.stressing import drift
 from txi_backend.stressing.cancel import Contrast, Signs
 from txi_backend.stressing.context import judge_too_long, problem_with, ruler_of
-from txi_backend.stressing.findings import Decided, check_failures, is_refusal
+from txi_backend.stressing.course import Course
+from txi_backend.stressing.findings import Decided, check_failures, is_cut, is_refusal
+from txi_backend.stressing.limits import limit_of, limits_of
 from txi_backend.stressing.rig import is_stuck
-from txi_backend.stressing.soak import Course, lost_its_cpu
-from txi_backend.stressing.spike import all_ended_until, limits_of, queue_limit, recovered_at
+from txi_backend.stressing.soak import lost_its_cpu
+from txi_backend.stressing.spike import all_ended_until, queue_limit, recovered_at
 from txi_backend.stressing.stopping import judge_drain, judge_failover
 from txi_backend.stressing.usual import summarized
 
@@ -59,7 +64,7 @@ def test_a_prompt_that_is_too_long_must_be_refused(reply, says_it_cuts, passed):
 
 
 def test_only_a_clean_no_is_a_refusal():
-    assert is_refusal(record(error="unavailable")) and is_refusal(record(error="server_error", message="queue is full"))
+    assert is_refusal(record(error="unavailable")) and is_refusal(record(error="overloaded"))
     assert not is_refusal(record(error="server_error", message="CUDA error")) and not is_refusal(
         record(error="connect")
     )
@@ -75,6 +80,8 @@ def test_only_a_clean_no_is_a_refusal():
         ("Model is overloaded", True),
         ("Too many concurrent requests", True),
         ("The engine is busy, and takes no new request.", True),
+        ("The engine is currently busy and cannot accept new requests.", True),
+        ("The engine has reached its prefill token backlog limit.", True),
         ("OSError: Too many open files", False),
         ("CUDA-capable device(s) is/are busy or unavailable", False),
         ("ValueError: too many values to unpack", False),
@@ -82,7 +89,9 @@ def test_only_a_clean_no_is_a_refusal():
     ],
 )
 def test_a_fault_that_sounds_like_overload_is_no_refusal(message, is_clean):
-    assert is_refusal(record(error="server_error", message=message)) is is_clean
+    body = {"error": {"message": message}}  # vLLM sends its refusal inside a stream that has begun with 200.
+    for error in (body_error(body), status_error(500, json.dumps(body).encode())):
+        assert is_refusal(record(error=error.cause)) is is_clean
 
 
 @pytest.mark.parametrize(("latency_at", "count"), [(lambda time_s: 0.1 + time_s / 20, 3), (lambda time_s: 0.1, 0)])
@@ -92,6 +101,36 @@ def test_a_queue_that_grows_in_each_stage_of_a_long_soak_is_seen(latency_at, cou
         course.add_records(steady(latency_at))
         course.end_stage()
     assert (course.stages, course.runaway_stages) == (3, count)
+
+
+@pytest.mark.parametrize(
+    ("reply", "is_forced", "cut"),
+    [
+        (record(tokens=1), True, True),
+        (record(tokens=1), False, False),  # The model may have ended it.
+        (replace(record(tokens=1), finish_reason="length"), False, True),
+        (record(tokens=9), True, False),
+        (record(tokens=1, estimated=True), True, False),
+        (record(tokens=1, given=510), True, False),  # The context is full.
+        (record(tokens=20, asked_output_tokens=4000), True, False),  # The server never gives more.
+    ],
+)
+def test_a_reply_that_the_server_cut_short_is_a_failure(reply, is_forced, cut):
+    assert is_cut(reply, 20, 512, is_forced=is_forced) is cut
+
+
+@pytest.mark.parametrize(
+    ("latency_at", "whole", "end"),
+    [
+        (lambda time_s: 0.6, False, False),
+        (lambda time_s: 3 if time_s % 1 < 0.2 else 0.1, True, True),
+        (lambda time_s: 0.9 if time_s > 58 else 0.1, False, True),
+    ],
+)
+def test_a_soak_sees_where_the_slo_was_missed_by_far(latency_at, whole, end):
+    course = Course(1, [limit_of(parse_objective("latency.p95<500ms")).far])
+    course.add_records(steady(latency_at))
+    assert (bool(course.missed()), bool(course.missed(0.2))) == (whole, end)
 
 
 def test_a_long_reply_is_not_stuck():
@@ -124,6 +163,8 @@ def test_a_load_at_capacity_may_miss_as_narrowly_as_before():
     assert recovery(near, "latency.p99<500ms", before=near) is not None
     assert recovery(near, "latency.p99<500ms") is None
     assert not limits_of([parse_objective("latency.p99<50ms")], near)[1]
+    far = steady(lambda time_s: 3 if round(10 * time_s) % 8 == 0 else 0.1)
+    assert recovery(far, "latency.p99<500ms", before=far) is None
 
 
 def test_a_request_that_is_still_open_holds_the_judgement_back():
@@ -151,6 +192,13 @@ def test_hang_ups_are_judged_by_metrics_only_if_those_showed_the_replies():
         (Signs(0.1), Signs(0.12)),
     ]:
         assert not (blind := Contrast(idle, busy, 16)).in_metrics and not blind.in_speed
+
+
+def test_cache_that_stays_in_use_after_hang_ups_counts_only_if_the_idle_server_used_none():
+    live = Contrast(Signs(0.1, 0, False, 0), Signs(0.1, 16, None, 0.02), 16)
+    assert "KV cache" in live.remains(Signs(0.1, 0, False, 0.02)) and not live.remains(Signs(0.1, 0, False, 0))
+    with_prefixes = Contrast(Signs(0.1, 0, False, 0.1), Signs(0.1, 16, None, 0.12), 16)
+    assert not with_prefixes.remains(Signs(0.1, 0, False, 0.12))
 
 
 def test_without_metrics_hang_ups_are_judged_by_speed():
@@ -194,6 +242,10 @@ def test_memory_that_levels_off_is_not_suspected(megabytes_at, grows):
     assert {drift.still_grows(drift.trend_of(values, 3)) for values in series} == {grows}
 
 
+def test_growth_in_steps_is_told_from_steady_growth():
+    assert drift.longest_pause([k // 15 for k in range(60)]) == 0.25 and drift.longest_pause(range(60)) <= 0.05
+
+
 def test_a_leak_goes_on_when_prompts_repeat_and_a_cache_does_not():
     assert drift.leaks(drift.Trend([50e6, 54e6, 58e6], 1e4), 10e6)
     assert not drift.leaks(drift.Trend([50e6, 50.1e6, 50.2e6], 1e4), 10e6)
@@ -235,6 +287,7 @@ def test_a_stop_that_met_no_open_request_proves_nothing():
         (lambda time_s: "unavailable" if time_s % 1 < 0.5 else None, False),
         (lambda time_s: "timeout" if time_s == 9 else None, False),
         (lambda time_s: "overloaded", False),
+        (lambda time_s: "overloaded" if time_s % 3 else None, False),
     ],
 )
 def test_after_a_replica_dies_new_requests_must_reach_the_others(error_at, passed):

@@ -19,10 +19,11 @@ LIMIT = {"server.max_concurrent_requests": 40}
 def stressed(tmp_path):
     [variant] = expand({"server": {"model": str(model_folder(tmp_path / "m")), "engine": "vllm"}, "load": {"rate": 9}})
 
-    def run(change, seconds=3600):
+    def run(change, seconds=3600, most_open=0):
         testbed = FormulaTestbed(change)
         with Servers(testbed) as servers:
-            return stress_winner(variant, servers, None, Deadline(seconds, now=testbed.now), Reporter()), testbed
+            deadline = Deadline(seconds, now=testbed.now)
+            return stress_winner(variant, servers, None, deadline, Reporter(), most_open), testbed
 
     return run
 
@@ -49,8 +50,15 @@ def test_a_sound_winner_takes_one_launch_and_a_failure_spoils_no_other_scenario(
 def test_a_queue_limit_is_kept_only_if_the_spike_passed_with_it(stressed):
     result, testbed = stressed(failing("spike", lambda config: config.max_concurrent_requests, LIMIT))
     assert result.passed and result.settings == LIMIT and testbed.launches[-1].max_concurrent_requests == 40
+    assert result.launches == 2 and result.summary.startswith("Passed: context, spike, cancel.")
     result, _ = stressed(failing("spike", settings=LIMIT))
     assert not result.passed and not result.settings
+
+
+@pytest.mark.parametrize(("most_open", "limit"), [(40, 52), (None, None)])
+def test_a_queue_limit_lies_above_what_the_trial_had_open_and_may_be_ruled_out(stressed, most_open, limit):
+    result, _ = stressed(failing("spike", lambda config: config.max_concurrent_requests, LIMIT), most_open=most_open)
+    assert result.settings.get("server.max_concurrent_requests") == limit
 
 
 def test_what_there_was_no_time_for_is_skipped(stressed):

@@ -237,6 +237,18 @@ def test_the_winner_goes_through_a_stress_test_within_the_budget(tuned, passes):
     result = tuned(testbed := FormulaTestbed(change), exact=True, budget="25m")
     assert result.best.shown and result.passed == result.stress.passed == passes and testbed.now() <= 25 * 60
     assert result.stress.summary in result.verdict and len(testbed.launches) == result.launches
+    assert ("Its slots were looked at." in result.verdict) != passes
+
+
+@pytest.mark.parametrize("own", [None, 1000])
+def test_the_queue_limit_that_a_spike_needs_is_deployed_unless_the_user_set_one(tuned, own):
+    def change(server, config):
+        passes, mend = (config.max_concurrent_requests or 1000) < 1000, {"server.max_concurrent_requests": 10}
+        server.stress = lambda name: (Scenario(name, passes or name != "spike", "", settings=mend), 20)
+
+    result = tuned(FormulaTestbed(change), {"server.max_concurrent_requests": own}, exact=True, budget="2h")
+    limit = deployed()["server"]["max_concurrent_requests"]
+    assert result.passed == (not own) and (limit == own if own else result.best.capacity.concurrency < limit < 1000)
 
 
 def test_a_server_that_is_far_too_slow_does_not_use_up_the_budget(tuned):

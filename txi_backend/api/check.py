@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from txi_backend.client.calls import Client
-from txi_backend.client.checks import CheckResult, junit_xml, run_checks
+from txi_backend.client.checks import CheckResult, empty_junit, junit_xml, run_checks
 from txi_backend.config.run import RunConfig
 from txi_backend.core.secrets import mask
 from txi_backend.core.types import Reporter
@@ -22,9 +22,8 @@ def check_server(
 ) -> bool:
     """Whether the server passes every check. `checked` gets the model's name and the results, even if it then dies."""
     results = []
-    if junit:  # A bad path fails now and not after the launch, and an old pass cannot outlive a crash.
-        junit.parent.mkdir(parents=True, exist_ok=True)
-        junit.write_bytes(b"")
+    if junit:
+        empty_junit(junit)
     try:
         with keeping_log(out) as keep_log, connected(run.server, reporter, headers=run.workload.headers) as server:
             results = run_checks(

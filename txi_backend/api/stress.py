@@ -8,7 +8,7 @@ from typing import Any
 
 from txi_backend.api.deployment import deployed
 from txi_backend.api.serve import LOGGING, Server, as_config
-from txi_backend.client.checks import CheckResult, junit_xml
+from txi_backend.client.checks import CheckResult, empty_junit, junit_xml
 from txi_backend.config.base import parse_duration
 from txi_backend.config.loading import sections_of
 from txi_backend.config.run import RunConfig
@@ -72,11 +72,10 @@ def stress_server(
     names, soak_s = _scenarios(only), None if duration is None else _soak_seconds(duration)
     if soak_s and "soak" not in names:
         raise InputError("--duration is the length of the soak; add soak to --only, or drop --duration")
-    if junit:  # A bad path fails now and not after the test, and an old pass cannot outlive a crash.
-        junit.parent.mkdir(parents=True, exist_ok=True)
-        junit.write_bytes(b"")
     if out and (out / STRESS).exists():
         raise InputError(f"{out} already holds a stress test; give --out a new folder, or remove that one")
+    if junit:
+        empty_junit(junit)
     variant = Variant({}, run)
     check_variants([variant])
     variant = replace(variant, run=deployed(run, source))

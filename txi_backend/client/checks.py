@@ -5,12 +5,13 @@ import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from xml.etree import ElementTree
 
 from txi_backend.client.calls import Client
 from txi_backend.core.secrets import mask
 from txi_backend.core.types import TaskKind
-from txi_backend.errors import RequestError
+from txi_backend.errors import InputError, RequestError
 from txi_backend.protocols.replies import Reply
 
 _STORY = "Once upon a time, in a small village by the sea, there lived"
@@ -51,6 +52,16 @@ def run_checks(client: Client, semantic: bool = True) -> list[CheckResult]:
                 passed, detail = False, str(error)
             results.append(CheckResult(name, passed, mask(detail), time.monotonic() - start))
     return results
+
+
+def empty_junit(path: Path) -> None:
+    """Do this before a launch, so that a bad path fails at once, and an old pass cannot outlive a crash."""
+    if path.is_file():
+        with path.open("rb") as file:
+            if (start := file.read(1024)).strip() and b"<testsuite" not in start:
+                raise InputError(f"{path} is not a JUnit file, and would be lost; give --junit another file")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(b"")
 
 
 def junit_xml(model: str, results: Sequence[CheckResult], command: str = "check") -> str:

@@ -272,9 +272,14 @@ class ServerConfig(Section):
         return self.runtime in ("kubernetes", "slurm")
 
     @property
+    def may_have_router(self) -> bool:
+        """Whether a launch can put the router in front. On Kubernetes, a Service stands there."""
+        return self.runtime != "kubernetes"
+
+    @property
     def replicas_on_host(self) -> int:
         """How many replicas share the GPUs that the settings choose. On Kubernetes they choose those of one pod."""
-        return 1 if self.runtime == "kubernetes" else self.replicas
+        return self.replicas if self.may_have_router else 1
 
     @property
     def remote_code(self) -> bool:

@@ -21,6 +21,12 @@ _QUOTA = re.compile(
 ).search
 _QUOTA_STATUSES = (400, 402, 403, 420, 500, 503, 509)
 """Besides 429, the statuses with which gateways report a quota that is used up."""
+_QUEUE_IS_FULL = re.compile(
+    r"(queue|backlog)\b.{0,40}\b(full|limit|exceed)|(full|max|limit|exceed).{0,40}queue|overload"
+    r"|too many (\w+ ){0,2}requests|(server|engine|model|service) (is )?(too |currently )?busy",
+    re.IGNORECASE,
+).search
+"""A fault's message may have the same words, as in "too many open files" or "the device is busy"."""
 _ABORTED = re.compile("abort|error|cancel|fail|time_?out|timed_out|not_finished|insufficient", re.IGNORECASE).search
 
 
@@ -60,6 +66,7 @@ def status_error(status: int, body: bytes, headers: Mapping[str, str] | None = N
     quota = status in _QUOTA_STATUSES and _QUOTA(kind if status == 400 else words)
     if asks_to_wait or quota or (status == 429 and not busy):
         return _rate_limit(f"HTTP {status}", told, stated_wait_s(headers, message))
+    busy = busy or bool(status >= 500 and fallback != "invalid_request" and _QUEUE_IS_FULL(message[:300]))
     return ReplyError("overloaded" if busy else _BY_STATUS.get(status, fallback), f"HTTP {status}{told}")
 
 
@@ -102,7 +109,8 @@ def body_error(body: dict[str, Any]) -> ReplyError:
     invalid = any(word in words for word in _INVALID_WORDS)
     if "429" in kind or _QUOTA(kind if invalid else words):
         return _rate_limit("HTTP 200", f": {message}", stated_wait_s({}, message))
-    return ReplyError("invalid_request" if invalid else "server_error", message)
+    cause = "invalid_request" if invalid else "overloaded" if _QUEUE_IS_FULL(message[:300]) else "server_error"
+    return ReplyError(cause, message)
 
 
 def malformed(data: bytes, why: object) -> ReplyError:

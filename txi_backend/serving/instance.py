@@ -45,6 +45,8 @@ class Member:
     exit: Callable[[], Exit | None]
     kill: Callable[[], None] | None = None
     """Ends it at once, as a crash would. None where a scheduler runs it."""
+    drain: Callable[[], None] | None = None
+    """Stops it as a rollout would, whatever its router is doing. None where a scheduler runs it."""
 
 
 def no_usage() -> AbstractContextManager[Usage]:
@@ -92,7 +94,7 @@ class Instance(ABC):
     def members(self) -> list[Member]:
         """Its replicas. Those inside a batch job are known only through their router."""
         if not self.lease.routing:
-            return [Member(self.title, str(self.url), self.lease.gpus, self.usage, self.exit)]
+            return [Member(self.title, str(self.url), self.lease.gpus, self.usage, self.exit, drain=self.drain)]
 
         def exit_of(number: int) -> Exit | None:
             known = router.status(self.url)

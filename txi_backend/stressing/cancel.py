@@ -5,17 +5,26 @@ still there. Only then does it mean anything that they no longer show afterwards
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from math import inf, sqrt
 from typing import NamedTuple
 
-from txi_backend.core.concurrency import map_in_threads
 from txi_backend.core.display import counted
-from txi_backend.measuring.sampling import engine_probe
 from txi_backend.measuring.workloads.limits import TEMPLATE_TOKENS
-from txi_backend.stressing.findings import Decided, Finding, check_failures, is_refusal, latency_s, says_full, span
+from txi_backend.stressing.findings import (
+    Decided,
+    Finding,
+    check_failures,
+    is_refusal,
+    latency_s,
+    says_full,
+    span,
+    succeeded,
+)
+from txi_backend.stressing.flow import Flow
+from txi_backend.stressing.gauges import Gauges, gauge_reader
 from txi_backend.stressing.rig import Rig
-from txi_backend.stressing.timeline import engine_requests
 from txi_backend.stressing.usual import Usual
 
 MOST_STREAMS = 512
@@ -40,6 +49,8 @@ class Signs(NamedTuple):
     """How many requests the engine says that it has."""
     works: bool | None = None
     """Whether its counters rose while txi sent nothing."""
+    cache: float | None = None
+    """The share of its KV cache that is in use."""
 
 
 @dataclass(frozen=True)
@@ -71,11 +82,20 @@ class Contrast:
             return f"it {doing} {counted(now.held or 0, 'request')}"
         if self.in_metrics and now.works:
             return "its counters of tokens still rose"
+        if self.in_metrics and self._keeps_cache(now):
+            return f"{now.cache:.2%} of its KV cache was still in use, against {self.idle.cache:.2%} before them"
         slowdown = _SHOWS if self.in_metrics else min(sqrt(self.busy.probe_s / self.idle.probe_s), _SHOWS)
         if now.probe_s > slowdown * self.idle.probe_s + 0.05:
             took = "were not served" if now.probe_s == inf else f"took {span(now.probe_s)}"
             return f"short requests {took}, which had taken {span(self.idle.probe_s)}"
         return None
+
+    def _keeps_cache(self, now: Signs) -> bool:
+        """A gauge that is not near 0 on the idle server also counts what a prefix cache may keep, and tells nothing."""
+        if self.idle.cache is None or self.busy.cache is None or now.cache is None or self.stale:
+            return False
+        taken = self.busy.cache - self.idle.cache
+        return taken > 10 * self.idle.cache and now.cache - self.idle.cache > taken / 4
 
 
 def longest_reply(rig: Rig, tokens: float) -> int:
@@ -95,8 +115,7 @@ def play(rig: Rig, usual: Usual) -> Finding:
         return Finding(None, "The idle server did not serve a few short requests at once.")
     timeout_s, streams = 2 * _SHOWS * idle.probe_s + 0.3, min(max(_FEWEST_STREAMS, usual.open), MOST_STREAMS)
     while True:
-        flow = rig.start_listed([rig.prompt(2, tokens, GOES_ON) for _ in range(streams)], 10 * _REPLY_S)
-        began_s = rig.now()
+        flow, began_s = _start_replies(rig, streams, tokens), rig.now()
         rig.wait(idle.probe_s + 0.3)
         busy = look(timeout_s, watch=False)
         if busy.probe_s >= _SHOWS * idle.probe_s:  # One slow probe may be chance.
@@ -112,14 +131,30 @@ def play(rig: Rig, usual: Usual) -> Finding:
             advice = "It takes a server whose replies can last for several seconds."
             return Finding(None, "The longest replies end too soon for a hang-up to make a difference.", advice)
         if contrast.in_metrics or contrast.in_speed:
-            return _watch(rig, contrast, lambda: look(timeout_s), left_s)
+            again = partial(_end_by_themselves, rig, streams, tokens, began_s)
+            return _watch(rig, contrast, lambda: look(timeout_s), left_s, again)
         if streams >= MOST_STREAMS or rig.left_s < GRACE_S:
             evidence = f"{streams} open replies showed neither in the server's metrics nor in its speed."
             return Finding(None, evidence, "Let txi reach the /metrics of an engine that has no other traffic.")
         streams = min(4 * streams, MOST_STREAMS)
 
 
-def _watch(rig: Rig, contrast: Contrast, look: Callable[[], Signs], replies_s: float) -> Finding:
+def _start_replies(rig: Rig, streams: int, tokens: int) -> Flow:
+    return rig.start_listed([rig.prompt(2, tokens, GOES_ON) for _ in range(streams)], 10 * _REPLY_S)
+
+
+def _end_by_themselves(rig: Rig, streams: int, tokens: int, began_s: float) -> bool:
+    """Whether replies like those that began then would be over by now anyway, as on a server that caps their length."""
+    seconds, flow = 1.15 * (rig.now() - began_s), _start_replies(rig, streams, tokens)
+    rig.wait(seconds, lambda: flow.is_over)
+    rig.hang_up(flow)
+    left = sum(record.error == "cancelled" for record in flow.records)
+    return left <= len(succeeded(flow.records)) / 10
+
+
+def _watch(
+    rig: Rig, contrast: Contrast, look: Callable[[], Signs], replies_s: float, would_be_over: Callable[[], bool]
+) -> Finding:
     """Wait for the signs to go, but not for so long that the replies, which had `replies_s` to go, end anyway."""
     hung_up_s, opening = rig.now(), f"{contrast.streams} clients hung up in mid-reply"
     grace_s = min(max(GRACE_S, 10 * contrast.idle.probe_s), replies_s / 2)
@@ -127,11 +162,15 @@ def _watch(rig: Rig, contrast: Contrast, look: Callable[[], Signs], replies_s: f
     while True:
         since_s = rig.now() - hung_up_s
         if not (remains := contrast.remains(look())):
+            if would_be_over():
+                remains = "it stopped only when their replies would have ended anyway"
+                break
+            rig.wait(since_s)  # It takes as long again to notice those.
             shown = "its metrics showed none of them" if contrast.in_metrics else "it was as fast as before them"
             return Finding(True, f"{opening}. After {span(since_s)}, {shown}.")
         if since_s >= grace_s:
             break
-    if grace_s < 2:  # An engine may take a second or two to notice.
+    if min(grace_s, since_s) < 2:  # An engine may take a second or two to notice.
         raise Decided(None, f"{opening}, but the replies were too short to tell whether it stopped early.")
     return Finding(False, f"{opening}. After {span(since_s)}, {remains}.", _ADVICE)
 
@@ -142,24 +181,18 @@ def _probes(usual: Usual) -> int:
 
 def _looker(rig: Rig, usual: Usual) -> Callable[..., Signs]:
     """A function that reads the signs. With `watch`, it takes a moment to see whether the engine's counters rise."""
-    urls = [member.url for member in rig.server.replicas] or [rig.target.url]
-    engines = [engine_probe(replace(rig.target, url=url), dict(rig.target.headers)) for url in urls]
-
-    def read() -> tuple[float | None, float | None]:
-        readings = map_in_threads(lambda probe: probe(), engines, len(engines))
-        held, work = [engine_requests(each) for each in readings], [each.get("work") for each in readings]
-        return None if None in held else sum(filter(None, held)), None if None in work else sum(filter(None, work))
+    read = gauge_reader(rig.server)
 
     def look(timeout_s: float, watch: bool = True) -> Signs:
-        held, works = (None, None) if watch else (read()[0], None)
+        gauges, works = Gauges() if watch else read(), None
         records = rig.send([rig.prompt(2, _PROBE_TOKENS) for _ in range(_probes(usual))], timeout_s)
         probe_s = max(inf if record.error else latency_s(record) for record in records)
         if watch:
             rig.wait(_IDLE_S / 3)
-            if (first := read())[1] is not None:
+            if (first := read()).work is not None:
                 rig.wait(_IDLE_S * 2 / 3)
-            held, work = read()
-            works = None if work is None or first[1] is None else work > first[1]
-        return Signs(probe_s, held, works)
+            gauges = read()
+            works = None if gauges.work is None or first.work is None else gauges.work > first.work
+        return Signs(probe_s, gauges.held, works, gauges.cache)
 
     return look

@@ -5,7 +5,7 @@ The server's own count of tokens sizes the prompts, so this needs no tokenizer a
 
 from contextlib import suppress
 from dataclasses import dataclass
-from math import ceil, log
+from math import ceil, inf, log, sqrt
 
 import msgspec
 
@@ -30,6 +30,7 @@ from txi_backend.stressing.usual import Usual
 _REPLY_TOKENS, _MARGIN_TOKENS = 4, 8
 """Engines differ by a few tokens in what they keep free."""
 _FEW_WORDS, _MORE_WORDS, _FIRST_STEP_TOKENS, _STEP, _TIMES_UNDER_LOAD = 2, 10, 256, 4, 3
+MOST_AT_ONCE = 4
 _HANG_SHOWS_S = 7
 """A hang of the whole server should be reported as that, and not as the timeout of one request."""
 _MORE_TIME = "Give it more time with --only context, or lower server.max_total_tokens to what you need."
@@ -95,9 +96,10 @@ def play(rig: Rig, usual: Usual) -> Finding:
     few, more = (rig.send([rig.prompt(words, reply)], rig.patience_s)[0] for words in (_FEW_WORDS, _MORE_WORDS))
     check_failures([few, more], 0, "Of two short prompts")
     ruler = ruler_of(few, more)
-    words = ruler.words(limit - _MARGIN_TOKENS)
-    alone_s = _climb(rig, ruler, words, reply, claimed, latency_s(more))
-    loaded_s = _under_load(rig, usual, ruler, words, reply, alone_s)
+    longest = ruler.words(limit - _MARGIN_TOKENS)
+    words, alone_s = _climb(rig, ruler, longest, reply, claimed, latency_s(more))
+    has_time = words == longest and 2 * alone_s + 3 * usual.latency_s <= rig.left_s
+    loaded = _under_load(rig, usual, ruler, words, reply, alone_s) if has_time else None
 
     over = ruler.words(claimed + max(4 * _MARGIN_TOKENS, claimed // 50)) + TEMPLATE_TOKENS * (not ruler.is_exact)
     [record] = rig.send([rig.prompt(over, reply)], rig.patience_s)
@@ -107,17 +109,22 @@ def play(rig: Rig, usual: Usual) -> Finding:
         raise rig.hung("It answered nothing after a prompt that was too long")
     check_failures([after], 0, "After a prompt that was too long")
     served = f"A prompt of {ruler.tokens(words):,} tokens, for a limit of {claimed:,}, took {span(alone_s)} alone"
-    return refusal._replace(evidence=f"{served} and {span(loaded_s)} under load. {refusal.evidence}")
+    if loaded:
+        return refusal._replace(evidence=f"{served}{loaded}. {refusal.evidence}")
+    if refusal.passed is False:
+        return refusal
+    left_out = "add load" if words == longest else "send a longer one"
+    return Finding(None, f"{served}, which leaves no time to {left_out}. {refusal.evidence}", _MORE_TIME)
 
 
-def _climb(rig: Rig, ruler: Ruler, words: int, reply: int, claimed: int, took_s: float) -> float:
-    """Send ever longer prompts, so that each shows how long the next may take. Returns the longest one's seconds."""
+def _climb(rig: Rig, ruler: Ruler, words: int, reply: int, claimed: int, took_s: float) -> tuple[int, float]:
+    """Send ever longer prompts, so that each shows how long the next may take. Returns the last's words and seconds."""
     steps, served = max(ceil(log(max(ruler.tokens(words) / _FIRST_STEP_TOKENS, 1), _STEP)), 0), 0
     for step in range(steps, -1, -1):
         size = words // _STEP**step
         tokens = ruler.tokens(size)
         if served and _STEP * took_s * (1.5 if step else 4) > rig.left_s:
-            raise Decided(None, f"{served:,} tokens took {span(took_s)}, so {claimed:,} take too long.", _MORE_TIME)
+            return size // _STEP, took_s
         # Attention takes time with the square of the length.
         [record] = rig.send([rig.prompt(size, reply)], max(rig.patience_s, 2 * _STEP**2 * took_s))
         if says_full(record) and isinstance(rig.run.server, AttachConfig):  # Others may be using it.
@@ -128,37 +135,51 @@ def _climb(rig: Rig, ruler: Ruler, words: int, reply: int, claimed: int, took_s:
             advice = "Lower server.max_total_tokens to what it serves" + (f": {kept:,} tokens did." if kept else ".")
             raise Decided(False, f"It claims {claimed:,} tokens, but a prompt of {tokens:,} {problem}", advice)
         took_s, served = latency_s(record), tokens
-    return took_s
+    return words, took_s
 
 
-def _under_load(rig: Rig, usual: Usual, ruler: Ruler, words: int, reply: int, alone_s: float) -> float:
-    """Send the longest prompt a few times beside the usual load. Returns the longest that it took."""
-    tokens, times = ruler.tokens(words), list[float]()
+def _under_load(rig: Rig, usual: Usual, ruler: Ruler, words: int, reply: int, alone_s: float) -> str:
+    """Send the longest prompt beside the usual load, and then several at once. Returns the rest of the evidence."""
+    tokens, times, refusals = ruler.tokens(words), list[float](), list[Record]()
     advice = "Set server.max_total_tokens to the longest request that you need, or give the server more memory."
-    if 2 * alone_s + 3 * usual.latency_s > rig.left_s:
-        raise Decided(None, f"{tokens:,} tokens took {span(alone_s)}, which leaves no time to add load.", _MORE_TIME)
+
+    def send(count: int, others: int, how: str) -> list[float]:
+        """The seconds of those that were admitted."""
+        prompts = [rig.prompt(_MORE_WORDS, 4 * reply) for _ in range(others)]
+        prompts += [rig.prompt(words, reply) for _ in range(count)]
+        records = rig.send(prompts, rig.patience_s + _HANG_SHOWS_S)[others:]
+        admitted = [record for record in records if not is_refusal(record)]
+        for record in admitted:
+            if problem := problem_with(record, tokens if ruler.is_exact else 0):
+                rig.check_alive(grace_s=1)
+                raise Decided(False, f"A prompt of {tokens:,} tokens was served alone, but {how} {problem}", advice)
+        if not admitted and not rig.send([rig.prompt(_MORE_WORDS, reply)], rig.patience_s)[0].error:
+            refusals.append(records[0])
+        return list(map(latency_s, admitted))
+
     rig.patience_s += 5 * alone_s
     flow = rig.start(usual.load)
     rig.wait(max(usual.latency_s, 0.5))
-    for _ in range(_TIMES_UNDER_LOAD):
-        # A light load may have nothing open at this moment.
-        others = [rig.prompt(_MORE_WORDS, 4 * reply) for _ in range(2 * (usual.open < 3))]
-        *_, record = rig.send([*others, rig.prompt(words, reply)], rig.patience_s + _HANG_SHOWS_S)
-        if not is_refusal(record):
-            if problem := problem_with(record, tokens if ruler.is_exact else 0):
-                rig.check_alive(grace_s=1)
-                raise Decided(
-                    False, f"A prompt of {tokens:,} tokens was served alone, but under load {problem}", advice
-                )
-            times.append(latency_s(record))
+    for attempt in range(_TIMES_UNDER_LOAD):
+        # A light load may have nothing open at this moment. After a refusal, the others may have taken its place.
+        times += send(1, 2 * (usual.open < 3 and len(times) == attempt), "under load")
         if times and 4 * times[-1] > rig.left_s:
             break
+    # Each of several may take as many times as long, where they share one cache.
+    count = min(max(usual.open, 2), MOST_AT_ONCE, int(sqrt(max(rig.left_s, 0) / (2 * max(times, default=inf)))))
+    rig.patience_s += count**2 * max(times, default=0)
+    together = send(count, 0, f"as one of {count} at once") if count > 1 else []
     rig.finish(flow, "Beside the longest prompt", usual.token_s)
     admitted = [record for record in flow.records if not is_refusal(record)]
     check_failures(admitted, allowed_errors(rig.run), "Beside the longest prompt", f"{advice} {SEE_LOG}")
+    if not times and len(refusals) == _TIMES_UNDER_LOAD:
+        evidence = f"Under load, it served short prompts but turned one of {tokens:,} tokens away: {why(refusals[0])}"
+        raise Decided(False, evidence, advice)
     if not times:
         raise Decided(None, "Under load, the server had no room for another request.", "Lower the load.")
-    return max(times)
+    if len(together) < 2:
+        return f" and {span(max(times))} under load"
+    return f", {span(max(times))} under load, and {span(max(together))} as one of {len(together)} at once"
 
 
 def _says_it_cuts(rig: Rig) -> bool:

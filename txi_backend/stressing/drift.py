@@ -1,7 +1,8 @@
 """Whether a soak's latency or memory rises beyond its noise. A series is a figure's values in the order of time."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from math import sqrt
 from statistics import median
 from typing import NamedTuple
@@ -53,15 +54,22 @@ def runs_away(trend: Trend) -> bool:
     return trend.last > 2 * trend.first and all(before < after for before, after in pairwise(trend.levels))
 
 
+def least_growth(memory: Trend) -> float:
+    """By how many bytes one level must exceed the one before, for that to be more than noise."""
+    return max(3 * memory.noise, _LEAST_BYTES, _LEAST_SHARE * memory.last)
+
+
 def still_grows(memory: Trend) -> bool:
     """Whether memory, as three levels, grew in its last part too, and had not begun to level off."""
     early, late = (after - before for before, after in pairwise(memory.levels))
-    return late > max(3 * memory.noise, _LEAST_BYTES, _LEAST_SHARE * memory.last) and late >= 0.5 * early
+    return late > least_growth(memory) and late >= 0.5 * early
 
 
-def fills(cache: Trend) -> bool:
-    """Whether the share of a cache that is in use rose all the time."""
-    return all(after - before > max(cache.noise, 0.002) for before, after in pairwise(cache.levels))
+def longest_pause(memory: Sequence[float]) -> float:
+    """The longest share of the time in which memory made under a twentieth of its growth, after the warm-up."""
+    peaks = list(accumulate(memory[int(WARM_UP_SHARE * len(memory)) :], max))
+    little = (peaks[-1] - peaks[0]) / 20
+    return max(bisect_right(peaks, peak + little) - place for place, peak in enumerate(peaks)) / len(memory)
 
 
 def leaks(repeated: Trend, expected_bytes: float) -> bool:

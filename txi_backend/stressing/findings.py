@@ -1,7 +1,7 @@
 """What a scenario finds, and the judgements of requests that all scenarios share."""
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
+from math import inf
 from typing import Any, NamedTuple
 
 from txi_backend.config.run import RunConfig
@@ -9,12 +9,6 @@ from txi_backend.core.display import counted, number
 from txi_backend.measuring.store.records import CONTEXT_FULL, Record
 
 SEE_LOG = "The server's log may name the cause."
-_QUEUE_IS_FULL = re.compile(
-    r"queue\b.{0,40}\b(full|limit|exceed)|(full|max|limit|exceed).{0,40}queue|overload"
-    r"|too many (\w+ ){0,2}requests|(server|engine|model|service) (is )?(too |currently )?busy",
-    re.IGNORECASE,
-).search
-"""A fault's message may have the same words, as in "too many open files" or "the device is busy"."""
 
 
 class Finding(NamedTuple):
@@ -37,14 +31,25 @@ def is_failure(record: Record) -> bool:
 
 
 def says_full(record: Record) -> bool:
-    """Whether the server said that it has too much to do. Some say it inside a stream, where it has no status."""
-    unclear = record.error in ("unavailable", "server_error", "aborted")
-    return record.error == "overloaded" or (unclear and bool(_QUEUE_IS_FULL(record.message or "")))
+    """Whether the server said that it has too much to do."""
+    return record.error == "overloaded"
 
 
 def is_refusal(record: Record) -> bool:
     """Whether the server turned the request away before its first token, so that a client can try elsewhere."""
     return record.first_token_s is None and (record.error == "unavailable" or says_full(record))
+
+
+def is_cut(record: Record, whole_tokens: int, context_tokens: int | None, *, is_forced: bool) -> bool:
+    """Whether a reply has under half of its length, although neither the model nor the context ended it.
+
+    `whole_tokens` is the longest reply that the server is known to give. With `is_forced`, the model may not end one.
+    """
+    if record.error or record.estimated or record.reply_check or record.output_tokens is None:
+        return False
+    length = min(record.asked_output_tokens or 0, whole_tokens)
+    has_room = (record.input_tokens or 0) + length < (context_tokens or inf)
+    return 2 * record.output_tokens < length and has_room and (is_forced or record.finish_reason == "length")
 
 
 def latency_s(record: Record) -> float:

@@ -41,7 +41,16 @@ class Flow:
     """
 
     def __init__(
-        self, driver: Driver, index: int, load: StageLoad, count: int | None, file: Path, zero: float, keeps_gaps: bool
+        self,
+        driver: Driver,
+        index: int,
+        load: StageLoad,
+        count: int | None,
+        file: Path,
+        zero: float,
+        *,
+        keeps_gaps: bool,
+        rest_s: float,
     ) -> None:
         self.index, self.load, self.is_counted = index, load, bool(count)
         self.records: list[Record] = []
@@ -52,7 +61,7 @@ class Flow:
         file.touch()
 
         def send() -> None:
-            driver.run(index, load, file, rule=self._rule)
+            driver.run(index, load, file, rule=self._rule, rest_s=0 if count else rest_s)
             self._rule.started_at = self._rule.started_at or driver.started_s
 
         self._result = in_thread(send, "txi-stress")

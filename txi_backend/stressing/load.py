@@ -11,7 +11,7 @@ from txi_backend.measuring.store.results import ServerFacts
 from txi_backend.measuring.wording import load_order, load_phrase
 from txi_backend.measuring.workloads.survey import check_times
 from txi_backend.measuring.workloads.workload import Workload
-from txi_backend.stressing import cancel, soak, spike
+from txi_backend.stressing import cancel, context, soak, spike
 from txi_backend.stressing.findings import span
 
 _KEPT = {"arrival", "burstiness", "request_timeout", "workers", "pods", "max_error_rate"}
@@ -57,7 +57,7 @@ def load_of(run: RunConfig, workload: Workload) -> StageLoad:
 def announcement(load: StageLoad, server: ServerFacts, names: Sequence[str], soak_s: float | None) -> str:
     lines = {
         "context": server.context_tokens
-        and f"prompts of up to {server.context_tokens:,} tokens, and one that is longer",
+        and f"prompts of up to {server.context_tokens:,} tokens, {context.MOST_AT_ONCE} at once, and a longer one",
         "spike": f"{spike.TIMES} times that load, for {span(spike.SPIKE_S)} or the time of two requests",
         "cancel": server.job == "generate"
         and f"up to {cancel.MOST_STREAMS} long replies at once, on which it hangs up",

@@ -29,7 +29,7 @@ from txi_backend.protocols.requests import Prompt
 from txi_backend.protocols.servers import wire_facts
 from txi_backend.running.instruments import open_probes
 from txi_backend.running.measure import LiveLoad
-from txi_backend.stressing.findings import SEE_LOG, Decided, span
+from txi_backend.stressing.findings import SEE_LOG, Decided, is_cut, span
 from txi_backend.stressing.flow import Flow
 from txi_backend.stressing.timeline import Timeline
 
@@ -62,6 +62,10 @@ class Rig(ExitStack):
         self._checked_s = 0.0
         self._states_memory: bool | None = None
         self.patience_s = PATIENCE_S
+        self.rest_s = 0.1
+        """How long a client waits after a failure. At the usual latency, refusals do not raise the rate of requests."""
+        self.whole_reply_tokens = 0
+        """How long the usual load's replies get. It is 0 if a cut reply cannot be told from a whole one."""
         self.expects_exit = False
         """Whether the scenario itself ends the server, or a replica."""
         self._doing: tuple[str, float, float | None] = "", 0, None
@@ -119,7 +123,8 @@ class Rig(ExitStack):
     def _start(self, driver: Driver, load: StageLoad, count: int | None) -> Flow:
         index = next(self.log.numbers)
         gaps = bool(count) or any(objective.metric == "itl" for objective in self.run.objectives)
-        flow = Flow(driver, index, load, count, self._load.folder / f".stage-{index}.jsonl", self.log.zero, gaps)
+        file = self._load.folder / f".stage-{index}.jsonl"
+        flow = Flow(driver, index, load, count, file, self.log.zero, keeps_gaps=gaps, rest_s=self.rest_s)
         self._flows.append(flow)
         self.callback(self.hang_up, flow)
         self.wait(inf, lambda: flow.start_s is not None or flow.is_over)
@@ -169,10 +174,22 @@ class Rig(ExitStack):
     def _read(self) -> None:
         for flow in [*self._flows]:
             try:
-                flow.read(self.log.timeline.add_record)
+                flow.read(self.log.timeline.add_record if flow.is_counted else self._note_reply)
             finally:
                 if flow.is_over:
                     self._put_away(flow)
+
+    def _note_reply(self, record: Record) -> None:
+        """A server that sheds its load by ending replies early has failed those requests."""
+        if self.is_cut(record, self.whole_reply_tokens):
+            got = f"{record.output_tokens:,} of {record.asked_output_tokens:,} tokens"
+            record.error, record.message = "truncated", f"its reply ended after {got}, with no error"
+        self.log.timeline.add_record(record)
+
+    def is_cut(self, record: Record, whole_tokens: int) -> bool:
+        given, facts = self.run.workload, wire_facts(self.target.engine)
+        is_forced = facts.takes_ignore_eos and given.ignore_eos and not (given.dataset or given.extra_body)
+        return is_cut(record, whole_tokens, self.server.facts.context_tokens, is_forced=is_forced)
 
     def _put_away(self, flow: Flow) -> None:
         self._flows.remove(flow)

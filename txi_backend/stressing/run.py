@@ -50,11 +50,13 @@ def run_stress(
     only: Sequence[str] = SCENARIOS,
     soak_s: float | None = None,
     kept: bool = True,
+    is_enough: Callable[[Scenario], bool] = lambda scenario: False,
     finished: Callable[[StressResult], None] = lambda result: None,
 ) -> StressResult:
     """Launch the variant's server as `txi up` would, or attach to it, and put it through the scenarios.
 
-    The result is saved and shown to `finished` however this ends. It raises `LaunchError` if the server never starts.
+    It stops after a scenario that `is_enough`. The result is saved and shown to `finished` however this ends. It
+    raises `LaunchError` if the server never starts.
     """
     test = _Test(variant, servers, folder, deadline, reporter, soak_s)
     result, names = test.result, [name for name in _RESERVED_S if name in only]
@@ -63,6 +65,8 @@ def run_stress(
             scenario = test.next(name, names[index:])
             result.scenarios.append(scenario)
             reporter.say(f"{name}: {scenario.outcome}")
+            if is_enough(scenario):
+                break
     except LaunchError as error:
         result.error = mask(str(error))
         test.trial.fail(error)
@@ -92,6 +96,11 @@ def conclude(result: StressResult, *, is_whole: bool = True) -> None:
     result.summary = " ".join(f"{outcome.capitalize()}: {', '.join(names)}." for outcome, names in by_outcome.items())
     if not (result.passed or result.failed):
         result.summary = f"{'No scenario could be judged' if is_whole else 'The test did not finish'}. {result.summary}"
+
+
+def _whole_reply_tokens(rig: Rig, usual: Usual) -> int:
+    longest = max(record.output_tokens or 0 for record in usual.records)
+    return 0 if any(rig.is_cut(record, longest) for record in usual.records) else longest
 
 
 class _Test:
@@ -181,7 +190,8 @@ class _Test:
             try:
                 try:
                     usual = self._usual_now(rig, name)
-                    rig.patience_s = usual.patience_s
+                    rig.patience_s, rig.rest_s = usual.patience_s, usual.latency_s
+                    rig.whole_reply_tokens = _whole_reply_tokens(rig, usual)
                     with nullcontext() if name == "soak" else rig.sampled():
                         found = self._soak(rig, usual) if name == "soak" else _PLAYS[name](rig, usual)
                 except Decided as decided:
@@ -232,5 +242,6 @@ class _Test:
     def _soak(self, rig: Rig, usual: Usual) -> Finding:
         seconds = self._soak_s or min(soak.DEFAULT_S, 0.6 * rig.left_s - 2 * usual.latency_s)
         if seconds < _SHORTEST_SOAK_S and not self._soak_s:
+            self.was_cut_short = True
             return Finding(None, "The other scenarios left too little time.", "Give it its own with --duration.")
         return soak.play(rig, usual, seconds)

@@ -2,16 +2,13 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from itertools import accumulate
 from math import ceil, sqrt
-from statistics import fmean
 
 from msgspec import structs
 
-from txi_backend.config.slo import Objective
+from txi_backend.config.server import ServerConfig
 from txi_backend.core.display import counted
-from txi_backend.core.metrics import PER_REQUEST
 from txi_backend.measuring.store.records import CONTEXT_FULL, Record
 from txi_backend.measuring.wording import load_phrase
 from txi_backend.protocols.servers import wire_facts
@@ -26,62 +23,15 @@ from txi_backend.stressing.findings import (
     span,
     succeeded,
 )
+from txi_backend.stressing.limits import Limit, limits_of
 from txi_backend.stressing.rig import Rig
-from txi_backend.stressing.usual import Usual
+from txi_backend.stressing.usual import Usual, most_open
 
 TIMES = 3
 SPIKE_S, RECOVERY_S, HOLD_S = 5.0, 30.0, 4.0
 """Each is longer for a server whose requests take long."""
 QUEUE_LIMIT = "server.max_concurrent_requests"
 _FEWEST = 8
-
-
-@dataclass(frozen=True)
-class Limit:
-    """An objective, as the share of requests that may exceed a value. For a limit on the mean, the share is None."""
-
-    metric: str
-    value_ms: float
-    share: float | None
-
-    def excess(self, record: Record) -> float:
-        """How much of a request is over the limit, from 0 to 1. For a mean, its value as a share of the limit."""
-        if self.metric == "itl":
-            values = [gap / 1000 for gap in record.gaps_us] or [0]
-        else:
-            values = [PER_REQUEST[self.metric](record, record.due_s) or 0]
-        return fmean(values) / self.value_ms if self.share is None else fmean(v > self.value_ms for v in values)
-
-    def allows(self, excess: float, count: int) -> bool:
-        """A short window may have as many more requests over the limit as chance would often give it."""
-        if self.share is None:
-            return excess <= count
-        return excess <= count * self.share + sqrt(count * self.share * (1 - self.share)) + 0.5 * bool(self.share)
-
-
-def limits_of(objectives: Sequence[Objective], before: Sequence[Record]) -> tuple[list[Limit], bool]:
-    """The limits that must hold again, and whether they did hold `before`.
-
-    A load at the server's capacity is over a limit as often as it is under it, so a near miss before the spike is
-    allowed after it too. Without an SLO, latency must come back to twice what it was.
-    """
-    limits, held = [], True
-    for each in (objective for objective in objectives if objective.statistic):
-        name = str(each.statistic)
-        share = None if name == "mean" else 0.0 if name == "max" else 1 - float(name[1:]) / 100
-        limit = Limit(each.metric, each.limit, share)
-        seen = fmean(map(limit.excess, before)) if before else 0
-        if seen > (1.2 if share is None else share + 0.15):
-            held = False
-        elif share is None:
-            limit = replace(limit, value_ms=each.limit * max(seen, 1))
-        else:
-            limit = replace(limit, share=max(share, seen))
-        limits.append(limit)
-    if limits or not before:
-        return limits, held
-    latencies = sorted(map(latency_s, before))
-    return [Limit("latency", 2000 * latencies[len(latencies) * 9 // 10] + 50, 0.1)], held
 
 
 def recovered_at(
@@ -123,9 +73,25 @@ def _due_s(record: Record) -> float:
 
 def queue_limit(usual: Usual, replicas: int) -> int:
     """A limit for each replica that the usual load does not reach, so that what was measured still holds."""
-    most = max(usual.most_open, usual.open + 4 * sqrt(usual.open)) / replicas
-    inputs = max(record.inputs for record in usual.records)
-    return ceil(1.25 * most + 2) * inputs
+    by_chance = usual.open + 4 * sqrt(usual.open) if usual.load.rate or usual.load.users else 0
+    return with_room(max(usual.most_open, by_chance) / replicas)
+
+
+def with_room(most_open: float) -> int:
+    return ceil(1.25 * most_open + 2)
+
+
+def _mending(rig: Rig, usual: Usual, sent: Sequence[Record]) -> tuple[str | None, dict[str, int]]:
+    """The advice and the setting of a queue limit, if one would have kept any of the spike's requests out."""
+    server, facts, replicas = rig.run.server, wire_facts(rig.target.engine), len(rig.server.replicas) or 1
+    limit = queue_limit(usual, replicas)
+    if most_open([record for record in sent if not is_refusal(record)]) <= limit * replicas:
+        return None, {}
+    purpose = "so that overload is refused and not queued; or add replicas."
+    if not (facts.limits_queue or (isinstance(server, ServerConfig) and server.may_have_router)):
+        return f"Admit at most {limit * replicas:,} requests at once in a gateway, {purpose}", {}
+    limit *= max(record.inputs for record in usual.records) if facts.limits_queue else 1  # Engines count inputs.
+    return f"Set {QUEUE_LIMIT} to {limit}, {purpose}", {QUEUE_LIMIT: limit}
 
 
 def play(rig: Rig, usual: Usual) -> Finding:
@@ -167,17 +133,15 @@ def play(rig: Rig, usual: Usual) -> Finding:
         rig.finish(flow, "After the spike", usual.token_s)
 
     sent = [*extra.records, *(record for record in base.records if record.done_s >= began_s and record.due_s < ended_s)]
-    refused, limit = sum(map(is_refusal, sent)), queue_limit(usual, len(rig.server.replicas) or 1)
-    settings = {QUEUE_LIMIT: limit} if wire_facts(rig.target.engine).limits_queue and not refused else {}
-    mend = f"Set {QUEUE_LIMIT} to {limit}" if settings else f"Admit at most {limit} requests at once in a gateway"
-    mend += ", so that overload is refused and not queued; or add replicas."
+    refused, (mend, settings) = sum(map(is_refusal, sent)), _mending(rig, usual, sent)
     opening = f"{span(spike_s)} at {TIMES} times {load_phrase(load)}"
     try:
-        check_failures([record for record in sent if not is_refusal(record)], errors, f"In {opening}", mend)
+        check_failures([record for record in sent if not is_refusal(record)], errors, f"In {opening}", mend or SEE_LOG)
     except Decided as decided:
         return decided.finding._replace(settings=settings)
     worst_s = max(map(latency_s, succeeded(sent)), default=0)
-    told = f"In {opening}, requests took up to {span(worst_s)}, and {refused or 'none'} of {len(sent):,} were refused."
+    count = f"{refused:,}" if refused else "none"
+    told = f"In {opening}, requests took up to {span(worst_s)}, and {count} of {len(sent):,} were refused."
     if (at_s := back_at(watched_s)) is not None:
         back = f"It was back within {goal} after {span(at_s - ended_s)}"
         asked, _ = limits_of(run.objectives, ())
@@ -189,6 +153,6 @@ def play(rig: Rig, usual: Usual) -> Finding:
     if not held_before:
         return Finding(False, f"It misses the SLO at {load_phrase(load)}, with a spike or without.", "Lower the load.")
     evidence = f"{told} It was still not back within {goal} after {span(recovery_s)}."
-    if load.rate and not refused:
+    if load.rate and mend:
         return Finding(False, evidence, mend, settings)
-    return Finding(False, evidence, f"The spike left it slower than it was. {mend if settings else SEE_LOG}", settings)
+    return Finding(False, evidence, f"The spike left it slower than it was. {mend or SEE_LOG}", settings)

@@ -12,6 +12,7 @@ from txi_backend.measuring.workloads import limits
 from txi_backend.serving.runtimes import traits_of
 from txi_backend.stressing.cancel import GOES_ON, longest_reply
 from txi_backend.stressing.findings import (
+    SEE_LOG,
     Finding,
     check_failures,
     is_failure,
@@ -26,7 +27,10 @@ from txi_backend.stressing.usual import Usual
 
 OPEN_S, NOTICE_S, WATCH_S = 6.0, 3.0, 4.0
 """How long the requests at a stop should last, how long a router may take to notice a death, and the time after."""
+EXIT_S = 10.0
+"""For how long after its last open request a server that was told to stop may still take new ones."""
 _SIGNAL_S, _MOST_OPEN, _MOST_INPUTS, _FEWEST = 0.5, 32, 256, 8
+_OF_THEIR_SHARE = 0.25
 _ON_A_CLUSTER = Finding(None, "The cluster's scheduler stops this server, so txi sends it no signal.")
 
 
@@ -82,16 +86,26 @@ def drain(rig: Rig, usual: Usual) -> Finding:
         count = max(int(min(ceil(OPEN_S / latency_s(whole)), _MOST_INPUTS, room)), 1)
     flow = rig.start_listed([prompt] * count, server.lease.stop_s + rig.patience_s)
     rig.wait(min(_SIGNAL_S, latency_s(whole) * (1 if target.job == "generate" else count) / 4))
-    rig.expects_exit, stop_s, stopped = True, rig.now(), in_thread(server.drain)
+    # A stop of the whole endpoint would empty the router first, and so no replica would be put to the test.
+    rig.expects_exit, stop_s = True, rig.now()
+    stops = [in_thread(member.drain) for member in server.members() if member.drain]
     rig.patience_s += 2 * count * latency_s(whole)
     rig.finish(flow, "After the stop")
-    if stopped.done():
-        stopped.result()
-    return judge_drain(flow.records, whole, stop_s, stop_s + _SIGNAL_S, server.lease.stop_s)
+    found = judge_drain(flow.records, whole, stop_s, stop_s + _SIGNAL_S, server.lease.stop_s)
+    if found.passed and not rig.wait(EXIT_S, lambda: all(stop.done() for stop in stops)):
+        [late] = rig.send([rig.prompt(2, 1)], rig.patience_s)
+        if not late.error:
+            evidence = f"{span(EXIT_S)} after that it still took new requests, which the kill that follows would cut."
+            advice = "It ignores SIGTERM. A script that starts the engine must pass the signal on, as `exec` does."
+            return Finding(False, f"{found.evidence} {evidence}", advice)
+    for stop in stops:
+        if stop.done():
+            stop.result()
+    return found
 
 
 def judge_failover(records: Sequence[Record], killed_s: float, replicas: int) -> Finding:
-    """Requests that the replica had when it died may fail, and the others may be too few for the load."""
+    """Requests that the replica had when it died may fail. The others may be too few, but must take their share."""
     lost = [record for record in records if is_failure(record) and not says_full(record)]
     new = [record for record in records if record.due_s >= killed_s + NOTICE_S]
     late = [record for record in lost if record.due_s >= killed_s + NOTICE_S]
@@ -102,6 +116,8 @@ def judge_failover(records: Sequence[Record], killed_s: float, replicas: int) ->
     if not (served := succeeded(new)):
         return Finding(False if new else None, f"{opening}, none of {len(new):,} new requests was served.")
     refused = f", and {count:,} refused for want of room" if (count := sum(map(says_full, new))) else ""
+    if len(served) < _OF_THEIR_SHARE * (replicas - 1) / replicas * (len(served) + count):
+        return Finding(False, f"{opening}, only {len(served):,} new requests were served{refused}.", SEE_LOG)
     cost = f"{counted(len(lost), 'request')} failed before that." if lost else "None failed."
     return Finding(True, f"{opening}, {counted(len(served), 'new request')} were served{refused}. {cost}")
 

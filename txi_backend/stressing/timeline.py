@@ -3,6 +3,7 @@
 from txi_backend.measuring.store.records import Record, Sample
 from txi_backend.measuring.store.stress_result import Slice
 from txi_backend.stressing.findings import is_failure, is_refusal, latency_s
+from txi_backend.stressing.gauges import engine_requests
 
 
 class Timeline:
@@ -40,9 +41,3 @@ class Timeline:
         if start_s not in self._slices:
             self._slices[start_s] = Slice(start_s, self.step_s)
         return self._slices[start_s]
-
-
-def engine_requests(reading: dict[str, float | None]) -> float | None:
-    """How many requests an engine says that it runs and queues."""
-    counts = [count for name in ("batch_size", "queue_size") if (count := reading.get(name)) is not None]
-    return sum(counts) if counts else None

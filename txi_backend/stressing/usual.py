@@ -14,6 +14,7 @@ from txi_backend.stressing.findings import (
     allowed_errors,
     check_failures,
     is_failure,
+    is_refusal,
     latency_s,
     span,
     succeeded,
@@ -90,7 +91,9 @@ def measure_usual(rig: Rig, load: StageLoad) -> Usual:
     if good := succeeded(flow.records):
         rig.patience_s = max(PATIENCE_S, 4 * max(map(latency_s, good)))
     rig.finish(flow, "At the usual load", token_s)
-    check_failures(flow.records, allowed_errors(rig.run), "At the usual load", f"Lower the load. {SEE_LOG}")
+    is_too_much = any(is_refusal(record) or record.error == "timeout" for record in flow.records)
+    advice = f"Lower the load. {SEE_LOG}" if is_too_much else SEE_LOG
+    check_failures(flow.records, allowed_errors(rig.run), "At the usual load, before this scenario began", advice)
     if len(good := succeeded(flow.records)) < _FEWEST:
         raise Decided(None, f"Only {len(good)} requests ended in {span(seconds)}.", "Give it a higher load.")
     return summarized(load, good, began_s, seconds, latency_s(lone), token_s)
@@ -103,6 +106,9 @@ def summarized(
     steady = [record for record in good if record.due_s >= began_s + opening_s]
     if len(steady) < _FEWEST:
         steady, opening_s = [*good], 0
-    changes = sorted(change for record in good for change in ((record.due_s, 1), (record.done_s, -1)))
-    most_open = max(accumulate(step for _, step in changes))
-    return Usual(load, steady, len(steady) / (seconds - opening_s), most_open, lone_s, lone_token_s)
+    return Usual(load, steady, len(steady) / (seconds - opening_s), most_open(good), lone_s, lone_token_s)
+
+
+def most_open(records: Sequence[Record]) -> int:
+    changes = sorted(change for record in records for change in ((record.due_s, 1), (record.done_s, -1)))
+    return max(accumulate(step for _, step in changes), default=0)

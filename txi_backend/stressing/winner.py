@@ -1,5 +1,6 @@
 """The short stress test through which a tune puts its winner."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from txi_backend.running.testbed import Servers
 from txi_backend.running.variants import Variant
 from txi_backend.stressing.findings import SEE_LOG
 from txi_backend.stressing.run import conclude, run_stress
-from txi_backend.stressing.spike import QUEUE_LIMIT
+from txi_backend.stressing.spike import QUEUE_LIMIT, with_room
 
 SHORT_FORM = ("context", "spike", "cancel")
 
@@ -30,27 +31,35 @@ def stress_winner(
     folder: Path | None,
     deadline: Deadline,
     reporter: Reporter,
-    may_launch_again: bool = True,
+    most_open: int | None = 0,
 ) -> StressResult:
     """Stress the config that best.yaml will hold. It raises neither `TxiError` nor `Stopped`.
 
     If the spike fails for want of a queue limit, it is tried again with one. The result's `settings` then hold that
-    limit, for best.yaml. The limit lies above what the winner's own load has open, so its measured figures still hold.
+    limit, for best.yaml. The limit lies above what the winner's own load has open, so its figures still hold.
+    `most_open` is that number for one replica in the tune's own trial, or None if no limit may be tried.
     """
-    result = _attempt(variant, SHORT_FORM, servers, folder, deadline, reporter)
-    limit = next((each.settings.get(QUEUE_LIMIT) for each in result.failed if each.name == "spike"), None)
     server = variant.run.server
-    if not (limit and may_launch_again and isinstance(server, ServerConfig)) or deadline.passed:
+
+    def needs_limit(scenario: Scenario) -> bool:
+        return most_open is not None and scenario.passed is False and QUEUE_LIMIT in scenario.settings
+
+    result = _attempt(variant, SHORT_FORM, servers, folder, deadline, reporter, needs_limit)
+    spike = next(filter(needs_limit, result.scenarios), None)
+    if not (spike and isinstance(server, ServerConfig)) or deadline.passed:
         return result
+    limit = max(spike.settings[QUEUE_LIMIT], with_room(most_open or 0))
     reporter.say(f"Trying the spike again with {QUEUE_LIMIT}={limit}")
     limited = variant.run.model_copy(update={"server": server.model_copy(update={"max_concurrent_requests": limit})})
     beside = folder and folder.with_name(f"{folder.name}-queue-limit")
-    again = _attempt(replace(variant, run=limited), ("spike",), servers, beside, deadline, reporter)
+    again = _attempt(replace(variant, run=limited), SHORT_FORM[1:], servers, beside, deadline, reporter)
     result.launches += again.launches
-    if again.passed:
-        result.scenarios = [again.scenarios[0] if each.name == "spike" else each for each in result.scenarios]
+    mended = again.scenarios[0].passed
+    if not again.error:
+        result.scenarios[1:] = again.scenarios if mended else [spike, *again.scenarios[1:]]
+    conclude(result, is_whole=again.passed)
+    if mended:
         result.settings = {QUEUE_LIMIT: limit}
-        conclude(result)
         result.summary += (
             f" The spike needs {QUEUE_LIMIT}={limit}, which is more than the measured load has open at once."
         )
@@ -64,6 +73,7 @@ def _attempt(
     folder: Path | None,
     deadline: Deadline,
     reporter: Reporter,
+    is_enough: Callable[[Scenario], bool] = lambda scenario: False,
 ) -> StressResult:
     results = [StressResult(scenarios=[Scenario(name, None, "It could not be run.") for name in only])]
     conclude(results[0])
@@ -73,7 +83,9 @@ def _attempt(
         folder.mkdir(parents=True)
         (folder / RECORDS).touch()
     with suppress(TxiError):
-        run_stress(variant, servers, folder, deadline, reporter, only=only, finished=results.append)
+        run_stress(
+            variant, servers, folder, deadline, reporter, only=only, is_enough=is_enough, finished=results.append
+        )
     if (result := results[-1]).error:  # The trials may have had random weights, or other settings than best.yaml.
         diagnosis = result.error.partition("\n")[0]
         result.scenarios[0] = Scenario(only[0], False, f"The server did not start: {diagnosis}", SEE_LOG)

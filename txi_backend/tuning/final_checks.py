@@ -1,7 +1,7 @@
 """What the winner goes through once it is known: the fleet that a target needs, and a short stress test."""
 
 from functools import partial
-from math import inf
+from math import ceil, inf
 from pathlib import Path
 
 from txi_backend.core.deadline import Deadline, Stopped
@@ -16,6 +16,7 @@ from txi_backend.running.trial import Trial
 from txi_backend.running.variants import Variant
 from txi_backend.stressing.winner import stress_winner
 from txi_backend.tuning import schedule
+from txi_backend.tuning.planner import server_of
 from txi_backend.tuning.saving import winning_trial
 from txi_backend.tuning.scheduler import Scheduler
 from txi_backend.tuning.state import TuneState
@@ -76,18 +77,25 @@ class FinalChecks:
     def _stress(self, best: Setup, trial: TuneTrial, gpus: tuple[str, ...]) -> Calls:
         state, result = self._state, self._result
         folder = state.root / "stress" if state.planner.testbed.keeps_runs else None
-        may_launch_again = result.launches + 1 < self._max_launches
-        found = yield partial(_stress, state.writer.as_deployed(best, trial, gpus), folder, may_launch_again)
+        server = server_of(state.planner.variant(best.settings))  # A queue limit that the user set stays fixed.
+        may_limit = result.launches + 1 < self._max_launches and not server.max_concurrent_requests
+        most_open = ceil(trial.in_flight / server.replicas) if may_limit else None
+        found = yield partial(_stress, state.writer.as_deployed(best, trial, gpus), folder, most_open)
         found.timeline, found.stages = [], []  # Its own folder has them.
         result.stress, result.stressed, result.launches = found, best.settings, result.launches + found.launches
 
 
 def _stress(
-    variant: Variant, folder: Path | None, again: bool, servers: Servers, deadline: Deadline, reporter: Reporter
+    variant: Variant,
+    folder: Path | None,
+    most_open: int | None,
+    servers: Servers,
+    deadline: Deadline,
+    reporter: Reporter,
 ) -> StressResult:
     reporter.say("The winner goes through a short stress test, as best.yaml will serve it.")
     with servers:
-        return stress_winner(variant, servers, folder, deadline, reporter, again)
+        return stress_winner(variant, servers, folder, deadline, reporter, most_open)
 
 
 def _size_fleet(

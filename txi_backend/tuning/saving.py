@@ -143,7 +143,8 @@ class ResultWriter:
 
 def _about_stress(stress: StressResult | None) -> str:
     if stress and (stress.passed or stress.failed):
-        return f"It {'failed' if stress.failed else 'passed'} a short stress test. {stress.summary}"
+        causes = (f" {each.evidence} {each.advice or ''}".rstrip() for each in stress.failed if not stress.error)
+        return f"It {'failed' if stress.failed else 'passed'} a short stress test. {stress.summary}{''.join(causes)}"
     if stress and any(scenario.passed for scenario in stress.scenarios):
         return f"Its stress test did not finish; `txi stress -c {BEST}` runs a whole one."
     return f"It has not been through a stress test; `txi stress -c {BEST}` runs one."

@@ -87,8 +87,11 @@ def reserved_for_final_checks(result: TuneResult, gpus: int, budget_s: float, ma
     if max_launches < _FEWEST_LAUNCHES or budget_s < _LEAST_TRIALS * pace.screening_s:
         return 0, 0
     fleet_s = pace.full_s if result.sizing and 0 < result.sizing.gpus <= gpus else 0
+    # At a rate near its capacity, a server seldom works off a spike, and is launched again with a queue limit.
+    launches = 2 if any(trial.capacity and trial.capacity.rate for trial in result.trials) else 1
     stress_s = stress_test_s(result, pace)
-    return fleet_s + (stress_s if stress_s <= _STRESS_SHARE * budget_s else 0), 1
+    affordable = min(launches, int(_STRESS_SHARE * budget_s / stress_s)) if stress_s else 0
+    return fleet_s + affordable * stress_s, launches
 
 
 def confirming_launches(trials: Sequence[TuneTrial], budget: BudgetStatus) -> int:

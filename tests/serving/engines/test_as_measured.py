@@ -170,9 +170,9 @@ def test_every_slot_of_llama_cpp_may_use_the_whole_context(demand):
     assert launch.context_tokens == 8192 and "max_total_tokens" not in launch.sized
 
 
-def test_llama_cpps_cache_holds_its_longest_request_beside_the_others():
-    launch = planned(of=gguf(), demand=Demand(2, total_tokens=40))
-    assert 8192 + 3 * 40 <= int(value(launch, "--ctx-size")) < 10_000 and launch.context_tokens == 8192
+def test_llama_cpps_cache_holds_four_of_its_longest_requests_beside_the_others():
+    launch = planned(of=gguf(), demand=Demand(8, total_tokens=40))
+    assert 4 * 8192 + 4 * 40 <= int(value(launch, "--ctx-size")) < 35_000 and launch.context_tokens == 8192
     assert "--ctx-size" not in planned(of=gguf("feature-extraction")).args
 
 

@@ -198,10 +198,11 @@ class Driver:
         *,
         brief: bool = False,
         rule: StopRule | None = None,
+        rest_s: float = 0.0,
     ) -> ClientFacts:
         """Run one stage, and append its records. `needed`, `held_s` and `brief` are explained in `search_length`.
 
-        With a `rule`, the caller decides how long the stage is.
+        With a `rule`, the caller decides how long the stage is. `rest_s` is as in `StageSpec`.
         """
         load = self._load
         self._add_workers(stage)
@@ -215,7 +216,7 @@ class Driver:
         open_ended = load.search or length.needed < ENDLESS
         searched = [objective for objective in objectives if open_ended and objective.metric in PER_REQUEST]
         spec = self._spec(index, stage, length, records_path, outputs_path)
-        spec = replace(spec, limits=[(objective.metric, objective.limit) for objective in searched])
+        spec = replace(spec, limits=[(objective.metric, objective.limit) for objective in searched], rest_s=rest_s)
         think_s = self._talks.mean_think_s if self._talks else 0
         rule = rule or StopRule(length, load, 1 if spec.paced else spec.slots, searched, self._latency_s, think_s)
         outcome = self._watch(spec, load_phrase(stage), rule)

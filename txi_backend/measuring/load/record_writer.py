@@ -9,6 +9,7 @@ import msgspec
 from txi_backend.core.secrets import mask_tree
 from txi_backend.errors import TxiError
 from txi_backend.measuring.load.connection import Connection
+from txi_backend.measuring.load.echo import without_quote
 from txi_backend.measuring.load.reply_checks import HeldRecords
 from txi_backend.measuring.load.request_queue import Prepared
 from txi_backend.measuring.load.schedule import StageSpec
@@ -17,6 +18,8 @@ from txi_backend.protocols.failures import ReplyError
 from txi_backend.protocols.replies import Reply
 from txi_backend.protocols.vectors import different_sizes
 
+_NEVER_QUOTES = ("overloaded", "cancelled", "timeout", "connect")
+"""These come by the thousand, so their messages are not searched."""
 _GENERATION = ("native", "completions", "chat")
 _MOST_BYTES_PER_TOKEN = 8
 """A tokenizer's mean, in any language, is below this."""
@@ -100,6 +103,8 @@ class RecordWriter:
                 record.first_chunk_tokens = _first_chunk_tokens(record, outcome)
         if isinstance(outcome, ReplyError):
             record.error, record.message = outcome.cause, str(outcome)
+            if item.is_private and outcome.cause not in _NEVER_QUOTES:
+                record.message = without_quote(record.message, item.wire.partition(b"\r\n\r\n")[2])
             self.last_error = record.message
             if outcome.limit_s is not None:
                 self._limit = time.monotonic(), outcome.limit_s

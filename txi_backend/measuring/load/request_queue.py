@@ -33,6 +33,8 @@ class Prepared(Struct, gc=False):
     """Whether the reply's text and tool calls are needed, even if outputs are not saved."""
     expects: bytes = b""
     """What the reply is checked against after the stage; see `Request.expects`."""
+    is_private: bool = False
+    """Whether it holds a dataset's text, of which nothing may be stored."""
     session: Any = None
     """The `Session` whose turn it is, if any."""
 
@@ -49,7 +51,7 @@ class Prepare(Protocol):
 
 def preparer(target: Target, api: str, config: WorkloadConfig) -> Prepare:
     stream, sampling, keep_prompt = not config.no_stream, sampling_of(config), config.save_outputs
-    url = urlsplit(target.url)
+    url, is_private = urlsplit(target.url), bool(config.dataset) and not keep_prompt
     fields = {"host": url.netloc.encode("idna").decode(), "user-agent": "txi", "content-type": "application/json"}
     if target.api_key:
         fields["authorization"] = f"Bearer {target.api_key}"
@@ -77,6 +79,7 @@ def preparer(target: Target, api: str, config: WorkloadConfig) -> Prepare:
             (prompt.messages or prompt.texts) if keep_prompt else None,
             bool(request.expects),
             request.expects,
+            is_private,
         )
 
     return prepare

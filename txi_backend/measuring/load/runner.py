@@ -9,6 +9,7 @@ import asyncio
 import gc
 import time
 from array import array
+from collections import deque
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -84,6 +85,7 @@ class Runner:
         self._open: dict[Connection, None] = {}  # In order of sending, so the first is the next to time out.
         self._closing: dict[Connection, int] = {}  # Answered in full, but the response is not closed yet.
         self._closing_us = _CLOSING_US
+        self._resting: deque[int] = deque()  # When each slot that has had a failure may send again.
         self._sent = self._peak = self._reused = self._refusals = self._due = self._tick_at = self._ticks = 0
         self._deadline = ENDLESS
         self._slots = spec.slots if spec.paced or (spec.at_most <= spec.slots and not spec.steady) else 0
@@ -176,6 +178,8 @@ class Runner:
             progress.judged += 1
             for k, (metric, limit_ms) in enumerate(self._spec.limits):
                 progress.over[k] += (PER_REQUEST[metric](record, record.due_s) or 0) > limit_ms
+        if record.error and self._spec.rest_s and not (self._paced or self._spec.users):
+            self._resting.append(now + round(self._spec.rest_s * 1e6))
         self._refusals = 0 if connection.sent else self._refusals + 1
         if self._refusals > _MOST_REFUSALS:  # Nobody is listening, and an hour of this would fill the disk.
             self._sending = False
@@ -210,7 +214,7 @@ class Runner:
             extra = measuring and progress.measured >= spec.at_least
             if self._slots < spec.slots:
                 self._ramp(now)
-            full = len(self._open) + len(self._closing) >= self._slots
+            full = len(self._open) + len(self._closing) + len(self._resting) >= self._slots
             if extra and (progress.measured >= spec.at_most or due >= self._deadline or self._dataset_ran_out()):
                 self._close_window(now)
             elif extra and self._paced and now >= self._deadline + (0 if full else _BACKLOG_US):
@@ -356,6 +360,9 @@ class Runner:
         for connection in [c for c, since in self._closing.items() if now - since >= self._closing_us]:
             self._closing_us = 0
             connection.fail(ReplyError("cancelled", "the response stayed open"))
+        while self._resting and self._resting[0] <= now:
+            self._resting.popleft()
+            self._pump(None)
         self._ticks += 1
         self._records.flush(_FLUSH_BYTES if self._ticks % _FLUSH_TICKS else 1)
         self._follow_phases(now)

@@ -85,6 +85,8 @@ class StageSpec(Struct, frozen=True, kw_only=True):
     """How many conversations are alive; with a rate or a replay, the most that may be. 0 without conversations."""
     latency_s: float = 0.0
     """How long a request is expected to take."""
+    rest_s: float = 0.0
+    """Without a rate, how long a slot or a user waits after a failure, which comes back sooner than a reply would."""
     staggered: bool = False
     """Whether a burst of conversations spreads its first turns over their think time."""
     seed: int = 0

@@ -139,9 +139,9 @@ class UserRunner(Runner):
             self.progress.failed -= 1
         if not self._paced and self._sending:
             # Users who only fail, or who only ever send one turn, would otherwise never think.
-            thinks = session.ending == "failed" or self._sender.workload.single_turns
-            session = self._sender.session(next(self._coming)[1])
-            self._join(session, now - self.started + self._waited(session.script.turns[-1].think_s * 1e6 * thinks))
+            failed, session = session.ending == "failed", self._sender.session(next(self._coming)[1])
+            think_s = session.script.turns[-1].think_s * (failed or self._sender.workload.single_turns)
+            self._join(session, now - self.started + self._waited((think_s + self._spec.rest_s * failed) * 1e6))
 
     def _waited(self, microseconds: float) -> int:
         """A wait as it is kept. A warm-up has none."""

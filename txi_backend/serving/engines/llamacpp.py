@@ -30,6 +30,8 @@ _USUAL_TOKENS = 4096
 _LARGEST_BATCH = 8192
 """An encoder's memory grows with the square of its batch, so only a workload or a setting raises it further."""
 _UNCAPPED_POOL_TOKENS = 32768
+_LONGEST_AT_ONCE = 4
+"""How many requests of the whole context a shared cache holds beside usual ones, if there is memory to spare."""
 _NGRAM_TOKENS = 12
 """How many tokens it looks up in the request, by default."""
 
@@ -147,6 +149,9 @@ def _slots(draft: Draft) -> None:
         # When a shared cache is full, llama.cpp fails all its requests. So the longest must fit beside the others.
         beside = (slots - 1) * length if slots and draft.context and draft.model.job == "generate" else 0
         load_tokens = slots * length if stated or draft.request_tokens else 0
+        if beside and draft.context and draft.room_tokens:  # A CPU's memory is not the server's alone.
+            several = beside + draft.context + (min(slots, _LONGEST_AT_ONCE) - 1) * max(draft.context - length, 0)
+            load_tokens = max(load_tokens, min(several, draft.room_tokens // (1 if draft.hardware.vendor else 4)))
         _size_cache(draft, load_tokens, parts=1, has_own_slots=bool(stated), beside=beside)
 
 

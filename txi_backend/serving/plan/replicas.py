@@ -47,8 +47,8 @@ def whole_host(config: ServerConfig, host: Host, runtime: Traits, own_port: int,
 
 
 def router_limit(config: ServerConfig, engine: str) -> int | None:
-    """The limit on open requests that a router must keep for this engine. On Kubernetes, txi launches no router."""
-    is_routers = config.runtime != "kubernetes" and not wire_facts(engine).limits_queue
+    """The limit on open requests that a router must keep for this engine."""
+    is_routers = config.may_have_router and not wire_facts(engine).limits_queue
     return config.max_concurrent_requests if is_routers else None
 
 

@@ -67,7 +67,7 @@ class Fleet(Instance):
         for number in range(1, self.lease.replicas + 1):
             name, url = f"replica {number}", router.replica_url(str(self.url), number)
             if part := self._replicas.get(number):
-                found.append(Member(name, url, part.lease.gpus, part.usage, part.exit, part.kill))
+                found.append(Member(name, url, part.lease.gpus, part.usage, part.exit, part.kill, part.drain))
             else:
                 found.append(Member(name, url, (), no_usage, lambda: Exit(None)))
         return found
