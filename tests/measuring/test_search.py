@@ -5,10 +5,12 @@ import random
 
 import pytest
 
+from tests.measuring.load.bench import measure, prepare
 from tests.support.scripted import Scripted
 from txi_backend import benchmark
 from txi_backend.config.run import RunConfig
 from txi_backend.measuring.compare.ranking import rank
+from txi_backend.measuring.levels import holds, levels_of
 from txi_backend.measuring.search import BOUNDS, MOST_LOADS, Search
 from txi_backend.measuring.store.records import Record, StageLoad
 from txi_backend.measuring.store.results import ClientFacts, Report
@@ -206,6 +208,24 @@ def test_a_real_server_is_found_within_its_slots():
     with Scripted(api="tei", ttft_ms=100, max_concurrent_requests=3) as server:
         report = benchmark(server.url, input_tokens=4, search=True, duration=0.2, slo="latency.p50<5s")
     assert report.capacity == StageLoad(3) and report.slo_met
+
+
+@pytest.mark.slow
+def test_a_search_leaves_a_rate_that_swamps_the_server_before_its_queue_is_long(tmp_path):
+    # Ten seconds of this rate are 1,000 requests, of which the server does 50 a second.
+    with Scripted(ttft_ms=20, itl_ms=0, slots=1) as server:
+        load = {"search": True, "search_by": "rate", "rate": 100, "duration": 10}
+        result = measure(*prepare(server.url, slo=["latency.p10<100ms"], **load), tmp_path)
+    assert result.stage.requests.ok and not holds(result.stage) and len(result.records) < 700
+
+
+@pytest.mark.parametrize(("seconds", "score"), [(2, 10), (40, 5)])
+def test_a_short_stage_is_scored_by_its_rate_and_not_by_the_luck_of_its_arrivals(seconds, score):
+    config = RunConfig(server={"model": "m"}, slo="latency.p50<1s", load={"search": True, "search_by": "rate"})
+    records = [Record(0, k, k / 5, k / 5, None, None, k / 5 + 0.2, 8, None, None, None) for k in range(5 * seconds)]
+    report = Report(stages=[summarize(StageLoad(rate=10), records, ClientFacts(), config)])
+    [level] = levels_of(report, config, lambda stage: stage.throughput.requests_per_s)
+    assert level.score == pytest.approx(score)
 
 
 def test_a_search_cancels_only_the_streams_that_closed_a_stage():

@@ -1,7 +1,7 @@
 """What a search's stages show so far: each load that was tried, and the two between which the capacity lies."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import inf, log
 from typing import NamedTuple
@@ -39,6 +39,17 @@ class Level:
     def is_shown(self) -> bool:
         """Whether it is proven to hold: by enough requests and, at a rate, by one stage that was long enough."""
         return self.holds and bool(slo_verdict([self.pooled])) and not lacking_hold_s(self.stages)
+
+    @property
+    def luck_factor(self) -> float:
+        """What turns its measured throughput into that of its rate, where short stages had too few arrivals to tell.
+
+        It is 1 once the rate has been held for long enough, and for a load that the server did not keep up with.
+        """
+        arrived, shares = self.pooled.throughput.requests_per_s, self.stages[-1].client.turn_shares
+        if not (self.load.rate and arrived and self.holds and lacking_hold_s(self.stages)):
+            return 1.0
+        return self.load.rate / (shares[0] if shares else 1) / arrived
 
     @cached_property
     def slo_use(self) -> float:
@@ -127,7 +138,8 @@ def levels_of(report: Report, run: RunConfig, score: Score | None = None) -> lis
         if stages := [stage for stage in every if not is_cut_short(stage)]:
             pooled = judged[load][-1] if len(stages) == len(every) else stages[-1]
             value = getattr(load, run.load.search_by)
-            levels.append(Level(value, stages, pooled, score(pooled) if score else value))
+            level = Level(value, stages, pooled, value)
+            levels.append(replace(level, score=score(pooled) * level.luck_factor) if score else level)
     return levels
 
 

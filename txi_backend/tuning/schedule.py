@@ -28,6 +28,8 @@ _LEAST_TRIALS, _FEWEST_LAUNCHES = 3, 9
 """A budget of fewer trials or launches than these keeps nothing back for the winner's final checks."""
 _STRESS_SHARE = 1 / 3
 """The most of the budget that the search gives up for the stress test. It may still get what the search leaves."""
+_LONG_PROMPTS, _LONG_PROMPTS_S = 8, 150.0
+"""It also leaves time for so many prompts of the whole context, up to so many seconds. A confirmation may take it."""
 
 Ending = Literal["search", "budget", "launches"]
 
@@ -118,7 +120,9 @@ def confirming_launches(trials: Sequence[TuneTrial], budget: BudgetStatus) -> in
 
 def search_time_s(trials: Sequence[TuneTrial], budget: BudgetStatus) -> float:
     """How long the search may go on."""
-    return budget.left_s - confirming_launches(trials, budget) * pace_of(trials).full_s
+    longest_s = median([trial.longest_prompt_s for trial in trials if trial.longest_prompt_s] or [0])
+    prompts_s = min(_LONG_PROMPTS * longest_s, _LONG_PROMPTS_S, budget.total_s / 10)
+    return budget.left_s - confirming_launches(trials, budget) * pace_of(trials).full_s - prompts_s
 
 
 def what_ends_the_search(trials: Sequence[TuneTrial], budget: BudgetStatus) -> Ending | None:

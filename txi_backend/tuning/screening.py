@@ -111,6 +111,8 @@ def note_findings(into: TuneTrial, search: Search, report: Report, run: RunConfi
     into.limited_by = next(filter(None, causes), None)
     levels = [level for level in levels_of(report, run) if level.pooled.valid]
     into.ms_per_token = sorted((level.value, ms) for level in levels if (ms := _ms_per_token(level.pooled)))
+    paces = [each for level in levels if (each := _s_per_input_token(level.pooled))]
+    into.longest_prompt_s = min(paces) * into.context_tokens if paces and into.context_tokens else None
     if high:
         checks = ((parse_objective(check.objective), check.value or 0) for check in high.pooled.slo)
         into.slo_use = high.slo_use
@@ -121,10 +123,15 @@ def note_findings(into: TuneTrial, search: Search, report: Report, run: RunConfi
         return high.pooled if high else None
     into.score, into.capacity, into.throughput = best.score, best.load, throughput_of(best.pooled)
     into.shown, into.missed_at = best.is_shown, high.load if high and best is low else None
-    into.requests_per_s = best.pooled.throughput.requests_per_s
+    into.requests_per_s = (best.pooled.throughput.requests_per_s or 0) * best.luck_factor or None
     inputs = (best.pooled.throughput.inputs_per_s or 0) / (best.pooled.throughput.requests_per_s or 1)
     into.in_flight = best.peak_in_flight * max(round(inputs), 1)
     return best.pooled
+
+
+def _s_per_input_token(stage: Stage) -> float | None:
+    wait, tokens = stage.ttft_ms or stage.latency_ms, stage.tokens.input
+    return wait.p50 / 1000 * stage.requests.ok / tokens if wait and tokens else None
 
 
 def _ms_per_token(stage: Stage) -> float | None:

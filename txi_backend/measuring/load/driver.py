@@ -318,7 +318,8 @@ class Driver:
             self._running, self.started_s = None, runner.started / 1e6
         total = _progress_bar(rule, runner.progress)[1]
         self._reporter.progress(label, total, total)
-        if succeeded := runner.progress.done - runner.progress.failed:
+        # The latency of a swamped server would make the next stage begin with a queue of its own.
+        if (succeeded := runner.progress.done - runner.progress.failed) and not rule.is_swamped:
             self._latency_s = max(runner.progress.latency_us / succeeded / 1e6, 1e-4)
             self._chunk_s = runner.progress.latency_us / (succeeded + runner.progress.chunks) / 1e6
         self._pace = self._pace.after(runner.progress)

@@ -11,6 +11,8 @@ import time
 from array import array
 from collections import deque
 from collections.abc import Callable, Collection
+from itertools import islice
+from math import inf
 from typing import Any
 
 import uvloop
@@ -364,10 +366,23 @@ class Runner:
             self._resting.popleft()
             self._pump(None)
         self._ticks += 1
+        if self._paced and self._spec.limits and not self._ticks % _FLUSH_TICKS:
+            self._count_late(now)
         self._records.flush(_FLUSH_BYTES if self._ticks % _FLUSH_TICKS else 1)
         self._follow_phases(now)
         if now >= self._deadline or not self._sending or (self._spec.steady and self._slots < self._spec.slots):
             self._pump(None)
+
+    def _count_late(self, now: int) -> None:
+        """Overload shows in the open requests long before any of them ends."""
+        ttft, tpot, latency = (2000 * dict(self._spec.limits).get(name, inf) for name in ("ttft", "tpot", "latency"))
+
+        def is_late(c: Connection) -> bool:
+            writing = c.first and now - c.first > tpot * (c.item.output_tokens or inf)
+            return bool(writing) or (c.first or now) - c.due > ttft or now - c.due > latency
+
+        has_late = any(map(is_late, islice(self._open, 1)))  # A server that keeps up costs one look, at the oldest.
+        self.progress.open, self.progress.late = len(self._open), sum(map(is_late, self._open)) if has_late else 0
 
     def _cancel(self) -> None:
         self._sending = False

@@ -40,6 +40,9 @@ class Progress(Struct):
     """Measured requests that succeeded, and so were compared with the stage's limits."""
     chunks: int = 0
     """Chunks after each stream's first."""
+    open: int = 0
+    late: int = 0
+    """At a rate, how many requests are open, and how many of them are already sure to take twice a limit."""
     over: list[int] = []
 
 

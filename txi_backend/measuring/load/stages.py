@@ -27,7 +27,7 @@ STABLE_LIMIT_S = 300.0
 STABLE_WITHIN = 0.05
 _DATASET_S, _RATE_S = 6.0, 10.0
 _FAILURES_IN_A_ROW = 20
-_BRIEF_REQUESTS = 16
+_BRIEF_REQUESTS, _BRIEF_RATE_S = 16, 20.0
 
 
 class StageLength(NamedTuple):
@@ -130,7 +130,10 @@ def search_length(
         count = max(min(wave, _BRIEF_REQUESTS), wave // 4, 2)
         return StageLength(1, ENDLESS, EVIDENCE_S, count, 1.0)
     if needed is None:
-        return StageLength(given.at_least, ENDLESS, EVIDENCE_S, max(4, 3 * wave // 2), 2.0 if stage.rate else 1.0)
+        # A few random arrivals may all come apart, and so say nothing of their rate.
+        fewest = min(_BRIEF_REQUESTS, ceil(_BRIEF_RATE_S * stage.rate)) if stage.rate else 0
+        count = max(4, fewest, 3 * wave // 2)
+        return StageLength(given.at_least, ENDLESS, EVIDENCE_S, count, 2.0 if stage.rate else 1.0)
     least_s = max(load.duration or (_RATE_S if stage.rate else 1.0), held_s)
     enough = 0 if load.duration else max(100, 3 * wave)
     return StageLength(given.at_least, ENDLESS, max(DECIDING_S, least_s), max(needed, 1), least_s, enough)
@@ -167,15 +170,20 @@ class StopRule:
         self.length, self._load, self._wave, self._searched = length, load, wave, searched
         self.settled = False if load.until_stable else None
         self.measured_s = 0.0
+        self.is_swamped = False
+        """Whether a search met a rate that is far too high. Each second more of it would take several to work off."""
         self._opened_s: float | None = None
         self._readings: list[Reading] = []
         self._last_success = 0.0, Progress()
 
     def phase(self, progress: Progress, elapsed_s: float) -> Phase:
-        if progress.ready_for is Phase.DRAINING or self._only_fails(progress, elapsed_s):
+        if progress.ready_for is Phase.DRAINING or self.is_swamped or self._only_fails(progress, elapsed_s):
             return Phase.DRAINING
+        mostly_late = self._load.search and progress.late >= max(_BRIEF_REQUESTS, progress.open / 2)
         if not progress.measured:
-            return Phase.MEASURING if elapsed_s > self._opening_s else progress.ready_for
+            return Phase.MEASURING if elapsed_s > self._opening_s or mostly_late else progress.ready_for
+        if mostly_late and self._is_hopeless(progress, min(progress.late, progress.measured)):
+            self.is_swamped = progress.measured >= min(_BRIEF_REQUESTS, self.length.needed)
         if self._opened_s is None:
             self._opened_s = elapsed_s
         self.measured_s = elapsed_s - self._opened_s
@@ -185,7 +193,7 @@ class StopRule:
         overtime = self.length.needed < ENDLESS and self.measured_s >= max(EVIDENCE_S, self.length.least_s)
         hopeless = (self._load.search or overtime) and self._is_hopeless(progress)
         out_of_reach = overtime and progress.measured * self.length.until_s < self.length.needed * self.measured_s
-        over = self.settled or self._has_enough(progress) or hopeless or out_of_reach
+        over = self.settled or self.is_swamped or self._has_enough(progress) or hopeless or out_of_reach
         return Phase.CLOSING if over else Phase.MEASURING
 
     def _has_enough(self, progress: Progress) -> bool:
@@ -207,10 +215,11 @@ class StopRule:
             over and abs(over - share * n) < 2 * sqrt(n * share * (1 - share)) for over, share in self._counts(progress)
         )
 
-    def _is_hopeless(self, progress: Progress) -> bool:
-        """Whether a stage misses a limit by far, even if all its remaining requests stay within it."""
+    def _is_hopeless(self, progress: Progress, late: int = 0) -> bool:
+        """Whether a stage misses a limit by far, even if all but the `late` of its other requests stay within it."""
         requests = max(progress.measured, most_needed(self._searched))
-        missed = any(over > min(3 * share, (1 + share) / 2) * requests for over, share in self._counts(progress))
+        counts = self._counts(progress)
+        missed = any(over + late > min(3 * share, (1 + share) / 2) * requests for over, share in counts)
         failing = progress.failed > max(_FAILURES_IN_A_ROW, 3 * self._load.max_error_rate * progress.done)
         return missed or (self._load.search and failing)
 

@@ -106,6 +106,8 @@ class TuneTrial(Setup):
     """The share of the tune's GPUs that replicas of this set-up can fill."""
     target_gpus: int = 0
     """With a target, the GPUs that it would need with this set-up."""
+    longest_prompt_s: float | None = None
+    """About how long a prompt of its whole context would take, at the pace of the workload's own."""
     ms_per_token: list[tuple[float, float]] = []
     """Each load that was measured, with the mean latency of its requests per output token."""
     accepted_length: float | None = None
