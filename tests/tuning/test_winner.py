@@ -165,6 +165,14 @@ def test_a_winner_that_then_misses_the_slo_at_every_load_does_not_pass(estimate,
     assert result.passed == passed != ("do not rely on it" in result.verdict)
 
 
+@pytest.mark.parametrize(("missed", "held"), [(18, 16), (19, 16), (20, 19)])
+def test_a_load_that_the_winners_last_launch_missed_is_not_handed_over(missed, held):
+    first, last = trial({}, 100), trial({}, 80, confirms=True, extends=True, missed_at=StageLoad(missed))
+    first.capacity, last.capacity, last.shown = StageLoad(19), StageLoad(16), False
+    result = decided(first, last)
+    assert result.passed and result.best.capacity == StageLoad(held)
+
+
 @pytest.mark.parametrize(("small", "large", "shards"), [(1, 4, None), (3, 4, None), (4, 4, 4), (9, 8, 4), (0, 0, 4)])
 def test_larger_servers_do_not_win_if_the_target_then_needs_more_gpus(small, large, shards):
     sharded = trial({"server.num_shard": 4}, 130, gpus=4, target_gpus=large)

@@ -104,7 +104,7 @@ def _latency(usual: Usual, course: Course, rested: Callable[[], Course]) -> Find
     trend = trends[name := next(iter(rising), LATENCY)]
     told = f"The {name} went from {span(trend.first)} to {span(trend.last)}"
     if not rising:
-        return Finding(True, f"{told}, which is no drift.")
+        return Finding(True, f"{told}, which is within its noise.")
     if name != SLOWEST and lost_its_cpu(course, usual.load, trends[LATENCY].last / trends[LATENCY].first):
         return Finding(True, f"{told} as other programs took the CPU; its CPU time per request did not follow.")
     again, (share, least) = rested().series[name], _LATENCIES[name]

@@ -10,6 +10,7 @@ from txi_backend.core.types import Notice
 from txi_backend.measuring.compare.ranking import its_limits
 from txi_backend.measuring.store.naming import described
 from txi_backend.measuring.store.tune_result import Contribution, Gain, Setup, TuneResult, TuneTrial, telling
+from txi_backend.measuring.wording import load_order, load_phrase
 from txi_backend.tuning.confirmation import FEWEST_PAIRS, MOST_PAIRS, Comparison, challenger, compare, winner_of
 from txi_backend.tuning.ranking import Ranked, counted, is_oversized, leader_of, noise_of, ranking_of, steps_to
 from txi_backend.tuning.space import Settings
@@ -49,6 +50,13 @@ def decide(result: TuneResult) -> None:
     proven = [each for each in launches if each.shown and each.confirms] or sorted(own, key=lambda t: t.alone)[-1:]
     best = result.best = _setup(launches if proven and proven[0] in launches else proven or launches or [winner])
     fresh = [t for t in trials if t.confirms and t.settings == winner.settings and t.outcome == "measured"]
+    lowered = []
+    if fresh and _refutes(fresh[-1], best, trials) and best.capacity:
+        lowered = [
+            f"These figures are its last launch's, which did not hold an earlier one's {load_phrase(best.capacity)}."
+        ]
+        best, was_shown = _setup(fresh[-1:]), best.shown
+        result.best, best.shown = best, best.shown or was_shown  # What proved a load proves a lighter one.
     # A launch that had no time to try a lighter load still has an estimate.
     contradicted = any(t.slo_use and not (t.score or t.estimate or t.cut_short) for t in fresh[-1:])
     best.shown = best.shown and not contradicted
@@ -63,8 +71,16 @@ def decide(result: TuneResult) -> None:
     by = "rate" if load and load.rate else "users" if load and load.users else "concurrency"
     speculation = about_speculation(trials, noise_of(ranked), by)
     crowded = [_CROWDED] * (not any(each.alone for each in trials if each.folder == best.folder))
-    about = _about(best, left_open, contradicted=contradicted)
+    about = _about(best, [*lowered, *left_open], contradicted=contradicted)
     result.verdict = " ".join([opening, *about, *crowded, *filter(None, [_too_large(winner, ranked), speculation])])
+
+
+def _refutes(last: TuneTrial, best: Setup, trials: Sequence[TuneTrial]) -> bool:
+    """Whether the winner's last launch missed the SLO at a load that only the search had shown it to hold."""
+    if not (last.capacity and last.missed_at and best.capacity):
+        return False
+    is_from_search = any(trial.folder == best.folder and not trial.confirms for trial in trials)
+    return is_from_search and load_order(last.missed_at) <= load_order(best.capacity)
 
 
 def _too_large(winner: TuneTrial, ranked: Sequence[Ranked]) -> str | None:
