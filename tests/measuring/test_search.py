@@ -219,10 +219,10 @@ def test_a_search_leaves_a_rate_that_swamps_the_server_before_its_queue_is_long(
     assert result.stage.requests.ok and not holds(result.stage) and len(result.records) < 700
 
 
-@pytest.mark.parametrize(("seconds", "score"), [(2, 10), (40, 5)])
-def test_a_short_stage_is_scored_by_its_rate_and_not_by_the_luck_of_its_arrivals(seconds, score):
-    config = RunConfig(server={"model": "m"}, slo="latency.p50<1s", load={"search": True, "search_by": "rate"})
-    records = [Record(0, k, k / 5, k / 5, None, None, k / 5 + 0.2, 8, None, None, None) for k in range(5 * seconds)]
+@pytest.mark.parametrize(("limit", "score"), [("1s", 10), ("1ms", 5)])
+def test_a_rate_that_holds_is_scored_by_that_rate_and_not_by_the_luck_of_its_arrivals(limit, score):
+    config = RunConfig(server={"model": "m"}, slo=f"latency.p50<{limit}", load={"search": True, "search_by": "rate"})
+    records = [Record(0, k, k / 5, k / 5, None, None, k / 5 + 0.2, 8, None, None, None) for k in range(10)]
     report = Report(stages=[summarize(StageLoad(rate=10), records, ClientFacts(), config)])
     [level] = levels_of(report, config, lambda stage: stage.throughput.requests_per_s)
     assert level.score == pytest.approx(score)

@@ -42,12 +42,12 @@ class Level:
 
     @property
     def luck_factor(self) -> float:
-        """What turns its measured throughput into that of its rate, where short stages had too few arrivals to tell.
+        """What turns its measured throughput into that of its rate, since by chance more or fewer requests arrive.
 
-        It is 1 once the rate has been held for long enough, and for a load that the server did not keep up with.
+        It is 1 without a rate, and for a load that the server did not keep up with.
         """
         arrived, shares = self.pooled.throughput.requests_per_s, self.stages[-1].client.turn_shares
-        if not (self.load.rate and arrived and self.holds and lacking_hold_s(self.stages)):
+        if not (self.load.rate and arrived and self.holds):
             return 1.0
         return self.load.rate / (shares[0] if shares else 1) / arrived
 

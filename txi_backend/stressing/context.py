@@ -31,6 +31,8 @@ _REPLY_TOKENS, _MARGIN_TOKENS = 4, 8
 """Engines differ by a few tokens in what they keep free."""
 _FEW_WORDS, _MORE_WORDS, _FIRST_STEP_TOKENS, _STEP, _TIMES_UNDER_LOAD = 2, 10, 256, 4, 3
 MOST_AT_ONCE = 4
+_QUADRATIC_TOKENS = 4096
+"""Above this length, attention may take most of a prompt's time."""
 _HANG_SHOWS_S = 7
 """A hang of the whole server should be reported as that, and not as the timeout of one request."""
 _MORE_TIME = "Give it more time with --only context, or lower server.max_total_tokens to what you need."
@@ -123,7 +125,7 @@ def _climb(rig: Rig, ruler: Ruler, words: int, reply: int, claimed: int, took_s:
     for step in range(steps, -1, -1):
         size = words // _STEP**step
         tokens = ruler.tokens(size)
-        if served and _STEP * took_s * (1.5 if step else 4) > rig.left_s:
+        if served and _STEP * took_s * (_STEP if tokens > _QUADRATIC_TOKENS else 1.5) > rig.left_s:
             return size // _STEP, took_s
         # Attention takes time with the square of the length.
         [record] = rig.send([rig.prompt(size, reply)], max(rig.patience_s, 2 * _STEP**2 * took_s))
