@@ -63,6 +63,7 @@ jobs:
           path: results
 
   # Commit best.yaml from `txi tune`, and answers.json from `txi verify best.yaml --save answers.json`.
+  # best.yaml names a local model or a dataset by its absolute path. Commit those too, and make the paths relative.
   deployment:
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
     runs-on: self-hosted
