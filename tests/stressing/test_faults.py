@@ -111,12 +111,16 @@ def test_refused_clients_wait_so_that_a_spike_stays_three_times_the_load():
     assert 0 < refused <= 9 * sum(each.seconds for each in result.scenarios) / 0.1
 
 
-def test_an_error_that_quotes_a_datasets_text_is_stored_without_it(tmp_path):
+@pytest.mark.parametrize(
+    ("status", "words"),
+    [(500, "cannot do"), (400, "cannot do"), (503, "too busy, cannot do"), (503, "the queue is full, cannot do")],
+)
+def test_an_error_that_quotes_a_datasets_text_is_stored_without_it(tmp_path, status, words):
     (dataset := tmp_path / "prompts.txt").write_text("The patient Zebulon has a rare fever\nZebulon?\n" * 20)
 
     def script(call):
         return (
-            "Zebulon" in str(call.json) and [response({"error": f"cannot do {call.json['inputs']!r}"}, 500)]
+            "Zebulon" in str(call.json) and [response({"error": f"{words} {call.json['inputs']!r}"}, status)]
         ) or None
 
     with Scripted(script) as server:

@@ -16,7 +16,7 @@ def without_quote(message: str, body: bytes) -> str:
     for start in range(len(message)):
         piece = message[start : start + _QUOTE_LENGTH]
         if piece.startswith(short) or (len(piece) == _QUOTE_LENGTH and piece in joined):
-            return f"{message[:start]}[it quotes the request, which --save-outputs would keep]"
+            return f"{message[:start].rstrip()} [it quotes the request, which --save-outputs would keep]"
     return message
 
 

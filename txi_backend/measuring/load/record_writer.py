@@ -18,8 +18,8 @@ from txi_backend.protocols.failures import ReplyError
 from txi_backend.protocols.replies import Reply
 from txi_backend.protocols.vectors import different_sizes
 
-_NEVER_QUOTES = ("overloaded", "cancelled", "timeout", "connect")
-"""These come by the thousand, so their messages are not searched."""
+_NEVER_QUOTES = ("cancelled", "timeout", "connect")
+"""Their messages are txi's own, and so are not searched."""
 _GENERATION = ("native", "completions", "chat")
 _MOST_BYTES_PER_TOKEN = 8
 """A tokenizer's mean, in any language, is below this."""
