@@ -12,7 +12,7 @@ from txi_backend.measuring.checks.backlog import lacking_hold_s
 from txi_backend.measuring.checks.drift import slowdown
 from txi_backend.measuring.checks.validity import CUT_SHORT
 from txi_backend.measuring.store.records import StageLoad
-from txi_backend.measuring.store.results import Report, Stage, slo_verdict
+from txi_backend.measuring.store.results import Report, Stage, requests_per_s, slo_verdict
 
 Score = Callable[[Stage], float]
 """A figure of a stage of which more is better, and which grows at most as fast as the load."""
@@ -46,10 +46,8 @@ class Level:
 
         It is 1 without a rate, and for a load that the server did not keep up with.
         """
-        arrived, shares = self.pooled.throughput.requests_per_s, self.stages[-1].client.turn_shares
-        if not (self.load.rate and arrived and self.holds):
-            return 1.0
-        return self.load.rate / (shares[0] if shares else 1) / arrived
+        offered, arrived = requests_per_s(self.pooled), self.pooled.throughput.requests_per_s
+        return offered / arrived if offered and arrived and self.holds else 1.0
 
     @cached_property
     def slo_use(self) -> float:

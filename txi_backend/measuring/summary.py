@@ -29,6 +29,7 @@ from txi_backend.measuring.store.results import (
     Resources,
     Stage,
     Throughput,
+    requests_per_s,
     slo_verdict,
 )
 
@@ -118,15 +119,6 @@ def pool_repeats(report: Report, run: RunConfig, records: Path, loads: Iterable[
             pooled[load] = pool(list(stages.values()), read_records(records, *stages), run)
     report.pooled = list(pooled.values())
     advise(report)
-
-
-def requests_per_s(stage: Stage) -> float | None:
-    """The rate of requests that a stage stood for. Random arrivals may have been more or fewer than their rate."""
-    if not (rate := stage.load.rate):
-        return stage.throughput.requests_per_s
-    if stage.load.conversations is not True:
-        return rate
-    return rate / shares[0] if (shares := stage.client.turn_shares) else stage.throughput.requests_per_s
 
 
 def judge(report: Report, run: RunConfig) -> None:

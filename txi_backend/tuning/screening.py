@@ -12,7 +12,7 @@ from txi_backend.measuring.compare.ranking import throughput_of
 from txi_backend.measuring.levels import Bracket, Level, levels_of
 from txi_backend.measuring.search import Search, bounds, load_at
 from txi_backend.measuring.steps import Step
-from txi_backend.measuring.store.results import Report, Stage
+from txi_backend.measuring.store.results import Report, Stage, requests_per_s
 from txi_backend.measuring.store.tune_result import TuneTrial
 
 SCREENING_PRECISION, FINALIST_PRECISION, FULL_PRECISION = 1.15, 1.1, 1.05
@@ -123,7 +123,7 @@ def note_findings(into: TuneTrial, search: Search, report: Report, run: RunConfi
         return high.pooled if high else None
     into.score, into.capacity, into.throughput = best.score, best.load, throughput_of(best.pooled)
     into.shown, into.missed_at = best.is_shown, high.load if high and best is low else None
-    into.requests_per_s = (best.pooled.throughput.requests_per_s or 0) * best.luck_factor or None
+    into.requests_per_s = requests_per_s(best.pooled)
     inputs = (best.pooled.throughput.inputs_per_s or 0) / (best.pooled.throughput.requests_per_s or 1)
     into.in_flight = best.peak_in_flight * max(round(inputs), 1)
     return best.pooled

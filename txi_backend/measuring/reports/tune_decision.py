@@ -89,7 +89,7 @@ def decide_tune(root: Path, result: TuneResult, runs: TuneRuns) -> Decision:
     if group and best and group.entries[0].folder == root / (best.folder or ""):
         finalists, verdict = replace(group, entries=group.entries[:2]), _verdict(result, best, group)
         table, settings = _ranking(result, runs), described(telling(best.settings))
-        choice = recommend(finalists, verdict, table, root / BEST, on_top, settings, result.sizing)
+        choice = recommend(finalists, verdict, table, None, on_top, settings, result.sizing)
         choice = replace(choice, commands=_commands(root, result, best, group))
         choice.remarks.extend(_remarks(root, result, group))
     else:

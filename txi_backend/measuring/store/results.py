@@ -234,6 +234,15 @@ class Stage(Struct):
         return value  # type: ignore[no-any-return]
 
 
+def requests_per_s(stage: Stage) -> float | None:
+    """The rate of requests that a stage stood for. Random arrivals may have been more or fewer than their rate."""
+    if not (rate := stage.load.rate):
+        return stage.throughput.requests_per_s
+    if stage.load.conversations is not True:
+        return rate
+    return rate / shares[0] if (shares := stage.client.turn_shares) else stage.throughput.requests_per_s
+
+
 def slo_verdict(stages: Iterable[Stage]) -> bool | None:
     """True if these stages met every limit, False if one was missed or a queue grew, and None if neither is proven."""
     stages = list(stages)

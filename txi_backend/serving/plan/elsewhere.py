@@ -120,14 +120,11 @@ def plan_lasting(
         lasting = _with_needs(lasting, planned(lasting, demand=traffic.demand(model.job)), traffic)
     launch = planned(lasting)
     if limit := router_limit(given, launch.engine) if is_service else None:
-        needs_router, launch = (
-            True,
-            planned(lasting.model_copy(update=_OF_THE_ROUTER | {"max_concurrent_requests": None})),
-        )
+        launch = planned(lasting.model_copy(update=_OF_THE_ROUTER | {"max_concurrent_requests": None}))
     launch = replace(launch, publish_port=port, warnings=(*launch.warnings, *_doubts(config, launch, runtime)))
     launch = _from_environment(launch, by_name)
     launch = _portable(launch, config) if runtime.portable else launch
-    if needs_router:
+    if needs_router or limit:
         pool = router.Pool([f"replicas:{launch.port}"], admits=limit)  # The deployment gives them their name.
         front = front_of(launch, given, runtime, f"0.0.0.0:{router.PORT}", pool)
         launch = replace(launch, front=front, routing=given.routing)
