@@ -1,59 +1,23 @@
 """Nothing outlives its owner, however and whenever the owner ends."""
 
-import json
-import os
-import random
 import signal
-import subprocess
-import sys
-import time
-from contextlib import suppress
 
 import psutil
 import pytest
 
 from tests.support import command_of, signal_all, txi, wait_for
+from tests.support.owners import check_kills, start_owner
 from txi_backend import ServerConfig, serve
-
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGKILL)
-OWNER = """
-import json, sys, time
-import txi_backend.serving.lifecycle, txi_backend.serving.runtimes.docker.runtime
-from txi_backend import ServerConfig, serve
-print("loaded", flush=True)
-with serve(ServerConfig(**json.loads(sys.argv[1]))):
-    {}
-"""
-
-
-def start_owner(stand, body, fault=""):
-    command = [sys.executable, "-c", OWNER.format(body), json.dumps(stand.config(fault))]
-    owner = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True)
-    assert owner.stdout.readline() == b"loaded\n"
-    return owner
 
 
 @pytest.mark.slow
 def test_nothing_is_left_when_the_owner_is_killed_at_random_moments(stand):
-    owner, began = start_owner(stand, "time.sleep(0.05)"), time.monotonic()
-    assert owner.wait(60) == 0
-    life, rng, hits = time.monotonic() - began, random.Random(5), 0
-    kills = 18 if stand.runtime == "docker" else 9
-    for index in range(kills):
-        owner = start_owner(stand, "time.sleep(0.05)")
-        time.sleep(life * (index + rng.random()) / kills)
-        existed = bool(stand.servers())
-        with suppress(ProcessLookupError):
-            os.killpg(owner.pid, SIGNALS[index % 3])
-        hits += owner.wait(60) != 0 and existed
-        # A watchdog that may have missed a create waits for it, so the next launch's sweep must not be what cleans up.
-        wait_for(lambda: not stand.processes(), timeout=30)
-        assert stand.servers() == []
-    assert hits >= kills // 5, "too few kills found a server, so this proved little"
+    signals = [signal.SIGINT, signal.SIGTERM, signal.SIGKILL]
+    check_kills(stand, stand.config(), signals * (2 if stand.runtime == "docker" else 1))
 
 
 def test_a_forked_child_that_holds_the_pipe_does_not_keep_the_server(stand):
-    owner = start_owner(stand, "import os; os.fork() and print('up', flush=True); time.sleep(600)", "workers")
+    owner = start_owner(stand.config("workers"), "import os; os.fork() and print('up', flush=True); time.sleep(600)")
     assert owner.stdout.readline() == b"up\n"
     assert stand.servers()
     owner.kill()
@@ -61,7 +25,7 @@ def test_a_forked_child_that_holds_the_pipe_does_not_keep_the_server(stand):
 
 
 def test_the_next_launch_sweeps_up_after_an_owner_and_watchdog_that_died_together(stand):
-    owner = start_owner(stand, "print('up', flush=True); time.sleep(600)")
+    owner = start_owner(stand.config(), "print('up', flush=True); time.sleep(600)")
     assert owner.stdout.readline() == b"up\n"
     with serve(ServerConfig(**stand.config())):
         assert len(stand.servers()) == 2, "a server whose owner lives is not abandoned"
@@ -95,7 +59,7 @@ def test_killing_run_ends_the_command_too(stand):
 
 
 def test_killing_the_owners_whole_process_tree_misses_the_watchdog(stand):
-    owner = start_owner(stand, "print('up', flush=True); time.sleep(600)", "workers")
+    owner = start_owner(stand.config("workers"), "print('up', flush=True); time.sleep(600)")
     assert owner.stdout.readline() == b"up\n"
     signal_all([*psutil.Process(owner.pid).children(recursive=True), owner], signal.SIGKILL)
     wait_for(lambda: not stand.servers() and not stand.processes(), timeout=30)

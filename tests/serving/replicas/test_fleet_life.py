@@ -2,10 +2,7 @@
 
 import json
 import os
-import random
 import signal
-import subprocess
-import sys
 import time
 from contextlib import suppress
 
@@ -15,6 +12,7 @@ import requests
 
 from tests.support import command_of, signal_all, txi, wait_for
 from tests.support.hosts import rocm_host
+from tests.support.owners import check_kills
 from txi_backend import LaunchError, ServerConfig, serve
 from txi_backend.core.types import Reporter
 from txi_backend.serving import doctor, router
@@ -152,38 +150,9 @@ def test_four_replicas_on_a_rocm_host_each_get_their_own_render_node(in_docker, 
     assert in_docker.servers() == []
 
 
-OWNER = """
-import json, sys
-import txi_backend.serving.lifecycle, txi_backend.serving.runtimes.docker.runtime
-from txi_backend import ServerConfig, serve
-print("loaded", flush=True)
-with serve(ServerConfig(**json.loads(sys.argv[1]))):
-    pass
-"""
-
-
 @pytest.mark.slow
 def test_sigkill_at_random_moments_leaves_neither_replica_nor_router(stand, routed, tmp_path):
-    """TXI_TEST_KILLS=30 makes the longer trial."""
+    """TXI_TEST_KILLS=10 repeats each kill so many times."""
     settings = rocm_settings(tmp_path / "host")[0] if stand.runtime == "docker" else {"replicas": 2}
-    command = [sys.executable, "-c", OWNER, json.dumps(stand.config(**settings, **routed(stand)))]
-
-    def start():
-        owner = subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True)
-        assert owner.stdout.readline() == b"loaded\n"
-        return owner
-
-    owner, began = start(), time.monotonic()
-    assert owner.wait(120) == 0
-    life, rng, hits = time.monotonic() - began, random.Random(7), 0
-    kills = int(os.environ.get("TXI_TEST_KILLS", "3"))
-    for index in range(kills):
-        owner = start()
-        time.sleep(life * (index + rng.random()) / kills)
-        existed = bool(stand.servers())
-        with suppress(ProcessLookupError):
-            os.killpg(owner.pid, signal.SIGKILL)
-        hits += owner.wait(60) != 0 and existed
-        wait_for(lambda: not stand.processes())
-        assert stand.servers() == []
-    assert hits >= kills // 3, "too few kills found a server, so this proved little"
+    signals = [signal.SIGKILL] * int(os.environ.get("TXI_TEST_KILLS", "1"))
+    check_kills(stand, stand.config(**settings, **routed(stand)), signals)
