@@ -1,7 +1,8 @@
 """Turns any server's error reply into a short, stable cause and a message without secrets."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -39,6 +40,15 @@ class ReplyError(RequestError):
         self.cause = cause
         self.limit_s = limit_s
         """For a rate limit, the seconds until it ends, or 0 if the reply does not say. None for any other error."""
+        self.said = ""
+        self.judge: Callable[[str], ReplyError] | None = None
+        """Gives the error that the reply would be if the server had `said` something else."""
+
+
+def _judged(judge: Callable[[str], ReplyError], said: str) -> ReplyError:
+    error = judge(said)
+    error.said, error.judge = said[:_MESSAGE_LENGTH], judge
+    return error
 
 
 def status_error(status: int, body: bytes, headers: Mapping[str, str] | None = None) -> ReplyError:
@@ -54,11 +64,14 @@ def status_error(status: int, body: bytes, headers: Mapping[str, str] | None = N
         message, kind = _read(msgspec.json.decode(body))
     except UNREADABLE:
         message, kind = "", ""
-    message = message or body[:8000].decode(errors="replace")
+    return _judged(partial(_by_status, status, kind, headers or {}), message or body[:8000].decode(errors="replace"))
+
+
+def _by_status(status: int, kind: str, headers: Mapping[str, str], message: str) -> ReplyError:
     fallback = "server_error" if status >= 500 or status == 424 else "invalid_request" if status >= 400 else "malformed"
     if "is too large to process" in message:  # llama.cpp's encoders answer an over-long input with 500.
         fallback = "invalid_request"
-    headers, told = headers or {}, f": {message}" if message.strip() else ""
+    told = f": {message}" if message.strip() else ""
     words = f"{kind} {message[:300].lower()}"
     asks_to_wait = status in (403, 429, 503, 529) and _has_retry(headers)
     busy = "overloaded" in kind or (status in (429, 529) and "overloaded" in words)
@@ -103,6 +116,10 @@ def check_finish(reason: str | None) -> None:
 def body_error(body: dict[str, Any]) -> ReplyError:
     """The error that a 200 reply holds. TGI always gives 422 as the inner status, so the wording decides the cause."""
     message, kind = _read(body)
+    return _judged(partial(_by_words, kind), message)
+
+
+def _by_words(kind: str, message: str) -> ReplyError:
     words = f"{kind} {message[:200].lower()}"
     if "overloaded" in words:
         return ReplyError("overloaded", message)

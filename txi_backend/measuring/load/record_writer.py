@@ -102,12 +102,13 @@ class RecordWriter:
             if isinstance(outcome, Reply) and (outcome.first_chunk_tokens or outcome.first_chunk_share):
                 record.first_chunk_tokens = _first_chunk_tokens(record, outcome)
         if isinstance(outcome, ReplyError):
-            record.error, record.message = outcome.cause, str(outcome)
-            if item.is_private and outcome.cause not in _NEVER_QUOTES:
-                record.message = without_quote(record.message, item.wire.partition(b"\r\n\r\n")[2])
+            error = outcome
+            if (item.is_private or item.prompt is not None) and error.cause not in _NEVER_QUOTES:
+                error = without_quote(error, item.wire.partition(b"\r\n\r\n")[2], keeps_text=not item.is_private)
+            record.error, record.message = error.cause, str(error)
             self.last_error = record.message
-            if outcome.limit_s is not None:
-                self._limit = time.monotonic(), outcome.limit_s
+            if error.limit_s is not None:
+                self._limit = time.monotonic(), error.limit_s
         if item.session:
             item.session.answered(record, outcome)
             measured = record.measured
