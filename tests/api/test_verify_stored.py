@@ -1,16 +1,20 @@
 """`txi verify MODEL --save FILE`, and that file as the reference."""
 
 import json
+import os
+import re
 import shutil
 import threading
 import time
 
 import pytest
 
+from benchmarks.simulator.rig import BIN, make_rig
 from tests.support import txi
 from tests.support.answering import answering
+from tests.support.models import write_tokenizer
 from tests.support.scripted import Scripted, response
-from txi_backend import InputError, verify
+from txi_backend import InputError, ServerConfig, verify
 
 SHORT = {"input_tokens": 64, "output_tokens": 4, "probes": 48}
 
@@ -120,3 +124,25 @@ def test_a_datasets_text_is_stored_only_encrypted_and_moves_with_its_folder(tmp_
         elsewhere.write_text(rows + rows)
         with pytest.raises(InputError, match="is not the dataset"):
             verify(file, server.url, dataset=elsewhere)
+
+
+@pytest.mark.slow
+def test_a_candidate_is_launched_as_the_reference_was_and_as_it_would_be_deployed(tmp_path, monkeypatch):
+    write_tokenizer(tmp_path)
+    model, _, host, *_ = make_rig(tmp_path / "rig", tmp_path)
+    template = '<tool_call>{"name": "", "arguments": {}}</tool_call>{{ tools }}{{ messages }}'
+    (tmp_path / "rig/model/chat_template.jinja").write_text(template)
+    (program := tmp_path / "vllm").write_text(f'#!/bin/sh\necho "$@" >>{tmp_path}/launches\nexec {BIN}/vllm "$@"\n')
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setenv("SIMULATOR_PROFILE", json.dumps({"speed": 50, "startup_s": 0}))
+    tools = [{"type": "function", "function": {"name": "look_up", "parameters": {"type": "object"}}}]
+    rows = [{"messages": [{"role": "user", "content": f"Look up {n}"}], "tools": tools} for n in range(40)]
+    (dataset := tmp_path / "calls.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    server, file = ServerConfig(model=model, host_root=host, engine="vllm", runtime="process"), tmp_path / "a.json"
+    own = verify(server, save=file, dataset=dataset, output_tokens=4, probes=48)
+    assert own.passed, own.reason
+    assert verify(file, server).verdict == "same"
+    reference, candidate = re.sub(r"--port[ =]\d+", "", (tmp_path / "launches").read_text()).splitlines()
+    assert candidate == reference and "--generation-config" not in candidate
+    assert "--enable-auto-tool-choice" in candidate  # Only the dataset shows that it needs this.
