@@ -33,6 +33,8 @@ FAULTS: list[tuple[str, dict[str, float], bool]] = [
     ("cancel", {"caps_replies": 200}, True),
     *(("cancel", {name: 1, "no_metrics": 1}, False) for name in ("ignores_hang_ups", "leaks_slots")),
     ("cancel", {"no_metrics": 1}, True),
+    *(("cancel", {name: 1}, False) for name in ("ignores_unstreamed", "ignores_queued")),
+    ("cancel", {"ignores_unstreamed": 1, "no_metrics": 1}, False),
     *(("soak", {name: 40_000}, False) for name in ("leaks_memory", "child_leaks_memory")),
     ("soak", {"fills_cache": 40_000}, True),
     ("soak", {"leaks_in_steps": 40_000_000}, False),
@@ -41,6 +43,7 @@ FAULTS: list[tuple[str, dict[str, float], bool]] = [
     ("soak", {"tail_grows": 0.01}, False),
     ("soak", {"hangs": 100}, False),
     *(("drain", {name: 1}, False) for name in ("cuts_at_stop", "ends_early_at_stop", "ignores_sigterm")),
+    *(("drain", {name: 1}, False) for name in ("drops_unstreamed_at_stop", "drops_queued_at_stop")),
     ("failover", {"fails_with_peer": 1}, False),
 ]
 """Each scenario, with what is planted and whether the scenario should pass."""
@@ -88,6 +91,7 @@ def planted(tokenizer: Path, parallel: int, only: Sequence[str]) -> bool:
     def run(case: tuple[str, dict[str, float], bool]) -> bool:
         name, faults, passes = case
         options = ["--only", name, "--concurrency", "4", "--replicas", str(1 + (name in ("drain", "failover")))]
+        options += ["--set", "server.max_batch_size=8"] * ("drops_queued_at_stop" in faults)
         [found] = stress(tokenizer, options, faults)["scenarios"]
         print("right" if found["passed"] is passes else "WRONG", name, faults, found["evidence"], flush=True)
         return found["passed"] is passes

@@ -12,6 +12,7 @@ KNOWN = (
     *("crashes_on_two_long", "turns_long_away"),
     *("stays_slow", "recovers_late", "crashes_in_spike", "cuts_in_spike", "hangs"),
     *("ignores_hang_ups", "leaks_slots", "keeps_blocks", "no_metrics", "caps_replies"),
+    *("ignores_unstreamed", "ignores_queued", "drops_unstreamed_at_stop", "drops_queued_at_stop"),
     *("leaks_memory", "child_leaks_memory", "fills_cache", "slows_down"),
     *("leaks_in_steps", "leaks_blocks", "tail_grows"),
     *("cuts_at_stop", "ends_early_at_stop", "ignores_sigterm", "fails_with_peer"),

@@ -115,6 +115,7 @@ class Server:
         self.faults = Faults(settings.profile.faults)
         self._latest: dict[asyncio.StreamWriter, tuple[Engine, Request]] = {}
         """The last request of each open connection."""
+        self._unstreamed: set[asyncio.StreamWriter] = set()
         self._stopping = asyncio.Event()
 
     async def run(self) -> None:
@@ -136,6 +137,9 @@ class Server:
         listener.close()
         for _, request in self._latest.values() if "ends_early_at_stop" in self.faults else ():
             request.max_tokens = min(request.generated + 1, request.max_tokens)
+        for writer, latest in self._latest.items():
+            if any(f"drops_{kind}_at_stop" in self.faults for kind in self._kinds(writer, *latest)):
+                writer.close()
         until = time.monotonic() + self.settings.shutdown_timeout * ("cuts_at_stop" not in self.faults)
         while self._open_requests() and time.monotonic() < until:
             await asyncio.sleep(0.02)
@@ -172,7 +176,14 @@ class Server:
             if "leaks_slots" in self.faults and not request.ended:
                 engine.max_sequences, engine.lost_slots = engine.max_sequences - 1, engine.lost_slots + 1
             engine.lost_tokens += len(request.words) * ("keeps_blocks" in self.faults and not request.ended)
-            request.ended |= "ignores_hang_ups" not in self.faults
+            kinds = ["hang_ups", *self._kinds(writer, engine, request)]
+            request.ended |= not any(f"ignores_{kind}" in self.faults for kind in kinds)
+        self._unstreamed.discard(writer)
+
+    def _kinds(self, writer: asyncio.StreamWriter, engine: Engine, request: Request) -> list[str]:
+        """The words by which a fault may single this request out."""
+        is_queued = any(each is request for each in engine.waiting)
+        return ["unstreamed"] * (writer in self._unstreamed) + ["queued"] * is_queued
 
     def _route(self, writer: asyncio.StreamWriter, path: str, body: bytes) -> None:
         match path:
@@ -210,6 +221,7 @@ class Server:
         engine.lost_tokens += int(self.faults.sizes.get("leaks_blocks", 0))
         request = Request(words, self.faults.reply_tokens(max_tokens, others), reply.on_token)
         self._latest[writer] = engine, request
+        (self._unstreamed.discard if stream else self._unstreamed.add)(writer)
         if delay_s := self.faults.delay_s:
             asyncio.get_running_loop().call_later(delay_s, self._enqueue, engine, request)
         else:

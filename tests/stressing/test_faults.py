@@ -38,9 +38,13 @@ def outcomes(result):
     [
         ("context", {"crashes_on_long": 1}, "The server died"),
         ("spike", {"stays_slow": 6}, "still not back within twice the usual latency"),
-        ("cancel", {"ignores_hang_ups": 1}, "still generated for 16 requests"),
+        ("cancel", {"ignores_hang_ups": 1}, "still generated for 20 requests"),
+        ("cancel", {"ignores_unstreamed": 1}, "replies that were not streamed"),
+        ("cancel", {"ignores_queued": 1}, "still generated for"),
         ("soak", {"child_leaks_memory": 600_000}, "that is no cache"),
         ("drain", {"ends_early_at_stop": 1}, "ended early and with no error"),
+        ("drain", {"drops_unstreamed_at_stop": 1}, "failed"),
+        ("drain", {"drops_queued_at_stop": 1}, "failed"),
         ("failover", {"fails_with_peer": 1}, "Its peer is gone"),
     ],
 )
@@ -52,6 +56,8 @@ def test_a_planted_fault_fails_its_scenario(scenario, faults, evidence, tmp_path
     monkeypatch.setenv("SIMULATOR_PROFILE", json.dumps({"speed": 0.4, "startup_s": 0, "faults": faults}))
     replicas = 1 + (scenario in ("drain", "failover"))  # A router must not hide a replica's fault.
     server = ServerConfig(model=model, host_root=host, engine="vllm", runtime="process", replicas=replicas)
+    if any("queued" in name for name in faults):
+        server = server.model_copy(update={"max_batch_size": 32 if scenario == "cancel" else 8})
     also = ["cancel"] * (scenario == "context")  # It gets a new server.
     result = stress(server, only=[scenario, *also], duration=27 if scenario == "soak" else None, **LOAD)
     assert outcomes(result) == {scenario: False} | dict.fromkeys(also, True), result.scenarios

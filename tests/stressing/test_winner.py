@@ -10,6 +10,7 @@ from txi_backend.core.types import Reporter
 from txi_backend.measuring.store.stress_result import Scenario
 from txi_backend.running.testbed import Servers
 from txi_backend.running.variants import expand
+from txi_backend.stressing import context
 from txi_backend.stressing.winner import stress_winner
 
 LIMIT = {"server.max_concurrent_requests": 40}
@@ -67,6 +68,18 @@ def test_what_there_was_no_time_for_is_skipped(stressed):
     assert not (result.passed or result.failed) and result.summary.startswith("The test did not finish")
     result, _ = stressed(failing(None), seconds=60)
     assert not (result.passed or result.failed) and result.summary.startswith("The test did not finish")
+
+
+@pytest.mark.parametrize("needs_limit", [False, True])
+@pytest.mark.parametrize(("advice", "passed"), [(context._MORE_TIME, False), (None, True)])
+def test_a_winner_whose_longest_prompt_had_no_time_has_not_passed(stressed, needs_limit, advice, passed):
+    def change(server, config):
+        failing("spike" * needs_limit, lambda config: config.max_concurrent_requests, LIMIT)(server, config)
+        others = server.stress
+        server.stress = lambda name: (Scenario(name, None, "", advice), 20) if name == "context" else others(name)
+
+    result, _ = stressed(change)
+    assert (result.passed, result.failed, bool(result.settings)) == (passed, [], needs_limit)
 
 
 def test_a_winner_that_does_not_start_has_failed(stressed):

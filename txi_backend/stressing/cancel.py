@@ -13,7 +13,6 @@ from typing import NamedTuple
 from txi_backend.core.display import counted
 from txi_backend.measuring.workloads.limits import TEMPLATE_TOKENS
 from txi_backend.stressing.findings import (
-    Decided,
     Finding,
     check_failures,
     is_refusal,
@@ -32,6 +31,8 @@ GRACE_S = 10.0
 GOES_ON = "\nCount from 1 to 5000: 1, 2, 3,"
 """The end of a prompt that gets a long reply even from an engine that cannot be told to ignore the end of text."""
 _FEWEST_STREAMS, _REPLY_S, _UNSTATED_TOKENS, _PROBE_TOKENS, _IDLE_S = 16, 90, 4096, 8, 0.7
+_OVER_A_BATCH = 4
+"""Batch sizes are round numbers, and often the usual load itself. With a few more clients, some are still queued."""
 _SHOWS = 2.5
 """How many times as long a probe must take for a slowdown to be more than noise."""
 _ADVICE = (
@@ -98,54 +99,102 @@ class Contrast:
         return taken > 10 * self.idle.cache and now.cache - self.idle.cache > taken / 4
 
 
+class Round(NamedTuple):
+    """What came of one group of clients that hung up."""
+
+    finding: Finding
+    streams: int
+    no_stream: bool
+    seconds: float
+    showed: bool
+    """False if the replies were too few to be seen."""
+    was_full: bool
+    """Whether the server took no further request in time, so that more clients would only wait too."""
+
+
 def longest_reply(rig: Rig, tokens: float) -> int:
     """So many tokens, or as many as the context has room for after a short prompt."""
     return max(int(min(tokens, (rig.server.facts.context_tokens or _UNSTATED_TOKENS) - 2 * TEMPLATE_TOKENS)), 8)
 
 
-def play(rig: Rig, usual: Usual) -> Finding:
+def play(rig: Rig, usual: Usual, *, is_short: bool = False) -> Finding:
+    """The short form ends with the first round that can be judged."""
     if rig.target.job != "generate":
         return Finding(None, "This model generates nothing, so there is no reply to hang up on.")
     rig.show("Hanging up")
-    tokens, look = longest_reply(rig, _REPLY_S / usual.lone_token_s), _looker(rig, usual)
+    look = _looker(rig, usual)
     idle = max((look(rig.patience_s) for _ in range(2)), key=lambda signs: signs.probe_s)
     if idle.probe_s == inf:
         records = rig.send([rig.prompt(2, _PROBE_TOKENS) for _ in range(_probes(usual))], rig.patience_s)
         check_failures([record for record in records if not says_full(record)], 0, "Of a few short requests at once")
         return Finding(None, "The idle server did not serve a few short requests at once.")
-    timeout_s, streams = 2 * _SHOWS * idle.probe_s + 0.3, min(max(_FEWEST_STREAMS, usual.open), MOST_STREAMS)
-    while True:
-        flow, began_s = _start_replies(rig, streams, tokens), rig.now()
-        rig.wait(idle.probe_s + 0.3)
-        busy = look(timeout_s, watch=False)
-        if busy.probe_s >= _SHOWS * idle.probe_s:  # One slow probe may be chance.
-            busy = busy._replace(probe_s=min(busy.probe_s, look(timeout_s, watch=False).probe_s))
-        rig.hang_up(flow)
-        left = [record for record in flow.records if record.error == "cancelled"]
-        admitted = [record for record in flow.records if not is_refusal(record)]
-        check_failures(admitted, 0.1, f"Of {streams} long replies at once")
-        # SGLang updates its gauges only now and then, so they may show the last probe for half a minute.
-        contrast = Contrast(idle, busy, len(left), stale=_probes(usual) * (rig.target.engine == "sglang"))
-        left_s = tokens * usual.lone_token_s - (rig.now() - began_s)
-        if 2 * len(left) < len(admitted) or not left or left_s < 2 * _IDLE_S:
-            advice = "It takes a server whose replies can last for several seconds."
-            return Finding(None, "The longest replies end too soon for a hang-up to make a difference.", advice)
-        if contrast.in_metrics or contrast.in_speed:
-            again = partial(_end_by_themselves, rig, streams, tokens, began_s)
-            return _watch(rig, contrast, lambda: look(timeout_s), left_s, again)
-        if streams >= MOST_STREAMS or rig.left_s < GRACE_S:
-            evidence = f"{streams} open replies showed neither in the server's metrics nor in its speed."
-            return Finding(None, evidence, "Let txi reach the /metrics of an engine that has no other traffic.")
-        streams = min(4 * streams, MOST_STREAMS)
+    hang_up = partial(_hang_up, rig, usual, idle, look)
+    last = hang_up(min(max(_FEWEST_STREAMS, usual.open) + _OVER_A_BATCH, MOST_STREAMS))
+    while not last.showed and last.streams < MOST_STREAMS and rig.left_s >= GRACE_S:
+        last = hang_up(_more(last.streams))
+    first = last
+    if is_short or not first.finding.passed:
+        return first.finding
+
+    # Engines learn in other ways that a client has left if its reply is not streamed, or has not begun.
+    rounds = [first]
+    if not rig.run.workload.no_stream and rig.left_s > 2 * first.seconds:
+        rounds.append(hang_up(first.streams, no_stream=True))
+    while rounds[-1].finding.passed is not False and not last.was_full and last.streams < MOST_STREAMS:
+        if rig.left_s <= 4 * last.seconds:
+            break
+        rounds.append(last := hang_up(_more(last.streams)))
+    if rounds[-1].finding.passed is False:
+        return rounds[-1].finding
+    passed = [each for each in rounds if each.finding.passed]
+    others = ["replies that were not streamed" for each in passed if each.no_stream]
+    others += [f"{each.streams} clients at once" for each in passed if each.streams > first.streams][-1:]
+    return Finding(True, first.finding.evidence + f" It also stopped for {' and for '.join(others)}." * bool(others))
 
 
-def _start_replies(rig: Rig, streams: int, tokens: int) -> Flow:
-    return rig.start_listed([rig.prompt(2, tokens, GOES_ON) for _ in range(streams)], 10 * _REPLY_S)
+def _more(streams: int) -> int:
+    return min(4 * streams, MOST_STREAMS)
 
 
-def _end_by_themselves(rig: Rig, streams: int, tokens: int, began_s: float) -> bool:
+def _hang_up(
+    rig: Rig, usual: Usual, idle: Signs, look: Callable[..., Signs], streams: int, *, no_stream: bool = False
+) -> Round:
+    """Open so many long replies, hang up on them, and watch what the server does then."""
+    tokens, timeout_s = longest_reply(rig, _REPLY_S / usual.lone_token_s), 2 * _SHOWS * idle.probe_s + 0.3
+
+    def start() -> Flow:
+        prompts = [rig.prompt(2, tokens, GOES_ON) for _ in range(streams)]
+        return rig.start_listed(prompts, 10 * _REPLY_S, no_stream=no_stream)
+
+    flow, began_s = start(), rig.now()
+    rig.wait(idle.probe_s + 0.3)
+    busy = look(timeout_s, watch=False)
+    if busy.probe_s >= _SHOWS * idle.probe_s:  # One slow probe may be chance.
+        busy = busy._replace(probe_s=min(busy.probe_s, look(timeout_s, watch=False).probe_s))
+    rig.hang_up(flow)
+    left = [record for record in flow.records if record.error == "cancelled"]
+    admitted = [record for record in flow.records if not is_refusal(record)]
+    check_failures(admitted, 0.1, f"Of {streams} long replies at once")
+    # SGLang updates its gauges only now and then, so they may show the last probe for half a minute.
+    contrast = Contrast(idle, busy, len(left), stale=_probes(usual) * (rig.target.engine == "sglang"))
+    left_s, showed = tokens * usual.lone_token_s - (rig.now() - began_s), True
+    if 2 * len(left) < len(admitted) or not left or left_s < 2 * _IDLE_S:
+        advice = "It takes a server whose replies can last for several seconds."
+        found = Finding(None, "The longest replies end too soon for a hang-up to make a difference.", advice)
+    elif showed := contrast.in_metrics or contrast.in_speed:
+        when = "while they waited for replies that were not streamed" if no_stream else "in mid-reply"
+        again = partial(_end_by_themselves, rig, start, began_s)
+        found = _watch(rig, contrast, f"{len(left)} clients hung up {when}", lambda: look(timeout_s), left_s, again)
+    else:
+        evidence = f"{streams} open replies showed neither in the server's metrics nor in its speed."
+        found = Finding(None, evidence, "Let txi reach the /metrics of an engine that has no other traffic.")
+    was_full = busy.probe_s == inf or len(admitted) < streams
+    return Round(found, streams, no_stream, rig.now() - began_s, showed, was_full)
+
+
+def _end_by_themselves(rig: Rig, start: Callable[[], Flow], began_s: float) -> bool:
     """Whether replies like those that began then would be over by now anyway, as on a server that caps their length."""
-    seconds, flow = 1.15 * (rig.now() - began_s), _start_replies(rig, streams, tokens)
+    seconds, flow = 1.15 * (rig.now() - began_s), start()
     rig.wait(seconds, lambda: flow.is_over)
     rig.hang_up(flow)
     left = sum(record.error == "cancelled" for record in flow.records)
@@ -153,10 +202,15 @@ def _end_by_themselves(rig: Rig, streams: int, tokens: int, began_s: float) -> b
 
 
 def _watch(
-    rig: Rig, contrast: Contrast, look: Callable[[], Signs], replies_s: float, would_be_over: Callable[[], bool]
+    rig: Rig,
+    contrast: Contrast,
+    opening: str,
+    look: Callable[[], Signs],
+    replies_s: float,
+    would_be_over: Callable[[], bool],
 ) -> Finding:
     """Wait for the signs to go, but not for so long that the replies, which had `replies_s` to go, end anyway."""
-    hung_up_s, opening = rig.now(), f"{contrast.streams} clients hung up in mid-reply"
+    hung_up_s = rig.now()
     grace_s = min(max(GRACE_S, 10 * contrast.idle.probe_s), replies_s / 2)
     rig.wait(min(0.2, grace_s / 4))
     while True:
@@ -171,7 +225,7 @@ def _watch(
         if since_s >= grace_s:
             break
     if min(grace_s, since_s) < 2:  # An engine may take a second or two to notice.
-        raise Decided(None, f"{opening}, but the replies were too short to tell whether it stopped early.")
+        return Finding(None, f"{opening}, but the replies were too short to tell whether it stopped early.")
     return Finding(False, f"{opening}. After {span(since_s)}, {remains}.", _ADVICE)
 
 

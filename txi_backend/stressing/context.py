@@ -11,6 +11,7 @@ import msgspec
 
 from txi_backend.config.server import AttachConfig
 from txi_backend.measuring.store.records import Record
+from txi_backend.measuring.store.stress_result import Scenario
 from txi_backend.measuring.workloads.limits import TEMPLATE_TOKENS
 from txi_backend.stressing.findings import (
     SEE_LOG,
@@ -117,6 +118,11 @@ def play(rig: Rig, usual: Usual) -> Finding:
         return refusal
     left_out = "add load" if words == longest else "send a longer one"
     return Finding(None, f"{served}, which leaves no time to {left_out}. {refusal.evidence}", _MORE_TIME)
+
+
+def lacked_time(scenario: Scenario) -> bool:
+    """Whether it was skipped because the longest prompt takes too long."""
+    return scenario.advice == _MORE_TIME
 
 
 def _climb(rig: Rig, ruler: Ruler, words: int, reply: int, claimed: int, took_s: float) -> tuple[int, float]:

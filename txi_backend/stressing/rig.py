@@ -102,13 +102,15 @@ class Rig(ExitStack):
             return Prompt((text,), output_tokens=output_tokens)
         return Prompt(("the", text) if self.target.job == "rerank" else (text,))
 
-    def start_listed(self, prompts: Sequence[Prompt], timeout_s: float, load: StageLoad | None = None) -> Flow:
-        """Send these prompts at once; or with a `load`, again and again."""
+    def start_listed(
+        self, prompts: Sequence[Prompt], timeout_s: float, load: StageLoad | None = None, *, no_stream: bool = False
+    ) -> Flow:
+        """Send these prompts at once; or with a `load`, again and again. They are streamed only if the workload is."""
         given = self.run.workload
         extra = {} if constrains(given.extra_body) or needs_chat(given.extra_body) else given.extra_body
         extra = {name: value for name, value in extra.items() if name not in _LENGTH_FIELDS}
         config = WorkloadConfig().model_copy(
-            update={"headers": given.headers, "no_stream": given.no_stream, "extra_body": extra}
+            update={"headers": given.headers, "no_stream": no_stream or given.no_stream, "extra_body": extra}
         )
         limits = LoadConfig(burst=not load, workers=1, request_timeout=timeout_s)
         driver = Driver(self.target, Listed(prompts, self._load.driver.workload.api), config, limits, Reporter())

@@ -31,13 +31,6 @@ _LAUNCHES_S = 60.0
 _RESERVED_S = {"context": 20, "spike": 45, "cancel": 20, "soak": 50, "failover": 15, "drain": 15}
 """The scenarios in the order in which they run, with the seconds that the earlier ones must leave to each."""
 _SHORTEST_SOAK_S = 20.0
-_PLAYS: dict[str, Callable[[Rig, Usual], Finding]] = {
-    "context": context.play,
-    "spike": spike.play,
-    "cancel": cancel.play,
-    "failover": stopping.failover,
-    "drain": stopping.drain,
-}
 
 
 def run_stress(
@@ -49,16 +42,18 @@ def run_stress(
     *,
     only: Sequence[str] = SCENARIOS,
     soak_s: float | None = None,
+    is_short: bool = False,
     kept: bool = True,
     is_enough: Callable[[Scenario], bool] = lambda scenario: False,
     finished: Callable[[StressResult], None] = lambda result: None,
 ) -> StressResult:
     """Launch the variant's server as `txi up` would, or attach to it, and put it through the scenarios.
 
-    It stops after a scenario that `is_enough`. The result is saved and shown to `finished` however this ends. It
-    raises `LaunchError` if the server never starts.
+    The short form hangs up only once, and does not pass unless it had the time for the longest prompt. It stops after
+    a scenario that `is_enough`. The result is saved and shown to `finished` however this ends. It raises `LaunchError`
+    if the server never starts.
     """
-    test = _Test(variant, servers, folder, deadline, reporter, soak_s)
+    test = _Test(variant, servers, folder, deadline, reporter, soak_s, is_short=is_short)
     result, names = test.result, [name for name in _RESERVED_S if name in only]
     try:
         for index, name in enumerate(names):
@@ -112,7 +107,18 @@ class _Test:
         deadline: Deadline,
         reporter: Reporter,
         soak_s: float | None,
+        *,
+        is_short: bool,
     ) -> None:
+        self._is_short = is_short
+        self._plays: dict[str, Callable[[Rig, Usual], Finding]] = {
+            "context": context.play,
+            "spike": spike.play,
+            "cancel": partial(cancel.play, is_short=is_short),
+            "soak": self._soak,
+            "failover": stopping.failover,
+            "drain": stopping.drain,
+        }
         self._given, run = variant.run, with_one_load(variant.run, reporter)
         self.trial = Trial(replace(variant, run=run, demand=None, is_deployed=True), folder, kept=False)
         self.result = StressResult(
@@ -173,6 +179,7 @@ class _Test:
             scenario, self._spoiled_by = late(), name
         scenario.start_s, scenario.seconds = round(began - self.log.zero, 3), round(now() - began, 3)
         self._left_s -= scenario.seconds
+        self.was_cut_short |= self._is_short and context.lacked_time(scenario)
         # If it is not known whether the server noticed the hang-ups, it may still be working on those replies.
         if scenario.passed is False or (name == "cancel" and not scenario.passed and server.job == "generate"):
             self._spoiled_by = name
@@ -193,7 +200,7 @@ class _Test:
                     rig.patience_s, rig.rest_s = usual.patience_s, usual.latency_s
                     rig.whole_reply_tokens = _whole_reply_tokens(rig, usual)
                     with nullcontext() if name == "soak" else rig.sampled():
-                        found = self._soak(rig, usual) if name == "soak" else _PLAYS[name](rig, usual)
+                        found = self._plays[name](rig, usual)
                 except Decided as decided:
                     found = decided.finding
                 rig.check_alive(grace_s=found.passed is False)

@@ -1,16 +1,18 @@
 """The two scenarios that signal the server: a stop with open requests, and the death of a replica."""
 
 from collections.abc import Sequence
+from functools import partial
 from math import ceil, inf
 
 from msgspec import structs
 
+from txi_backend.config.server import ServerConfig
 from txi_backend.core.concurrency import in_thread
 from txi_backend.core.display import counted
 from txi_backend.measuring.store.records import Record, StageLoad
 from txi_backend.measuring.workloads import limits
 from txi_backend.serving.runtimes import traits_of
-from txi_backend.stressing.cancel import GOES_ON, longest_reply
+from txi_backend.stressing.cancel import GOES_ON, MOST_STREAMS, longest_reply
 from txi_backend.stressing.findings import (
     SEE_LOG,
     Finding,
@@ -29,7 +31,9 @@ OPEN_S, NOTICE_S, WATCH_S = 6.0, 3.0, 4.0
 """How long the requests at a stop should last, how long a router may take to notice a death, and the time after."""
 EXIT_S = 10.0
 """For how long after its last open request a server that was told to stop may still take new ones."""
-_SIGNAL_S, _MOST_OPEN, _MOST_INPUTS, _FEWEST = 0.5, 32, 256, 8
+_SIGNAL_S, _READ_S, _MOST_INPUTS, _FEWEST = 0.5, 0.005, 256, 8
+_SMALL_BATCH, _MOST_PLACES = 4, 32
+"""The smallest batch of any engine's defaults, and the largest that is worth filling beyond the usual load."""
 _OF_THEIR_SHARE = 0.25
 _ON_A_CLUSTER = Finding(None, "The cluster's scheduler stops this server, so txi sends it no signal.")
 
@@ -63,18 +67,28 @@ def _tokens(record: Record, whole: Record) -> float:
     return record.output_tokens or 0
 
 
+def _open_at_stop(rig: Rig, usual: Usual) -> int:
+    """As many requests as the usual load has open, or more than fit in a small batch, so that some are queued."""
+    config, facts = rig.run.server, rig.server.facts
+    assert isinstance(config, ServerConfig)
+    batch = config.max_batch_size or facts.raised_limits.get("max_batch_size")
+    places = int(batch or _SMALL_BATCH) * facts.replicas
+    count = max(usual.open, places + 2 if places <= _MOST_PLACES else 2)
+    return min(count, MOST_STREAMS, (config.max_concurrent_requests or count) * facts.replicas)
+
+
 def drain(rig: Rig, usual: Usual) -> Finding:
     server, target = rig.server.instance, rig.target
     assert server
     if traits_of(server.runtime).scheduled:
         return _ON_A_CLUSTER
     rig.show("A stop with open requests")
-    count = min(max(usual.open, 2), _MOST_OPEN)
+    count = _open_at_stop(rig, usual)
     if target.job == "generate":
         # Together they must not be much more than the server does in that time, or no stop could wait for them.
         per_s = min(1 / usual.lone_token_s, 2 * max(1 / usual.lone_token_s, usual.per_s * usual.output_tokens) / count)
-        tokens = longest_reply(rig, max(OPEN_S * per_s, usual.output_tokens))
-        prompt = rig.prompt(2, tokens, GOES_ON)
+        least = 3 * _SIGNAL_S / usual.lone_token_s * (count > usual.open)
+        prompt = rig.prompt(2, longest_reply(rig, max(OPEN_S * per_s, usual.output_tokens, least)), GOES_ON)
     else:
         prompt = rig.prompt(min(rig.server.facts.context_tokens or 512, 512) * 2 // 3, 0)
         size = limits.fitted_batch_size(rig.run.workload, target)
@@ -84,14 +98,23 @@ def drain(rig: Rig, usual: Usual) -> Finding:
     if target.job != "generate":  # Its requests are short, so a queue of them must outlast the signal.
         room = (target.max_concurrent_requests or inf) / len(prompt.texts)
         count = max(int(min(ceil(OPEN_S / latency_s(whole)), _MOST_INPUTS, room)), 1)
-    flow = rig.start_listed([prompt] * count, server.lease.stop_s + rig.patience_s)
-    rig.wait(min(_SIGNAL_S, latency_s(whole) * (1 if target.job == "generate" else count) / 4))
+    # Without the server's own counts, a reply that is not streamed cannot be compared with one that is.
+    unstreamed = count // 2 * (target.job == "generate" and not whole.estimated)
+    start = partial(rig.start_listed, timeout_s=server.lease.stop_s + rig.patience_s)
+    flows = [start([prompt] * unstreamed, no_stream=True)] if unstreamed else []
+    flows.append(start([prompt] * (count - unstreamed)))
+    if target.job == "generate":  # A request that the server has not yet read would not be open there.
+        rig.wait(min(_SIGNAL_S, latency_s(whole) / 4) + min(_READ_S * count, latency_s(whole) / 4))
+    else:
+        rig.wait(min(_SIGNAL_S, latency_s(whole) * count / 4))
     # A stop of the whole endpoint would empty the router first, and so no replica would be put to the test.
     rig.expects_exit, stop_s = True, rig.now()
     stops = [in_thread(member.drain) for member in server.members() if member.drain]
     rig.patience_s += 2 * count * latency_s(whole)
-    rig.finish(flow, "After the stop")
-    found = judge_drain(flow.records, whole, stop_s, stop_s + _SIGNAL_S, server.lease.stop_s)
+    for flow in flows:
+        rig.finish(flow, "After the stop")
+    records = [record for flow in flows for record in flow.records]
+    found = judge_drain(records, whole, stop_s, stop_s + _SIGNAL_S, server.lease.stop_s)
     if found.passed and not rig.wait(EXIT_S, lambda: all(stop.done() for stop in stops)):
         [late] = rig.send([rig.prompt(2, 1)], rig.patience_s)
         if not late.error:

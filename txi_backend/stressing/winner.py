@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from txi_backend.config.server import ServerConfig
@@ -13,6 +14,7 @@ from txi_backend.measuring.store.folder import RECORDS
 from txi_backend.measuring.store.stress_result import Scenario, StressResult
 from txi_backend.running.testbed import Servers
 from txi_backend.running.variants import Variant
+from txi_backend.stressing.context import lacked_time
 from txi_backend.stressing.findings import SEE_LOG
 from txi_backend.stressing.run import conclude, run_stress
 from txi_backend.stressing.spike import QUEUE_LIMIT, with_room
@@ -57,7 +59,7 @@ def stress_winner(
     mended = again.scenarios[0].passed
     if not again.error:
         result.scenarios[1:] = again.scenarios if mended else [spike, *again.scenarios[1:]]
-    conclude(result, is_whole=again.passed)
+    conclude(result, is_whole=again.passed and not lacked_time(result.scenarios[0]))
     if mended:
         result.settings = {QUEUE_LIMIT: limit}
         result.summary += (
@@ -83,9 +85,8 @@ def _attempt(
         folder.mkdir(parents=True)
         (folder / RECORDS).touch()
     with suppress(TxiError):
-        run_stress(
-            variant, servers, folder, deadline, reporter, only=only, is_enough=is_enough, finished=results.append
-        )
+        run = partial(run_stress, variant, servers, folder, deadline, reporter, only=only, is_short=True)
+        run(is_enough=is_enough, finished=results.append)
     if (result := results[-1]).error:  # The trials may have had random weights, or other settings than best.yaml.
         diagnosis = result.error.partition("\n")[0]
         result.scenarios[0] = Scenario(only[0], False, f"The server did not start: {diagnosis}", SEE_LOG)
