@@ -51,20 +51,23 @@ def test_the_compose_file_serves_and_still_does_after_a_replica_is_killed(in_doc
         subprocess.run([*project, "down", "--volumes"], check=True, timeout=200)
 
 
+def engines_of(job):
+    return [p for p in psutil.Process(job.pid).children() if "--port" in command_of(p) and p.name() != "bash"]
+
+
 @pytest.fixture
 def batch_job(in_process, routed, tmp_path):
     """Runs the exported script with Bash, as a job that Slurm gave four GPUs."""
     port = free_port()
     settings = {"replicas": 2, "gpus": 4, "slurm": {"container": "none", "time": "1:00:00"}, **routed(in_process)}
 
-    def start(fault):
+    def start(fault, before=""):
         options = [*in_process.args(fault, "--itl-ms 100", **settings), "--port", port, "--no-api-key"]
         done = txi("export", *options, "--format", "sbatch")
         assert re.search("^#SBATCH --gres=gpu:4$", done.stdout, re.MULTILINE), done.stderr
         env = {**os.environ, "SLURM_JOB_ID": "1", "CUDA_VISIBLE_DEVICES": "4,5,6,7", "TMPDIR": str(tmp_path)}
-        return subprocess.Popen(
-            ["bash", "-c", done.stdout], env=env, stdout=subprocess.PIPE, text=True
-        ), f"http://127.0.0.1:{port}"
+        job = subprocess.Popen(["bash", "-c", before + done.stdout], env=env, stdout=subprocess.PIPE, text=True)
+        return job, f"http://127.0.0.1:{port}"
 
     return start
 
@@ -73,7 +76,7 @@ def batch_job(in_process, routed, tmp_path):
 def test_the_batch_script_divides_its_gpus_outlives_a_replica_and_drains(batch_job):
     job, url = batch_job("")
     wait_for(lambda: all_healthy(url))
-    engines = [p for p in psutil.Process(job.pid).children() if "--port" in command_of(p)]
+    engines = engines_of(job)
     assert sorted(p.environ()["CUDA_VISIBLE_DEVICES"] for p in engines) == ["4,5", "6,7"]
     assert "All 2 replicas are ready.\n" in iter(job.stdout.readline, "")
     signal_all(engines[:1], signal.SIGKILL)
@@ -84,6 +87,19 @@ def test_the_batch_script_divides_its_gpus_outlives_a_replica_and_drains(batch_j
         job.terminate()
         assert reply.text.count("data:") == 25
     assert (job.wait(60), any(p.is_running() for p in engines)) == (0, False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_ready", [False, *[True] * 6])
+def test_the_batch_script_stops_its_parts_whatever_it_is_doing_at_the_signal(batch_job, is_ready):
+    """Without its pauses, the script is in the middle of a check at the signal, and each time at another place."""
+    job, _ = batch_job("" if is_ready else "unhealthy", 'sleep() { [ "$1" != 1 ] && command sleep "$1" || echo on; }\n')
+    assert ("All 2 replicas are ready.\n" if is_ready else "on\n") in iter(job.stdout.readline, "")
+    wait_for(lambda: job.stdout.readline() and len(engines_of(job)) == 2)
+    engines = engines_of(job)
+    job.terminate()
+    job.communicate(timeout=60)
+    assert (job.returncode, any(p.is_running() for p in engines)) == (0, False)
 
 
 @pytest.mark.slow

@@ -82,13 +82,17 @@ def _replicas(launch: Launch, front: Launch) -> list[str]:
 
 
 def _until_all_stopped(launch: Launch) -> list[str]:
-    """Lines that end the job if a replica fails to start, and otherwise when the router or all replicas have ended."""
+    """Lines that end the job if a replica fails to start, and otherwise when the router or all replicas have ended.
+
+    `running N PID...` says whether N of them run. The loops have no `$(...)`, since Bash 5.2 exits with a syntax error,
+    and runs no trap, if a signal arrives during one.
+    """
     first = '"$(cat "$scratch/$1/pid")"' if launch.image and node.uses_pyxis(launch) else '"${parts[$1]}"'
     healthy = " && \\\n  ".join(map(health_script, launch.members))
     return [
-        'running() { local pid; for pid; do kill -0 "$pid" 2>/dev/null && echo "$pid"; done | wc -l; true; }',
+        'running() { local p n=0; for p in "${@:2}"; do kill -0 "$p" 2>/dev/null && ((++n)); done; ((n >= $1)); }',
         f'signal() {{ kill -TERM {first} 2>/dev/null || kill -TERM "${{parts[$1]}}" 2>/dev/null || true; }}',
-        f'await() {{ while ((SECONDS < {launch.stop_s} && $(running "$@"))); do sleep 0.2; done; }}',
+        f'await() {{ while ((SECONDS < {launch.stop_s})) && running 1 "$@"; do sleep 0.2; done; }}',
         "stop() {",
         "  trap '' TERM",
         "  SECONDS=0",
@@ -99,11 +103,12 @@ def _until_all_stopped(launch: Launch) -> list[str]:
         "}",
         "trap 'stop 0' TERM",
         f"until {{ {healthy}; }} 2>/dev/null; do",
-        '  (($(running "${parts[@]}") > replicas)) || { echo "A replica or the router failed to start." >&2; stop 1; }',
+        '  running "${#parts[@]}" "${parts[@]}" ||',
+        '    { echo "A replica or the router failed to start." >&2; stop 1; }',
         "  sleep 1",
         "done",
         'echo "All $replicas replicas are ready."',
-        'while (($(running "${parts[0]}") && $(running "${parts[@]:1}"))); do sleep 1; done',
+        'while running 1 "${parts[0]}" && running 1 "${parts[@]:1}"; do sleep 1; done',
         "stop 1",
     ]
 
