@@ -50,8 +50,10 @@ def _health_of_all(server: Instance, timeout_s: float) -> str | None:
 def wait_until_healthy(server: Instance, timeout_s: float, reporter: Reporter, *, every_replica: bool = False) -> None:
     began = checked = time.monotonic()
     ask = _health_of_all if every_replica and server.lease.routing else health
+    told, waited = "", 0.0
     while answer := stoppable(lambda: ask(server, min(30, max(0.1, began + timeout_s - time.monotonic()))), reporter):
-        waited = time.monotonic() - began
+        was_cut_short, waited = answer == TIMED_OUT and timeout_s - waited < 2, time.monotonic() - began
+        told = told if told and was_cut_short else answer
         if waited >= timeout_s or time.monotonic() - checked >= _EXIT_CHECK_S:
             checked = time.monotonic()
             if (every_replica or server.exit()) and (dead := server.dead_part()):
@@ -61,7 +63,7 @@ def wait_until_healthy(server: Instance, timeout_s: float, reporter: Reporter, *
             lease = server.lease
             raise failure(
                 server,
-                f"{lease.engine} was not healthy within {timeout_s:g} s ({lease.health_path}: {answer}).\n"
+                f"{lease.engine} was not healthy within {timeout_s:g} s ({lease.health_path}: {told}).\n"
                 "  If the log shows it still loading, allow more time with --startup-timeout.",
             )
         time.sleep(min(0.01 + waited / 200, 0.1))

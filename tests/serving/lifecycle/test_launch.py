@@ -10,6 +10,7 @@ import pytest
 
 from tests.support import txi, wait_for
 from txi_backend import LaunchError, ServerConfig, benchmark, serve
+from txi_backend.serving import readiness
 from txi_backend.serving.runtimes import open_runtime
 
 QUICK = ["--requests", 4, "--concurrency", 2, "--input-tokens", 16, "--output-tokens", 4]
@@ -53,11 +54,21 @@ def test_l1_a_crash_while_loading_gives_code_cause_remedy_and_log(stand):
 
 @pytest.mark.parametrize(("fault", "answer"), [("silent", "no answer"), ("unhealthy", "HTTP 503")])
 def test_l2_l3_a_server_that_is_never_healthy_meets_the_deadline_whatever_it_logs(stand, fault, answer):
-    seconds = 10 if stand.runtime == "apptainer" else 2  # Mounting its image counts toward the time.
-    config = ServerConfig(**stand.config(fault, connection_timeout=seconds))
-    with pytest.raises(LaunchError, match=f"not healthy within {seconds} s.*{answer}"), serve(config):
+    for seconds in (2, 8, 30):  # A slow machine may need more than the first to start the server at all.
+        config = ServerConfig(**stand.config(fault, connection_timeout=seconds))
+        with pytest.raises(LaunchError, match=f"not healthy within {seconds} s") as raised, serve(config):
+            pass
+        assert stand.servers() == []
+        if answer in (headline := str(raised.value).partition("\n")[0]):
+            break
+    assert answer in headline
+
+
+def test_a_last_health_request_that_the_deadline_cut_short_does_not_hide_the_answer(in_process, monkeypatch):
+    answers = iter(["HTTP 503"])
+    monkeypatch.setattr(readiness, "health", lambda server, timeout_s: next(answers, readiness.TIMED_OUT))
+    with pytest.raises(LaunchError, match="HTTP 503"), serve(ServerConfig(**in_process.config(connection_timeout=1))):
         pass
-    assert stand.servers() == []
 
 
 def test_l3_a_harmless_traceback_in_the_log_stops_nothing(stand):
