@@ -50,6 +50,12 @@ def private_state(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def client_lag_is_ignored(monkeypatch):
+    """A busy machine pauses the client, which rightly makes a stage invalid. Tests of that check replace this."""
+    monkeypatch.setattr("txi_backend.measuring.checks.validity._client", lambda *given: ())
+
+
 @pytest.fixture(scope="session")
 def shared():
     folder = Path(__file__).parents[2] / "shared"

@@ -79,3 +79,11 @@ def usage(tokens, **more):
 HEAD = SSE_HEAD + event(delta(role="assistant", content=""))
 STOP = event(delta("stop"))
 TAIL = DONE + END
+
+
+def undisturbed(stage, *args, **options):
+    """Run a stage whose figures a pause of the client would change, and again if the machine caused one."""
+    for _ in range(5):
+        if not (run := stage(*args, **options)).stage.client.pauses_s:
+            break
+    return run

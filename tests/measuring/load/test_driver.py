@@ -14,7 +14,7 @@ from statistics import mean, stdev
 import psutil
 import pytest
 
-from tests.measuring.load.bench import Words, measure, prepare
+from tests.measuring.load.bench import Words, measure, prepare, undisturbed
 from tests.support import need, wait_for
 from tests.support.scripted import CLOSE, Scripted, response
 from txi_backend.config.run import LoadConfig
@@ -119,7 +119,7 @@ def test_a_count_that_runs_out_inside_a_wave_does_not_shrink_the_window(bench):
 
 
 def test_workers_keep_the_rate_of_a_short_window(bench):
-    stage = bench(rate=10, arrival="constant", duration=0.8, workers=2).stage
+    stage = undisturbed(bench, rate=10, arrival="constant", duration=0.8, workers=2).stage
     assert stage.requests.ok / stage.duration_s == pytest.approx(10, rel=0.15)
 
 

@@ -147,3 +147,8 @@ def test_a_server_that_did_a_fraction_of_the_work_does_not_show_the_slo(asked, w
     lengths = {"asked_input_tokens": asked[0], "asked_output_tokens": asked[1]}
     records = [msgspec.structs.replace(record(k), **lengths) for k in range(10)]
     assert summarize(StageLoad(1), records, ClientFacts(), config).representative == shown
+
+
+@pytest.fixture
+def client_lag_is_ignored():
+    """These tests set the client's lag themselves, and need it judged."""

@@ -6,7 +6,7 @@ from itertools import chain, repeat
 
 import pytest
 
-from tests.measuring.load.bench import HEAD, STOP, TAIL, Words, delta, text, usage
+from tests.measuring.load.bench import HEAD, STOP, TAIL, Words, delta, text, undisturbed, usage
 from tests.support.scripted import CLOSE, DONE, END, RESET, SSE_HEAD, Scripted, chunk, event, response, sse
 
 
@@ -128,14 +128,15 @@ def test_s7_done_ends_a_response_that_stays_open(bench):
     assert run.stage.requests.ok == 5 and run.stage.duration_s < 60
 
 
-def test_a_response_that_closes_just_after_done_keeps_its_connection(bench):
+def test_a_response_that_closes_just_after_done_keeps_its_connection(bench, monkeypatch):
+    monkeypatch.setattr("txi_backend.measuring.load.runner._CLOSING_US", 60_000_000)
     run = bench([HEAD, text(), STOP, DONE, 0.005, END], requests=5)
     assert run.stage.requests.ok == 5 and run.server.connections == 1
 
 
 def test_s8_a_buffering_proxy_is_named(bench):
     assert "buffered_stream" in bench([0.1, HEAD + text() * 50 + STOP + usage(50) + TAIL]).notes
-    assert "buffered_stream" not in bench(server={"itl_ms": 20}, words=Words(output=12)).notes
+    assert "buffered_stream" not in undisturbed(bench, server={"itl_ms": 20}, words=Words(output=12)).notes
 
 
 def test_s9_proxy_variables_are_ignored(bench, monkeypatch):

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 
-from tests.measuring.load.bench import HEAD, STOP, TAIL, text, usage
+from tests.measuring.load.bench import HEAD, STOP, TAIL, text, undisturbed, usage
 from tests.measuring.load.talks import said, talk
 from tests.support.scripted import response
 from txi_backend.measuring.load.mix import steady_starts
@@ -53,7 +53,7 @@ def test_users_who_send_one_turn_think_between_their_conversations(tmp_path):
 
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_steady_stage_measures_an_even_mix_of_turns_and_no_turn_whose_history_is_new_to_the_server(tmp_path, workers):
-    run = talk(tmp_path, users=24, turns=4, think_time="300ms", duration="1s", workers=workers)
+    run = undisturbed(talk, tmp_path, users=24, turns=4, think_time="300ms", duration="1s", workers=workers)
     starters = [records[0] for records in run.sessions if records[0].turn > 1]
     assert len(starters) >= 20 and {r.turn for r in starters} == {2, 3, 4} and not any(r.measured for r in starters)
     counts = [turn.requests for turn in run.stage.turns]
@@ -73,7 +73,7 @@ def test_users_start_where_a_long_run_would_find_them():
 
 
 def test_at_a_rate_conversations_arrive_on_schedule_and_the_stage_starts_with_those_that_would_be_alive(tmp_path):
-    run = talk(tmp_path, rate=20, arrival="constant", turns=3, think_time="200ms", duration="500ms")
+    run = undisturbed(talk, tmp_path, rate=20, arrival="constant", turns=3, think_time="200ms", duration="500ms")
     arrivals = sorted(r.due_s for r in run.records if r.turn == 1)
     assert arrivals == pytest.approx([k / 20 for k in range(len(arrivals))], abs=1e-5)
     assert sum(records[0].turn > 1 for records in run.sessions) == 12  # 20 per second, for 2 * (200 + 100) ms.

@@ -22,6 +22,7 @@ from txi_backend.measuring.load import coordinator
 from txi_backend.measuring.load.driver import Driver
 from txi_backend.measuring.load.stages import stage_loads
 from txi_backend.measuring.workloads.workload import open_workload
+from txi_backend.serving.runtimes.process import free_port
 
 POD = """
 import sys, time
@@ -36,8 +37,7 @@ serve()
 def start_pods(stack, clocks_s):
     started = []
     for ahead_s in clocks_s:
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
+        port = free_port()
         command = [sys.executable, "-c", POD, str(port), str(ahead_s)]
         pod = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
         stack.callback(pod.kill)
@@ -120,11 +120,11 @@ def test_a_lost_worker_stops_the_others_and_their_records_are_kept(tmp_path, mon
 
     def script(call):
         if call.number == 10:
+            monkeypatch.setattr(coordinator, "SILENCE_S", 1.5 if fault == signal.SIGSTOP else 60)
             os.kill(victim, fault)
 
     with Scripted(script) as server, driving(server, {}, load, pod_clocks_s) as driver:
         victim = our_workers()[0].pid
-        monkeypatch.setattr(coordinator, "SILENCE_S", 1.5)
         with pytest.raises(TxiError, match=said):
             driver.run(0, stage_loads(load)[0], tmp_path / "records")
     assert any(record["error"] is None for record in lines(tmp_path / "records"))

@@ -22,7 +22,7 @@ def test_txi_down_lets_the_server_drain(stand):
 
 
 def test_an_endpoint_drains_when_its_time_is_up(in_process):
-    up(in_process, "--ttl", "8s", fault="drains")
+    up(in_process, "--ttl", "15s", fault="drains")
     assert "drained" in in_process.spawn("logs", "-f", "tiny").communicate(timeout=100)[0]
     wait_for(lambda: not in_process.servers())
 

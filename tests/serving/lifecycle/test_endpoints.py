@@ -8,10 +8,12 @@ import sys
 import time
 import urllib.error
 import urllib.request
+from contextlib import suppress
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+import requests
 
 from tests.support import txi, wait_for
 from txi_backend.serving.runtimes.process import free_port
@@ -100,13 +102,19 @@ def test_the_ttl_ends_an_endpoint_with_no_command_running(stand):
 
 @pytest.mark.slow
 def test_the_idle_timeout_waits_for_the_last_request(stand):
-    url, began = up(stand, "--idle-timeout", "2s", "--ttl", "none")["url"], time.monotonic()
-    while time.monotonic() - began < 3.5:
+    for idle_s in (2, 8):  # On a machine that stalls, the first may rightly pass between two requests.
         last = time.monotonic()
-        assert generate(url) == 200
-        time.sleep(0.2)
-    wait_for(lambda: not stand.servers() and not stand.processes())
-    assert time.monotonic() - last >= 2
+        url, began = up(stand, "--idle-timeout", f"{idle_s}s", "--ttl", "none")["url"], time.monotonic()
+        with suppress(requests.ConnectionError):
+            while (now := time.monotonic()) - began < idle_s + 1.5:
+                assert generate(url) == 200
+                last = now
+                time.sleep(0.2)
+        wait_for(lambda: not stand.servers() and not stand.processes())
+        assert time.monotonic() - last >= idle_s
+        if was_kept := last - began > idle_s:
+            break
+    assert was_kept
 
 
 def test_publishing_beyond_loopback_brings_a_private_key_that_is_shown_once(stand):

@@ -46,7 +46,8 @@ for name in {names}:
 """
 
 
-def test_the_first_process_is_asked_alone_and_gets_time_to_stop_its_workers(in_process, tmp_path):
+def test_the_first_process_is_asked_alone_and_gets_time_to_stop_its_workers(in_process, tmp_path, monkeypatch):
+    monkeypatch.setattr("txi_backend.serving.runtimes.process._STOP_GRACE_S", 60)
     engine_that_first(f"""
 if not (worker := os.fork()):
     time.sleep(600)
