@@ -14,6 +14,9 @@ from txi_backend.protocols.rate_limits import stated_wait_s
 UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 """What msgspec raises on bytes that are not the expected JSON."""
 
+RATE_LIMIT = ", a rate limit"
+"""Follows the status in the message of such an error."""
+
 _MESSAGE_LENGTH = 300
 _BY_STATUS = {401: "unauthorized", 403: "unauthorized", 404: "not_found", 503: "unavailable"}
 _INVALID_WORDS = ("validation", "invalid_request", "badrequest", "template_error", "exceed_context")
@@ -89,7 +92,7 @@ def _has_retry(headers: Mapping[str, str]) -> bool:
 
 def _rate_limit(status: str, told: str, wait_s: float | None) -> ReplyError:
     lasts = f" that ends in {wait_s:,.0f} s" if wait_s and wait_s >= 1 else ""
-    return ReplyError("overloaded", f"{status}, a rate limit{lasts}{told}", wait_s or 0.0)
+    return ReplyError("overloaded", f"{status}{RATE_LIMIT}{lasts}{told}", wait_s or 0.0)
 
 
 def check_encoding(headers: Mapping[str, str]) -> None:

@@ -22,15 +22,16 @@ def stored(message, sent):
         {"prompt": TEXT},
         {"messages": [{"role": "user", "content": TEXT}]},
         {"messages": [{"role": "user", "content": [{"type": "text", "text": TEXT}]}]},
+        {"messages": [{"role": "assistant", "tool_calls": [{"function": {"arguments": TEXT}}]}]},
         {"input": ["another", TEXT]},
         {"query": "a question", "documents": [TEXT]},
     ],
 )
-@pytest.mark.parametrize("quoted", [repr(TEXT), json.dumps(TEXT), TEXT[8:24]])
+@pytest.mark.parametrize("quoted", [repr(TEXT), json.dumps(TEXT), TEXT[8:24], TEXT.upper()])
 def test_the_quote_goes_and_the_rest_stays(body, quoted):
     sent = json.dumps({"model": "a-model-with-a-long-name", **body}).encode()
     kept = stored(f"HTTP 400: bad input {quoted}", sent)
-    assert kept.startswith("HTTP 400: bad input ") and "Zebulon" not in kept and "rare" not in kept
+    assert kept.startswith("HTTP 400: bad input ") and "zebulon" not in kept.lower() and "rare" not in kept.lower()
     assert stored(own := "HTTP 404: there is no a-model-with-a-long-name", sent) == own
 
 
@@ -53,9 +54,29 @@ def test_a_quote_goes_however_it_is_escaped(text, escape):
     assert kept.partition(" [it quotes")[0].rstrip("b'\"\\ ") == "HTTP 400: bad input"
 
 
-def test_a_refusal_that_happens_to_begin_like_the_request_stays_one():
-    error, sent = body_error({"error": "The server is overloaded"}), b'{"prompt": "Today the server is offline"}'
-    assert without_quote(error, sent, keeps_text=False).cause == "overloaded"
+@pytest.mark.parametrize("text", [r"Name:\nJo Doe\nSSN:\n123-45\nHIV:\nyes", "Jo Doe &amp; Ann Lee &lt;jd@ex.org&gt;"])
+def test_a_text_that_holds_escapes_itself_goes_too(text):
+    assert stored(f"bad: {text}", json.dumps({"prompt": text}).encode()).startswith("bad: [it quotes")
+
+
+def test_an_escape_in_the_servers_own_words_stays():
+    assert stored(own := r"Down &#8211; see C:\models\2024", b'{"prompt": "Only ASCII here"}') == own
+
+
+@pytest.mark.parametrize(
+    ("status", "said", "prompt"),
+    [
+        (500, "The server is overloaded", "Today the server is offline"),
+        (503, "The server is overloaded, please try later", "It says that the server is overloaded"),
+        (500, "Rate limit exceeded", "rate limit exceeded, why?"),
+        (429, "Please try again in 20s", "try again"),
+        (429, "Model is overloaded", "Model is overloaded"),
+    ],
+)
+def test_a_refusal_that_shares_words_with_the_request_stays_as_it_is(status, said, prompt):
+    error = status_error(status, json.dumps({"error": said}).encode())
+    found = without_quote(error, json.dumps({"prompt": prompt}).encode(), keeps_text=False)
+    assert (found.cause, found.limit_s) == ("overloaded", error.limit_s)
 
 
 @pytest.mark.parametrize("keeps_text", [False, True])

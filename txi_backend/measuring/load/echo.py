@@ -9,7 +9,8 @@ import msgspec
 from txi_backend.protocols.failures import ReplyError
 
 _TEXT_FIELDS = frozenset({"prompt", "messages", "content", "text", "texts", "input", "inputs", "query", "documents"})
-_QUOTE_LETTERS, _SHORTEST_TEXT = 12, 6
+_TEXT_FIELDS |= {"tool_calls", "function", "arguments"}
+_QUOTE_LETTERS, _SURE_LETTERS, _SHORTEST_TEXT = 12, 40, 6
 _CODE = r"\\+(?:u[\da-f]{4}|U[\da-f]{8}|x[\da-f]{2}|[0-3][0-7]{2})|%[89a-f][\da-f]|&#(?:x[\da-f]{3,}|\d{3,});"
 """A character outside ASCII, as JSON, Python, C, a URL or HTML writes it."""
 _ESCAPE = re.compile(rf"(?P<code>{_CODE})|\\+[nrt]|%[\da-f]{{2}}|&#?\w+;", re.IGNORECASE)
@@ -18,24 +19,36 @@ _NO_LETTERS, _WORD = re.compile(r"[\W_]+"), re.compile(r"[^\W_]+")
 
 def without_quote(error: ReplyError, body: bytes, *, keeps_text: bool) -> ReplyError:
     """The error with the cause that its own words give, and its message up to the first quote of this request."""
-    texts = [_NO_LETTERS.sub("", text) for text in _texts(msgspec.json.decode(body))]
+    given = [text.lower() for text in _texts(msgspec.json.decode(body))]
+    # A text may itself hold what looks like an escape, and a quote may escape all that is outside ASCII.
+    given += [_ESCAPE.sub(" ", text) for text in given if "\\" in text or "&" in text or "%" in text]
+    texts, is_ascii = [_NO_LETTERS.sub("", text) for text in given], all(text.isascii() for text in given)
     texts += [text.encode("ascii", "ignore").decode() for text in texts if not text.isascii()]
-    if not (quoted := _quoted_places(message := str(error), texts)):
+    if not (quoted := _quoted_places(message := str(error), texts, is_ascii=is_ascii)):
         return error
     if not keeps_text:
         message = f"{message[: min(quoted)].rstrip()} [it quotes the request, which --save-outputs would keep]"
-    if error.judge:
-        places = _quoted_places(error.said, texts)  # A word that only begins like the request's text stays.
-        error = error.judge(_WORD.sub(lambda word: word[0] * (not places.issuperset(range(*word.span()))), error.said))
-    return ReplyError(error.cause, message, error.limit_s)
+    judged = _judged_again(error, _quoted_places(error.said, texts, is_ascii=is_ascii))
+    return ReplyError(judged.cause, message, judged.limit_s)
 
 
-def _quoted_places(message: str, texts: list[str]) -> set[int]:
+def _judged_again(error: ReplyError, places: set[int]) -> ReplyError:
+    """A few words in common with the request may be the server's own, unless they stand in quotation marks."""
+    if not (error.judge and places):
+        return error
+    if len(places) < _SURE_LETTERS and not error.said[: min(places)].endswith(("'", '"', "`")):
+        return error
+    judged = error.judge(_WORD.sub(lambda word: word[0] * (not places.issuperset(range(*word.span()))), error.said))
+    return error if judged.cause == error.cause and judged.limit_s is not None else judged
+
+
+def _quoted_places(message: str, texts: list[str], *, is_ascii: bool) -> set[int]:
     """Only letters and digits are compared, since a quote may escape everything else in any way."""
-    places = {place for found in _ESCAPE.finditer(message) if found["code"] for place in range(*found.span())}
+    codes = () if is_ascii else (found.span() for found in _ESCAPE.finditer(message) if found["code"])
+    places = {place for span in codes for place in range(*span)}
     plain = _ESCAPE.sub(lambda found: " " * len(found[0]), message)
     starts = [place for place, each in enumerate(plain) if each.isalnum()]
-    letters, joined = "".join(plain[place] for place in starts), "\n".join(texts)
+    letters, joined = "".join(plain[place].lower()[0] for place in starts), "\n".join(texts)
     short = [text for text in texts if _SHORTEST_TEXT <= len(text) < _QUOTE_LETTERS]
     for start in range(len(letters)):
         piece = letters[start : start + _QUOTE_LETTERS]
