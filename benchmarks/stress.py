@@ -33,6 +33,8 @@ FAULTS: list[tuple[str, dict[str, float], bool]] = [
     ("cancel", {"caps_replies": 200}, True),
     *(("cancel", {name: 1, "no_metrics": 1}, False) for name in ("ignores_hang_ups", "leaks_slots")),
     ("cancel", {"no_metrics": 1}, True),
+    *(("cancel", {name: size}, True) for name, size in (("caps_connections", 64), ("caps_unstreamed", 100))),
+    ("cancel", {"notices_late": 4}, True),
     *(("cancel", {name: 1}, False) for name in ("ignores_unstreamed", "ignores_queued")),
     ("cancel", {"ignores_unstreamed": 1, "no_metrics": 1}, False),
     *(("soak", {name: 40_000}, False) for name in ("leaks_memory", "child_leaks_memory")),

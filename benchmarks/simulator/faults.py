@@ -13,6 +13,7 @@ KNOWN = (
     *("stays_slow", "recovers_late", "crashes_in_spike", "cuts_in_spike", "hangs"),
     *("ignores_hang_ups", "leaks_slots", "keeps_blocks", "no_metrics", "caps_replies"),
     *("ignores_unstreamed", "ignores_queued", "drops_unstreamed_at_stop", "drops_queued_at_stop"),
+    *("has_quota", "caps_connections", "caps_unstreamed", "notices_late"),
     *("leaks_memory", "child_leaks_memory", "fills_cache", "slows_down"),
     *("leaks_in_steps", "leaks_blocks", "tail_grows"),
     *("cuts_at_stop", "ends_early_at_stop", "ignores_sigterm", "fails_with_peer"),
@@ -29,6 +30,7 @@ class Faults:
         self.sizes, self.hangs, self.has_lost_peer = faults, False, False
         self._requests, self._slow_until = 0, 0.0
         self._kept: dict[object, bytes] = {}
+        self._in_quota: list[float] = []
         self._child = None
         if "child_leaks_memory" in faults:
             self._child = subprocess.Popen([sys.executable, "-c", _CHILD], stdin=subprocess.PIPE, bufsize=0)
@@ -46,6 +48,19 @@ class Faults:
     def delay_s(self) -> float:
         """How long the latest request is held up."""
         return self.sizes.get("tail_grows", 0) * self._requests * (self._requests % 4 == 0)
+
+    def gateway_refusal(self, others: int, unstreamed_tokens: int) -> tuple[int, str, str] | None:
+        """What a gateway in front of a healthy engine would answer in its place."""
+        if others >= self.sizes.get("caps_connections", 1e9):
+            return 502, "BadGateway", "No connection to the engine is free."
+        if unstreamed_tokens > self.sizes.get("caps_unstreamed", 1e9):
+            return 400, "BadRequestError", "So long a reply must be streamed."
+        if "has_quota" in self:
+            self._in_quota = [at for at in self._in_quota if at > time.monotonic() - 60]
+            if len(self._in_quota) >= self.sizes["has_quota"]:
+                return 429, "rate_limit", "This minute's requests are used up."
+            self._in_quota.append(time.monotonic())
+        return None
 
     def reply_tokens(self, asked: int, others: int) -> int:
         return (

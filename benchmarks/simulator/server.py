@@ -168,6 +168,8 @@ class Server:
                 self._route(writer, request_line.split()[1], body)
         except (asyncio.IncompleteReadError, OSError):
             writer.close()
+            if "notices_late" in self.faults and writer in self._unstreamed:
+                await asyncio.sleep(self.faults.sizes["notices_late"])
             self._hung_up(writer)
 
     def _hung_up(self, writer: asyncio.StreamWriter) -> None:
@@ -207,7 +209,8 @@ class Server:
         half, others = self.engine.max_model_len // 2, self._open_requests()
         words = words[-half:] if "cuts_long" in self.faults else words
         words = words[: 2 * half - max_tokens] if "takes_too_long" in self.faults else words
-        if refusal := self._refusal(len(words) + max_tokens, others):
+        refusal = self.faults.gateway_refusal(others, max_tokens * (not body.get("stream")))
+        if refusal := refusal or self._refusal(len(words) + max_tokens, others):
             status, kind, message = refusal
             _respond(writer, status, {"error": {"message": message, "type": kind, "code": status}})
             return

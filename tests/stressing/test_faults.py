@@ -28,6 +28,18 @@ def shorter(monkeypatch):
             monkeypatch.setattr(module, name, value)
 
 
+@pytest.fixture
+def simulated(tmp_path, monkeypatch):
+    def config(profile, **settings):
+        write_tokenizer(tmp_path)
+        model, _, host, *_ = make_rig(tmp_path / "rig", tmp_path, gpus=2)
+        monkeypatch.setenv("PATH", path_with_simulator())
+        monkeypatch.setenv("SIMULATOR_PROFILE", json.dumps({"speed": 0.4, "startup_s": 0} | profile))
+        return ServerConfig(model=model, host_root=host, engine="vllm", runtime="process", **settings)
+
+    return config
+
+
 def outcomes(result):
     return {each.name: each.passed for each in result.scenarios}
 
@@ -48,20 +60,43 @@ def outcomes(result):
         ("failover", {"fails_with_peer": 1}, "Its peer is gone"),
     ],
 )
-def test_a_planted_fault_fails_its_scenario(scenario, faults, evidence, tmp_path, monkeypatch):
+def test_a_planted_fault_fails_its_scenario(scenario, faults, evidence, simulated):
     need(scenario not in ("drain", "failover") or shutil.which("haproxy"), "HAProxy is not installed")
-    write_tokenizer(tmp_path)
-    model, _, host, *_ = make_rig(tmp_path / "rig", tmp_path, gpus=2)
-    monkeypatch.setenv("PATH", path_with_simulator())
-    monkeypatch.setenv("SIMULATOR_PROFILE", json.dumps({"speed": 0.4, "startup_s": 0, "faults": faults}))
     replicas = 1 + (scenario in ("drain", "failover"))  # A router must not hide a replica's fault.
-    server = ServerConfig(model=model, host_root=host, engine="vllm", runtime="process", replicas=replicas)
-    if any("queued" in name for name in faults):
-        server = server.model_copy(update={"max_batch_size": 32 if scenario == "cancel" else 8})
+    batch = (32 if scenario == "cancel" else 8) if any("queued" in name for name in faults) else None
+    server = simulated({"faults": faults}, replicas=replicas, max_batch_size=batch)
     also = ["cancel"] * (scenario == "context")  # It gets a new server.
     result = stress(server, only=[scenario, *also], duration=27 if scenario == "soak" else None, **LOAD)
     assert outcomes(result) == {scenario: False} | dict.fromkeys(also, True), result.scenarios
     assert not result.passed and evidence in result.failed[0].evidence and result.failed[0].advice
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("limits", "unjudged"),
+    [({"caps_connections": 64}, "80 clients at once"), ({"caps_unstreamed": 100}, "replies that were not streamed")],
+)
+def test_a_further_round_of_hang_ups_that_a_gateway_turns_away_fails_nothing(simulated, limits, unjudged):
+    [found] = stress(simulated({"faults": limits}), only="cancel", **LOAD).scenarios
+    assert found.passed and f"could not be judged for {unjudged}" in found.evidence
+
+
+@pytest.mark.slow
+def test_a_quota_that_the_hang_ups_use_up_is_no_fault_of_the_engine(simulated, monkeypatch):
+    monkeypatch.setattr(usual, "_ENOUGH", 3)
+    [found] = stress(simulated({"faults": {"has_quota": 120}}), only="cancel", **LOAD | {"rate": 2}).scenarios
+    assert found.passed is not False and ("could not be judged" in found.evidence or "rate limit" in found.evidence)
+
+
+@pytest.mark.slow
+def test_a_stop_gives_a_server_that_gains_nothing_from_batches_no_more_than_it_can_finish(simulated, monkeypatch):
+    monkeypatch.setattr(usual, "_ENOUGH", 3)
+    server = simulated({"speed": 1, "sequence_us": 10_000}, max_batch_size=12)
+    asked = []
+    start = rig.Rig.start_listed
+    monkeypatch.setattr(rig.Rig, "start_listed", lambda *a, **k: asked.append(a[1][0].output_tokens) or start(*a, **k))
+    assert stress(server, only="drain", concurrency=1, input_tokens=16, output_tokens=200).passed
+    assert asked[-1] < 200
 
 
 @pytest.mark.slow

@@ -275,6 +275,12 @@ def test_every_request_that_is_open_at_a_stop_must_finish_whole(other, passed, e
     assert found.passed is passed and evidence in found.evidence
 
 
+def test_a_guessed_length_is_compared_only_with_a_reply_of_its_own_kind():
+    unstreamed = replace(record(latency_s=5, tokens=3, estimated=True, gaps_us=[]), first_token_s=None)
+    assert judge_drain([unstreamed], record(estimated=True), 1, 1.5, 65).passed
+    assert not judge_drain([unstreamed], replace(record(estimated=True), first_token_s=None), 1, 1.5, 65).passed
+
+
 def test_a_stop_that_met_no_open_request_proves_nothing():
     assert judge_drain([record(latency_s=1.2)], record(), 1, 1.5, 65).passed is None
 

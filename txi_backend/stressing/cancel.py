@@ -5,6 +5,7 @@ still there. Only then does it mean anything that they no longer show afterwards
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from math import inf, sqrt
@@ -13,10 +14,12 @@ from typing import NamedTuple
 from txi_backend.core.display import counted
 from txi_backend.measuring.workloads.limits import TEMPLATE_TOKENS
 from txi_backend.stressing.findings import (
+    Decided,
     Finding,
     check_failures,
     is_refusal,
     latency_s,
+    met_rate_limit,
     says_full,
     span,
     succeeded,
@@ -52,6 +55,8 @@ class Signs(NamedTuple):
     """Whether its counters rose while txi sent nothing."""
     cache: float | None = None
     """The share of its KV cache that is in use."""
+    is_limited: bool = False
+    """Whether a rate limit turned a short request away, which says nothing of the server's work."""
 
 
 @dataclass(frozen=True)
@@ -104,10 +109,10 @@ class Round(NamedTuple):
 
     finding: Finding
     streams: int
-    no_stream: bool
     seconds: float
     showed: bool
     """False if the replies were too few to be seen."""
+    in_metrics: bool
     was_full: bool
     """Whether the server took no further request in time, so that more clients would only wait too."""
 
@@ -135,21 +140,35 @@ def play(rig: Rig, usual: Usual, *, is_short: bool = False) -> Finding:
     first = last
     if is_short or not first.finding.passed:
         return first.finding
+    return _further_rounds(rig, first, hang_up)
 
-    # Engines learn in other ways that a client has left if its reply is not streamed, or has not begun.
-    rounds = [first]
-    if not rig.run.workload.no_stream and rig.left_s > 2 * first.seconds:
-        rounds.append(hang_up(first.streams, no_stream=True))
-    while rounds[-1].finding.passed is not False and not last.was_full and last.streams < MOST_STREAMS:
-        if rig.left_s <= 4 * last.seconds:
-            break
-        rounds.append(last := hang_up(_more(last.streams)))
-    if rounds[-1].finding.passed is False:
-        return rounds[-1].finding
-    passed = [each for each in rounds if each.finding.passed]
-    others = ["replies that were not streamed" for each in passed if each.no_stream]
-    others += [f"{each.streams} clients at once" for each in passed if each.streams > first.streams][-1:]
-    return Finding(True, first.finding.evidence + f" It also stopped for {' and for '.join(others)}." * bool(others))
+
+def _further_rounds(rig: Rig, first: Round, hang_up: Callable[..., Round]) -> Finding:
+    """Engines learn in other ways that a client has left if its reply is not streamed, or has not begun."""
+    rounds: dict[str, Round | None] = {}
+
+    def attempt(what: str, streams: int, seconds: float, *, no_stream: bool = False) -> Round | None:
+        rounds[what] = None
+        with suppress(Decided):  # A server need not admit these.
+            rounds[what] = hang_up(streams, no_stream=no_stream) if rig.left_s > seconds else None
+        return rounds[what]
+
+    def failure() -> Finding | None:
+        return next((each.finding for each in rounds.values() if each and each.finding.passed is False), None)
+
+    if not rig.run.workload.no_stream:
+        attempt("replies that were not streamed", first.streams, 2 * first.seconds, no_stream=True)
+    last: Round | None = first
+    # Without metrics, the few requests that waited would not show.
+    while last and last.in_metrics and not (last.was_full or failure()) and last.streams < MOST_STREAMS:
+        last = attempt(f"{_more(last.streams)} clients at once", _more(last.streams), 4 * last.seconds)
+    if found := failure():
+        return found
+    passed = [what for what, each in rounds.items() if each and each.finding.passed]
+    evidence = first.finding.evidence + f" It also stopped for {', and for '.join(passed)}." * bool(passed)
+    if unjudged := [what for what in rounds if what not in passed]:
+        evidence += f" It could not be judged for {', or for '.join(unjudged)}."
+    return Finding(True, evidence)
 
 
 def _more(streams: int) -> int:
@@ -174,7 +193,7 @@ def _hang_up(
     rig.hang_up(flow)
     left = [record for record in flow.records if record.error == "cancelled"]
     admitted = [record for record in flow.records if not is_refusal(record)]
-    check_failures(admitted, 0.1, f"Of {streams} long replies at once")
+    check_failures(admitted, 0.1, "With long replies at once", counts_open=True)
     # SGLang updates its gauges only now and then, so they may show the last probe for half a minute.
     contrast = Contrast(idle, busy, len(left), stale=_probes(usual) * (rig.target.engine == "sglang"))
     left_s, showed = tokens * usual.lone_token_s - (rig.now() - began_s), True
@@ -182,14 +201,18 @@ def _hang_up(
         advice = "It takes a server whose replies can last for several seconds."
         found = Finding(None, "The longest replies end too soon for a hang-up to make a difference.", advice)
     elif showed := contrast.in_metrics or contrast.in_speed:
+        no_stream |= rig.run.workload.no_stream
         when = "while they waited for replies that were not streamed" if no_stream else "in mid-reply"
+        # An engine may take a second or two to notice. If it writes nothing, it may look only every few seconds.
+        notice_s = max(2, 0.6 * GRACE_S * no_stream)
         again = partial(_end_by_themselves, rig, start, began_s)
-        found = _watch(rig, contrast, f"{len(left)} clients hung up {when}", lambda: look(timeout_s), left_s, again)
+        opening = f"{counted(len(left), 'client')} hung up {when}"
+        found = _watch(rig, contrast, opening, lambda: look(timeout_s), left_s, notice_s, again)
     else:
         evidence = f"{streams} open replies showed neither in the server's metrics nor in its speed."
         found = Finding(None, evidence, "Let txi reach the /metrics of an engine that has no other traffic.")
     was_full = busy.probe_s == inf or len(admitted) < streams
-    return Round(found, streams, no_stream, rig.now() - began_s, showed, was_full)
+    return Round(found, streams, rig.now() - began_s, showed, contrast.in_metrics, was_full)
 
 
 def _end_by_themselves(rig: Rig, start: Callable[[], Flow], began_s: float) -> bool:
@@ -207,6 +230,7 @@ def _watch(
     opening: str,
     look: Callable[[], Signs],
     replies_s: float,
+    notice_s: float,
     would_be_over: Callable[[], bool],
 ) -> Finding:
     """Wait for the signs to go, but not for so long that the replies, which had `replies_s` to go, end anyway."""
@@ -215,7 +239,7 @@ def _watch(
     rig.wait(min(0.2, grace_s / 4))
     while True:
         since_s = rig.now() - hung_up_s
-        if not (remains := contrast.remains(look())):
+        if not (remains := contrast.remains(signs := look())):
             if would_be_over():
                 remains = "it stopped only when their replies would have ended anyway"
                 break
@@ -224,7 +248,9 @@ def _watch(
             return Finding(True, f"{opening}. After {span(since_s)}, {shown}.")
         if since_s >= grace_s:
             break
-    if min(grace_s, since_s) < 2:  # An engine may take a second or two to notice.
+    if signs.is_limited and not contrast.remains(signs._replace(probe_s=0)):
+        return Finding(None, f"{opening}, but a rate limit then turned other requests away.", "Raise that limit.")
+    if min(grace_s, since_s) < (notice_s if since_s >= grace_s else 2):
         return Finding(None, f"{opening}, but the replies were too short to tell whether it stopped early.")
     return Finding(False, f"{opening}. After {span(since_s)}, {remains}.", _ADVICE)
 
@@ -247,6 +273,6 @@ def _looker(rig: Rig, usual: Usual) -> Callable[..., Signs]:
                 rig.wait(_IDLE_S * 2 / 3)
             gauges = read()
             works = None if gauges.work is None or first.work is None else gauges.work > first.work
-        return Signs(probe_s, gauges.held, works, gauges.cache)
+        return Signs(probe_s, gauges.held, works, gauges.cache, any(map(met_rate_limit, records)))
 
     return look

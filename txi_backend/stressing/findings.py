@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from txi_backend.config.run import RunConfig
 from txi_backend.core.display import counted, number
 from txi_backend.measuring.store.records import CONTEXT_FULL, Record
+from txi_backend.protocols.failures import RATE_LIMIT
 
 SEE_LOG = "The server's log may name the cause."
 
@@ -33,6 +34,10 @@ def is_failure(record: Record) -> bool:
 def says_full(record: Record) -> bool:
     """Whether the server said that it has too much to do."""
     return record.error == "overloaded"
+
+
+def met_rate_limit(record: Record) -> bool:
+    return says_full(record) and RATE_LIMIT in (record.message or "")
 
 
 def is_refusal(record: Record) -> bool:
@@ -65,10 +70,15 @@ def allowed_errors(run: RunConfig) -> float:
     return min(limits, default=run.load.max_error_rate)
 
 
-def check_failures(records: Sequence[Record], allowed: float, when: str, advice: str = SEE_LOG) -> None:
-    """Fail the scenario if more than the `allowed` share of these requests failed. `when` opens the sentence."""
+def check_failures(
+    records: Sequence[Record], allowed: float, when: str, advice: str = SEE_LOG, *, counts_open: bool = False
+) -> None:
+    """Fail the scenario if more than the `allowed` share of these requests failed. `when` opens the sentence.
+
+    Those on which txi hung up count only with `counts_open`.
+    """
     failed = [record for record in records if is_failure(record)]
-    ended = len(failed) + len(succeeded(records))
+    ended = len(records) if counts_open else len(failed) + len(succeeded(records))
     if any(record.error == "client_limit" for record in failed):
         raise Decided(None, "This machine ran out of sockets for the load.", "Raise `ulimit -n`, or lower the load.")
     if len(failed) > allowed * ended:

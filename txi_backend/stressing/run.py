@@ -28,8 +28,11 @@ SCENARIOS = ("context", "spike", "cancel", "soak", "drain", "failover")
 TOTAL_S = 280.0
 """How long a test may take. Of its launches only `_LAUNCHES_S` count, and a soak of a given duration comes on top."""
 _LAUNCHES_S = 60.0
-_RESERVED_S = {"context": 20, "spike": 45, "cancel": 20, "soak": 50, "failover": 15, "drain": 15}
-"""The scenarios in the order in which they run, with the seconds that the earlier ones must leave to each."""
+_RESERVED_S = {"context": 20, "spike": 45, "soak": 50, "cancel": 30, "failover": 15, "drain": 15}
+"""The scenarios in the order in which they run, with the seconds that the earlier ones must leave to each.
+
+The many clients of `cancel` may use up a rate limit, so it is the last one that a server at a URL gets.
+"""
 _SHORTEST_SOAK_S = 20.0
 
 

@@ -1,7 +1,6 @@
 """The two scenarios that signal the server: a stop with open requests, and the death of a replica."""
 
 from collections.abc import Sequence
-from functools import partial
 from math import ceil, inf
 
 from msgspec import structs
@@ -32,6 +31,7 @@ OPEN_S, NOTICE_S, WATCH_S = 6.0, 3.0, 4.0
 EXIT_S = 10.0
 """For how long after its last open request a server that was told to stop may still take new ones."""
 _SIGNAL_S, _READ_S, _MOST_INPUTS, _FEWEST = 0.5, 0.005, 256, 8
+_SHORTEST_S = 3 * _SIGNAL_S
 _SMALL_BATCH, _MOST_PLACES = 4, 32
 """The smallest batch of any engine's defaults, and the largest that is worth filling beyond the usual load."""
 _OF_THEIR_SHARE = 0.25
@@ -45,11 +45,11 @@ def judge_drain(records: Sequence[Record], whole: Record, stop_s: float, signal_
     # A reply that the model ends by itself varies in length.
     is_forced = whole.output_tokens == whole.asked_output_tokens
     least = (whole.output_tokens or 0) * (1 if is_forced else 0.5)
-    short = [record for record in succeeded(pending) if _tokens(record, whole) < least]
+    short = [record for record in succeeded(pending) if _compares(record, whole) and _tokens(record, whole) < least]
     opening = f"Of {counted(len(pending), 'request')} that were open at the stop"
     advice = "The engine must finish its requests after SIGTERM, as vLLM does with --shutdown-timeout."
-    if failed and min(record.done_s for record in failed) - stop_s > 0.8 * allowed_s:
-        advice = f"They need more than the {span(allowed_s)} that a stop allows. Raise that, or ask for less."
+    if failed and min(record.done_s for record in failed) - stop_s > 0.7 * allowed_s:
+        advice = "They need more time than a stop allows. Ask for shorter replies, or admit fewer at once."
     if failed:
         return Finding(False, f"{opening}, {len(failed)} failed: {why(failed[0])}", advice)
     if short:
@@ -58,6 +58,11 @@ def judge_drain(records: Sequence[Record], whole: Record, stop_s: float, signal_
     if (last_s := max((record.done_s for record in pending), default=0)) <= signal_s:
         return Finding(None, "Its requests end too soon for any to be open at a stop.")
     return Finding(True, f"{opening}, all finished, the last after {span(last_s - stop_s)}.")
+
+
+def _compares(record: Record, whole: Record) -> bool:
+    """Without the server's own counts, a reply that is not streamed cannot be compared with one that is."""
+    return not (record.estimated or whole.estimated) or (record.first_token_s is None) == (whole.first_token_s is None)
 
 
 def _tokens(record: Record, whole: Record) -> float:
@@ -73,7 +78,8 @@ def _open_at_stop(rig: Rig, usual: Usual) -> int:
     assert isinstance(config, ServerConfig)
     batch = config.max_batch_size or facts.raised_limits.get("max_batch_size")
     places = int(batch or _SMALL_BATCH) * facts.replicas
-    count = max(usual.open, places + 2 if places <= _MOST_PLACES else 2)
+    serial_s = (places + 2) / facts.replicas * _SHORTEST_S  # On a CPU, a batch is hardly faster than that.
+    count = max(usual.open, places + 2 if places <= _MOST_PLACES and 2 * serial_s < rig.left_s else 2)
     return min(count, MOST_STREAMS, (config.max_concurrent_requests or count) * facts.replicas)
 
 
@@ -87,8 +93,8 @@ def drain(rig: Rig, usual: Usual) -> Finding:
     if target.job == "generate":
         # Together they must not be much more than the server does in that time, or no stop could wait for them.
         per_s = min(1 / usual.lone_token_s, 2 * max(1 / usual.lone_token_s, usual.per_s * usual.output_tokens) / count)
-        least = 3 * _SIGNAL_S / usual.lone_token_s * (count > usual.open)
-        prompt = rig.prompt(2, longest_reply(rig, max(OPEN_S * per_s, usual.output_tokens, least)), GOES_ON)
+        least = _SHORTEST_S / usual.lone_token_s if count > usual.open else usual.output_tokens
+        prompt = rig.prompt(2, longest_reply(rig, max(OPEN_S * per_s, least)), GOES_ON)
     else:
         prompt = rig.prompt(min(rig.server.facts.context_tokens or 512, 512) * 2 // 3, 0)
         size = limits.fitted_batch_size(rig.run.workload, target)
@@ -98,11 +104,11 @@ def drain(rig: Rig, usual: Usual) -> Finding:
     if target.job != "generate":  # Its requests are short, so a queue of them must outlast the signal.
         room = (target.max_concurrent_requests or inf) / len(prompt.texts)
         count = max(int(min(ceil(OPEN_S / latency_s(whole)), _MOST_INPUTS, room)), 1)
-    # Without the server's own counts, a reply that is not streamed cannot be compared with one that is.
-    unstreamed = count // 2 * (target.job == "generate" and not whole.estimated)
-    start = partial(rig.start_listed, timeout_s=server.lease.stop_s + rig.patience_s)
-    flows = [start([prompt] * unstreamed, no_stream=True)] if unstreamed else []
-    flows.append(start([prompt] * (count - unstreamed)))
+    # Half are not streamed. The last two, which are the ones to be queued, are one of each kind.
+    half = count // 2 * (target.job == "generate")
+    groups = [(max(half - 1, 0), True), (count - half, False), (min(half, 1), True)]
+    timeout_s = server.lease.stop_s + rig.patience_s
+    flows = [rig.start_listed([prompt] * size, timeout_s, no_stream=no_stream) for size, no_stream in groups if size]
     if target.job == "generate":  # A request that the server has not yet read would not be open there.
         rig.wait(min(_SIGNAL_S, latency_s(whole) / 4) + min(_READ_S * count, latency_s(whole) / 4))
     else:
