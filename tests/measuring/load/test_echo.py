@@ -23,6 +23,8 @@ def stored(message, sent):
         {"messages": [{"role": "user", "content": TEXT}]},
         {"messages": [{"role": "user", "content": [{"type": "text", "text": TEXT}]}]},
         {"messages": [{"role": "assistant", "tool_calls": [{"function": {"arguments": TEXT}}]}]},
+        {"tools": [{"function": {"description": TEXT}}]},
+        {"messages": [{"role": "assistant", "reasoning_content": TEXT}]},
         {"input": ["another", TEXT]},
         {"query": "a question", "documents": [TEXT]},
     ],
@@ -52,6 +54,11 @@ def test_the_quote_goes_and_the_rest_stays(body, quoted):
 def test_a_quote_goes_however_it_is_escaped(text, escape):
     kept = stored(f"HTTP 400: bad input {escape(text)}", json.dumps({"prompt": text}).encode())
     assert kept.partition(" [it quotes")[0].rstrip("b'\"\\ ") == "HTTP 400: bad input"
+
+
+@pytest.mark.parametrize("text", ["我有艾滋病。", "jo@x.io", "1+2=3; a<b", "S&P; R&D;", "ΟΔΟΣ ΜΑΣ ΣΑΣ ΤΗΣ ΓΗΣ ΜΑΣ"])
+def test_a_text_with_few_or_odd_letters_goes(text):
+    assert stored(f"bad: {text}", json.dumps({"prompt": text}).encode()).startswith("bad: [it quotes")
 
 
 @pytest.mark.parametrize("text", [r"Name:\nJo Doe\nSSN:\n123-45\nHIV:\nyes", "Jo Doe &amp; Ann Lee &lt;jd@ex.org&gt;"])
