@@ -13,7 +13,7 @@ KNOWN = (
     *("stays_slow", "recovers_late", "crashes_in_spike", "cuts_in_spike", "hangs"),
     *("ignores_hang_ups", "leaks_slots", "keeps_blocks", "no_metrics", "caps_replies"),
     *("ignores_unstreamed", "ignores_queued", "drops_unstreamed_at_stop", "drops_queued_at_stop"),
-    *("has_quota", "caps_connections", "caps_unstreamed", "notices_late"),
+    *("has_quota", "caps_connections", "caps_unstreamed", "notices_late", "gateway_leaks_slots", "breaks_for_good"),
     *("leaks_memory", "child_leaks_memory", "fills_cache", "slows_down"),
     *("leaks_in_steps", "leaks_blocks", "tail_grows"),
     *("cuts_at_stop", "ends_early_at_stop", "ignores_sigterm", "fails_with_peer"),
@@ -30,6 +30,7 @@ class Faults:
         self.sizes, self.hangs, self.has_lost_peer = faults, False, False
         self._requests, self._slow_until = 0, 0.0
         self._kept: dict[object, bytes] = {}
+        self.hang_ups, self._is_broken = 0, False
         self._in_quota: list[float] = []
         self._child = None
         if "child_leaks_memory" in faults:
@@ -50,7 +51,12 @@ class Faults:
         return self.sizes.get("tail_grows", 0) * self._requests * (self._requests % 4 == 0)
 
     def gateway_refusal(self, others: int, unstreamed_tokens: int) -> tuple[int, str, str] | None:
-        """What a gateway in front of a healthy engine would answer in its place."""
+        """What a gateway in front of the engine would answer in its place."""
+        self._is_broken |= others >= self.sizes.get("breaks_for_good", 1e9)
+        if self._is_broken:
+            return 500, "InternalServerError", "The engine is dead."
+        if others + self.hang_ups >= self.sizes.get("gateway_leaks_slots", 1e9):
+            return 429, "TooManyRequests", "Too many concurrent requests."
         if others >= self.sizes.get("caps_connections", 1e9):
             return 502, "BadGateway", "No connection to the engine is free."
         if unstreamed_tokens > self.sizes.get("caps_unstreamed", 1e9):

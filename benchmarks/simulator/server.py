@@ -178,6 +178,7 @@ class Server:
             if "leaks_slots" in self.faults and not request.ended:
                 engine.max_sequences, engine.lost_slots = engine.max_sequences - 1, engine.lost_slots + 1
             engine.lost_tokens += len(request.words) * ("keeps_blocks" in self.faults and not request.ended)
+            self.faults.hang_ups += not request.ended
             kinds = ["hang_ups", *self._kinds(writer, engine, request)]
             request.ended |= not any(f"ignores_{kind}" in self.faults for kind in kinds)
         self._unstreamed.discard(writer)

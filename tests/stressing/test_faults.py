@@ -21,7 +21,7 @@ def shorter(monkeypatch):
     for module, values in {
         usual: {"LEAST_S": 0.5},
         spike: {"SPIKE_S": 1, "RECOVERY_S": 3, "HOLD_S": 0.5},
-        cancel: {"GRACE_S": 2.5},
+        cancel: {"GRACE_S": 2.5, "_QUOTA_S": 8},
         stopping: {"NOTICE_S": 1, "WATCH_S": 0.5},
     }.items():
         for name, value in values.items():
@@ -53,6 +53,8 @@ def outcomes(result):
         ("cancel", {"ignores_hang_ups": 1}, "still generated for 20 requests"),
         ("cancel", {"ignores_unstreamed": 1}, "replies that were not streamed"),
         ("cancel", {"ignores_queued": 1}, "still generated for"),
+        ("cancel", {"gateway_leaks_slots": 16}, "Too many concurrent requests"),
+        ("cancel", {"breaks_for_good": 40}, "The engine is dead"),
         ("soak", {"child_leaks_memory": 600_000}, "that is no cache"),
         ("drain", {"ends_early_at_stop": 1}, "ended early and with no error"),
         ("drain", {"drops_unstreamed_at_stop": 1}, "failed"),
@@ -73,17 +75,22 @@ def test_a_planted_fault_fails_its_scenario(scenario, faults, evidence, simulate
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("limits", "unjudged"),
-    [({"caps_connections": 64}, "80 clients at once"), ({"caps_unstreamed": 100}, "replies that were not streamed")],
+    ("limits", "evidence"),
+    [
+        ({"caps_connections": 64}, "not be judged for 80 clients at once"),
+        ({"caps_unstreamed": 100}, "not be judged for replies that were not streamed"),
+        ({"caps_connections": 16}, "16 clients hung up"),
+    ],
 )
-def test_a_further_round_of_hang_ups_that_a_gateway_turns_away_fails_nothing(simulated, limits, unjudged):
+def test_clients_that_a_gateway_turns_away_before_the_hang_ups_fail_nothing(simulated, limits, evidence):
     [found] = stress(simulated({"faults": limits}), only="cancel", **LOAD).scenarios
-    assert found.passed and f"could not be judged for {unjudged}" in found.evidence
+    assert found.passed and evidence in found.evidence
 
 
 @pytest.mark.slow
 def test_a_quota_that_the_hang_ups_use_up_is_no_fault_of_the_engine(simulated, monkeypatch):
     monkeypatch.setattr(usual, "_ENOUGH", 3)
+    monkeypatch.setattr(cancel, "_QUOTA_S", 64)
     [found] = stress(simulated({"faults": {"has_quota": 120}}), only="cancel", **LOAD | {"rate": 2}).scenarios
     assert found.passed is not False and ("could not be judged" in found.evidence or "rate limit" in found.evidence)
 

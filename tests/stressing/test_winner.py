@@ -12,6 +12,7 @@ from txi_backend.running.testbed import Servers
 from txi_backend.running.variants import expand
 from txi_backend.stressing import context
 from txi_backend.stressing.winner import stress_winner
+from txi_backend.tuning.saving import _about_stress
 
 LIMIT = {"server.max_concurrent_requests": 40}
 
@@ -80,6 +81,8 @@ def test_a_winner_whose_longest_prompt_had_no_time_has_not_passed(stressed, need
 
     result, _ = stressed(change)
     assert (result.passed, result.failed, bool(result.settings)) == (passed, [], needs_limit)
+    told = _about_stress(result)
+    assert ("--only context" in told, "max_concurrent_requests=40" in told) == (not passed, needs_limit)
 
 
 def test_a_winner_that_does_not_start_has_failed(stressed):

@@ -5,7 +5,6 @@ still there. Only then does it mean anything that they no longer show afterwards
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from math import inf, sqrt
@@ -14,15 +13,18 @@ from typing import NamedTuple
 from txi_backend.core.display import counted
 from txi_backend.measuring.workloads.limits import TEMPLATE_TOKENS
 from txi_backend.stressing.findings import (
+    SEE_LOG,
     Decided,
     Finding,
     check_failures,
+    is_failure,
     is_refusal,
     latency_s,
     met_rate_limit,
     says_full,
     span,
     succeeded,
+    why,
 )
 from txi_backend.stressing.flow import Flow
 from txi_backend.stressing.gauges import Gauges, gauge_reader
@@ -36,8 +38,11 @@ GOES_ON = "\nCount from 1 to 5000: 1, 2, 3,"
 _FEWEST_STREAMS, _REPLY_S, _UNSTATED_TOKENS, _PROBE_TOKENS, _IDLE_S = 16, 90, 4096, 8, 0.7
 _OVER_A_BATCH = 4
 """Batch sizes are round numbers, and often the usual load itself. With a few more clients, some are still queued."""
+_QUOTA_S = 64.0
+"""By when a limit on the requests of a minute has ended."""
 _SHOWS = 2.5
 """How many times as long a probe must take for a slowdown to be more than noise."""
+_LONGER = "It takes longer replies, which a higher server.max_total_tokens may allow."
 _ADVICE = (
     "A proxy or a middleware in front of the engine must close its own connection when the client does. "
     "Without one, try another version of the engine."
@@ -117,6 +122,10 @@ class Round(NamedTuple):
     """Whether the server took no further request in time, so that more clients would only wait too."""
 
 
+class _NotAdmitted(Decided):
+    """Too many of a round's requests failed before their clients hung up."""
+
+
 def longest_reply(rig: Rig, tokens: float) -> int:
     """So many tokens, or as many as the context has room for after a short prompt."""
     return max(int(min(tokens, (rig.server.facts.context_tokens or _UNSTATED_TOKENS) - 2 * TEMPLATE_TOKENS)), 8)
@@ -149,8 +158,11 @@ def _further_rounds(rig: Rig, first: Round, hang_up: Callable[..., Round]) -> Fi
 
     def attempt(what: str, streams: int, seconds: float, *, no_stream: bool = False) -> Round | None:
         rounds[what] = None
-        with suppress(Decided):  # A server need not admit these.
-            rounds[what] = hang_up(streams, no_stream=no_stream) if rig.left_s > seconds else None
+        if rig.left_s > seconds:
+            try:
+                rounds[what] = hang_up(streams, no_stream=no_stream)
+            except _NotAdmitted:  # A server need not take these, but it must outlast them.
+                _await_service(rig, f"It failed some of {what}", SEE_LOG)
         return rounds[what]
 
     def failure() -> Finding | None:
@@ -169,6 +181,16 @@ def _further_rounds(rig: Rig, first: Round, hang_up: Callable[..., Round]) -> Fi
     if unjudged := [what for what in rounds if what not in passed]:
         evidence += f" It could not be judged for {', or for '.join(unjudged)}."
     return Finding(True, evidence)
+
+
+def _await_service(rig: Rig, opening: str, advice: str) -> None:
+    """Fail unless a short request is served again. A quota ends, but a gateway's lost slots answer 429 for good."""
+    began_s = rig.now()
+    while (record := rig.send([rig.prompt(2, 1)], rig.patience_s)[0]).error:
+        longest_s = _QUOTA_S if met_rate_limit(record) else GRACE_S
+        if (since_s := rig.now() - began_s) >= longest_s:
+            raise Decided(False, f"{opening}. {span(since_s)} later, a short request failed: {why(record)}", advice)
+        rig.wait(longest_s / 8)
 
 
 def _more(streams: int) -> int:
@@ -193,13 +215,16 @@ def _hang_up(
     rig.hang_up(flow)
     left = [record for record in flow.records if record.error == "cancelled"]
     admitted = [record for record in flow.records if not is_refusal(record)]
-    check_failures(admitted, 0.1, "With long replies at once", counts_open=True)
+    try:  # The few beyond a round number may be more than a gateway takes.
+        allowed = 0.1 + _OVER_A_BATCH / streams
+        check_failures(admitted, allowed, "With long replies at once", counts_open=True)
+    except Decided as decided:
+        raise _NotAdmitted(*decided.finding[:3]) from None
     # SGLang updates its gauges only now and then, so they may show the last probe for half a minute.
     contrast = Contrast(idle, busy, len(left), stale=_probes(usual) * (rig.target.engine == "sglang"))
     left_s, showed = tokens * usual.lone_token_s - (rig.now() - began_s), True
-    if 2 * len(left) < len(admitted) or not left or left_s < 2 * _IDLE_S:
-        advice = "It takes a server whose replies can last for several seconds."
-        found = Finding(None, "The longest replies end too soon for a hang-up to make a difference.", advice)
+    if len(left) < len(succeeded(admitted)) or not left or left_s < 2 * _IDLE_S:
+        found = Finding(None, "The longest replies end too soon for a hang-up to make a difference.", _LONGER)
     elif showed := contrast.in_metrics or contrast.in_speed:
         no_stream |= rig.run.workload.no_stream
         when = "while they waited for replies that were not streamed" if no_stream else "in mid-reply"
@@ -211,7 +236,7 @@ def _hang_up(
     else:
         evidence = f"{streams} open replies showed neither in the server's metrics nor in its speed."
         found = Finding(None, evidence, "Let txi reach the /metrics of an engine that has no other traffic.")
-    was_full = busy.probe_s == inf or len(admitted) < streams
+    was_full = busy.probe_s == inf or any(map(is_failure, flow.records))
     return Round(found, streams, rig.now() - began_s, showed, contrast.in_metrics, was_full)
 
 
@@ -249,9 +274,10 @@ def _watch(
         if since_s >= grace_s:
             break
     if signs.is_limited and not contrast.remains(signs._replace(probe_s=0)):
+        _await_service(rig, opening, _ADVICE)
         return Finding(None, f"{opening}, but a rate limit then turned other requests away.", "Raise that limit.")
     if min(grace_s, since_s) < (notice_s if since_s >= grace_s else 2):
-        return Finding(None, f"{opening}, but the replies were too short to tell whether it stopped early.")
+        return Finding(None, f"{opening}, but the replies were too short to tell whether it stopped early.", _LONGER)
     return Finding(False, f"{opening}. After {span(since_s)}, {remains}.", _ADVICE)
 
 

@@ -28,7 +28,7 @@ SCENARIOS = ("context", "spike", "cancel", "soak", "drain", "failover")
 TOTAL_S = 280.0
 """How long a test may take. Of its launches only `_LAUNCHES_S` count, and a soak of a given duration comes on top."""
 _LAUNCHES_S = 60.0
-_RESERVED_S = {"context": 20, "spike": 45, "soak": 50, "cancel": 30, "failover": 15, "drain": 15}
+_RESERVED_S = {"context": 20, "spike": 45, "soak": 50, "cancel": 20, "failover": 15, "drain": 15}
 """The scenarios in the order in which they run, with the seconds that the earlier ones must leave to each.
 
 The many clients of `cancel` may use up a rate limit, so it is the last one that a server at a URL gets.
@@ -147,10 +147,8 @@ class _Test:
 
     def next(self, name: str, remaining: Sequence[str]) -> Scenario:
         """Run the first of the remaining scenarios."""
-        if name in ("drain", "failover") and not self._launches:
-            return Scenario(name, None, "txi signals only servers that it launched itself.")
-        if name == "failover" and getattr(self.trial.run.server, "replicas", 1) < 2:
-            return Scenario(name, None, "There is only one replica.", "Give --replicas 2 or more.")
+        if skipped := self._ruled_out(name):
+            return skipped
         if self._hopeless:
             return self._lost(name, self._hopeless)
         now = self._deadline.now
@@ -188,13 +186,20 @@ class _Test:
             self._spoiled_by = name
         return scenario
 
+    def _ruled_out(self, name: str) -> Scenario | None:
+        if name in ("drain", "failover") and not self._launches:
+            return Scenario(name, None, "txi signals only servers that it launched itself.")
+        if name == "failover" and getattr(self.trial.run.server, "replicas", 1) < 2:
+            return Scenario(name, None, "There is only one replica.", "Give --replicas 2 or more.")
+        return None
+
     def _lost(self, name: str, why: str, advice: str | None = None) -> Scenario:
         self.was_cut_short = True
         return Scenario(name, None, why, advice)
 
     def _play(self, name: str, remaining: Sequence[str], deadline: Deadline, server: ReadyServer) -> Scenario:
         load = self._load or self._begin(server, remaining)
-        own_s = deadline.left_s - sum(_RESERVED_S[later] for later in remaining[1:])
+        own_s = deadline.left_s - sum(_RESERVED_S[later] for later in remaining[1:] if not self._ruled_out(later))
         with Rig(load, self.log, deadline, max(own_s, deadline.left_s / len(remaining)), self._reporter) as rig:
             rig.expects_exit = name == "drain"  # The failover before it may have killed a replica.
             try:
@@ -250,7 +255,9 @@ class _Test:
         return self._usual
 
     def _soak(self, rig: Rig, usual: Usual) -> Finding:
-        seconds = self._soak_s or min(soak.DEFAULT_S, 0.6 * rig.left_s - 2 * usual.latency_s)
+        # It leaves time to run again after a suspicion, unless it would then be too short itself.
+        shortest_s = min(_SHORTEST_SOAK_S, rig.left_s - 2 * usual.latency_s)
+        seconds = self._soak_s or min(soak.DEFAULT_S, max(0.6 * rig.left_s - 2 * usual.latency_s, shortest_s))
         if seconds < _SHORTEST_SOAK_S and not self._soak_s:
             self.was_cut_short = True
             return Finding(None, "The other scenarios left too little time.", "Give it its own with --duration.")

@@ -16,6 +16,7 @@ from txi_backend.measuring.store.stress_result import StressResult
 from txi_backend.measuring.store.tune_result import BEST, Setup, TuneResult, TuneTrial, save_tune
 from txi_backend.running.variants import Variant
 from txi_backend.serving.runtimes import traits_for
+from txi_backend.stressing.context import lacked_time
 from txi_backend.tuning.planner import server_of
 from txi_backend.tuning.ranking import counted, leader_of, ranking_of
 from txi_backend.tuning.space import PRICE, Candidate, Settings, settings_of
@@ -146,7 +147,8 @@ def _about_stress(stress: StressResult | None) -> str:
         causes = (f" {each.evidence} {each.advice or ''}".rstrip() for each in stress.failed if not stress.error)
         return f"It {'failed' if stress.failed else 'passed'} a short stress test. {stress.summary}{''.join(causes)}"
     if stress and any(scenario.passed for scenario in stress.scenarios):
-        return f"Its stress test did not finish; `txi stress -c {BEST}` runs a whole one."
+        slow = "".join(f" {each.evidence} {each.advice}" for each in stress.scenarios if lacked_time(each))
+        return f"It has not passed a stress test; `txi stress -c {BEST}` runs a whole one. {stress.summary}{slow}"
     return f"It has not been through a stress test; `txi stress -c {BEST}` runs one."
 
 
