@@ -11,7 +11,8 @@ from tests.support import need, txi
 from tests.support.models import write_tokenizer
 from tests.support.scripted import Scripted, response
 from txi_backend import InputError, ServerConfig, load_reports, stress
-from txi_backend.stressing import cancel, rig, spike, stopping, usual
+from txi_backend.stressing import cancel, rig, run, soak, spike, stopping, usual
+from txi_backend.stressing.findings import Finding
 
 LOAD = {"concurrency": 3, "input_tokens": 16, "output_tokens": 8}
 
@@ -183,6 +184,15 @@ def test_junit_replaces_no_other_file(command, tmp_path):
     with Scripted() as server:
         done = txi(command, "--url", server.url, "--junit", own)
     assert (done.returncode, own.read_text()) == (2, "server: {}") and "would be lost" in done.stderr
+
+
+@pytest.mark.parametrize(("given_s", "passed"), [(70, False), (280, True)])
+def test_a_soak_that_the_clock_made_too_short_to_judge_is_no_pass(monkeypatch, given_s, passed):
+    monkeypatch.setattr(run, "TOTAL_S", given_s)
+    monkeypatch.setattr(soak, "play", lambda *given: Finding(None, "Too few requests."))
+    monkeypatch.setattr(spike, "play", lambda *given: Finding(True, ""))
+    with Scripted() as server:
+        assert stress(server.url, only="spike,soak", **LOAD).passed is passed
 
 
 def test_a_test_that_judged_nothing_does_not_pass(tmp_path):

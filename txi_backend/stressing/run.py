@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
+from math import inf
 from pathlib import Path
 
 from txi_backend.config.server import ServerConfig
@@ -199,8 +200,12 @@ class _Test:
 
     def _play(self, name: str, remaining: Sequence[str], deadline: Deadline, server: ReadyServer) -> Scenario:
         load = self._load or self._begin(server, remaining)
-        own_s = deadline.left_s - sum(_RESERVED_S[later] for later in remaining[1:] if not self._ruled_out(later))
-        with Rig(load, self.log, deadline, max(own_s, deadline.left_s / len(remaining)), self._reporter) as rig:
+        later = [each for each in remaining[1:] if not self._ruled_out(each)]
+        own_s = deadline.left_s - sum(_RESERVED_S[each] for each in later)
+        if name == "cancel" and self._usual:  # Its further rounds must not take the time of slow replies.
+            own_s -= 3 * self._usual.latency_s * len(later)
+        planned_s = max(own_s, min(deadline.left_s / len(remaining), _RESERVED_S[name] if name == "cancel" else inf))
+        with Rig(load, self.log, deadline, planned_s, self._reporter) as rig:
             rig.expects_exit = name == "drain"  # The failover before it may have killed a replica.
             try:
                 try:
@@ -261,4 +266,6 @@ class _Test:
         if seconds < _SHORTEST_SOAK_S and not self._soak_s:
             self.was_cut_short = True
             return Finding(None, "The other scenarios left too little time.", "Give it its own with --duration.")
-        return soak.play(rig, usual, seconds)
+        found = soak.play(rig, usual, seconds)
+        self.was_cut_short |= found.passed is None and not self._soak_s and seconds < soak.DEFAULT_S
+        return found
