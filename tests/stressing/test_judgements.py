@@ -11,12 +11,12 @@ from txi_backend.config.slo import parse_objective
 from txi_backend.measuring.store.records import Record, Sample, StageLoad
 from txi_backend.protocols.failures import body_error, status_error
 from txi_backend.stressing import drift
-from txi_backend.stressing.cancel import Contrast, Signs
 from txi_backend.stressing.context import judge_too_long, problem_with, ruler_of
 from txi_backend.stressing.course import Course
 from txi_backend.stressing.findings import Decided, check_failures, is_cut, is_refusal
 from txi_backend.stressing.limits import limit_of, limits_of
 from txi_backend.stressing.rig import is_stuck
+from txi_backend.stressing.signs import Contrast, Signs
 from txi_backend.stressing.soak import lost_its_cpu
 from txi_backend.stressing.spike import all_ended_until, queue_limit, recovered_at
 from txi_backend.stressing.stopping import judge_drain, judge_failover

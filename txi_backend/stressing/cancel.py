@@ -5,9 +5,8 @@ still there. Only then does it mean anything that they no longer show afterwards
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from math import inf, sqrt
+from math import inf
 from typing import NamedTuple
 
 from txi_backend.core.display import counted
@@ -19,7 +18,6 @@ from txi_backend.stressing.findings import (
     check_failures,
     is_failure,
     is_refusal,
-    latency_s,
     met_rate_limit,
     says_full,
     span,
@@ -27,86 +25,24 @@ from txi_backend.stressing.findings import (
     why,
 )
 from txi_backend.stressing.flow import Flow
-from txi_backend.stressing.gauges import Gauges, gauge_reader
 from txi_backend.stressing.rig import Rig
+from txi_backend.stressing.signs import IDLE_S, SHOWS, Contrast, Signs, looker, probe_count, send_probes
 from txi_backend.stressing.usual import Usual
 
 MOST_STREAMS = 512
 GRACE_S = 10.0
 GOES_ON = "\nCount from 1 to 5000: 1, 2, 3,"
 """The end of a prompt that gets a long reply even from an engine that cannot be told to ignore the end of text."""
-_FEWEST_STREAMS, _REPLY_S, _UNSTATED_TOKENS, _PROBE_TOKENS, _IDLE_S = 16, 90, 4096, 8, 0.7
+_FEWEST_STREAMS, _REPLY_S, _UNSTATED_TOKENS = 16, 90, 4096
 _OVER_A_BATCH = 4
 """Batch sizes are round numbers, and often the usual load itself. With a few more clients, some are still queued."""
 _QUOTA_S = 64.0
 """By when a limit on the requests of a minute has ended."""
-_SHOWS = 2.5
-"""How many times as long a probe must take for a slowdown to be more than noise."""
 _LONGER = "It takes longer replies, which a higher server.max_total_tokens may allow."
 _ADVICE = (
     "A proxy or a middleware in front of the engine must close its own connection when the client does. "
     "Without one, try another version of the engine."
 )
-
-
-class Signs(NamedTuple):
-    """What can be seen of the server's work at one moment."""
-
-    probe_s: float
-    """How long a few short requests took. It is infinite if they did not all succeed in time."""
-    held: float | None = None
-    """How many requests the engine says that it has."""
-    works: bool | None = None
-    """Whether its counters rose while txi sent nothing."""
-    cache: float | None = None
-    """The share of its KV cache that is in use."""
-    is_limited: bool = False
-    """Whether a rate limit turned a short request away, which says nothing of the server's work."""
-
-
-@dataclass(frozen=True)
-class Contrast:
-    """The signs of the idle server, and those while `streams` long replies were open."""
-
-    idle: Signs
-    busy: Signs
-    streams: int
-    stale: int = 0
-    """How many requests the engine may go on showing after they have ended."""
-
-    @property
-    def in_metrics(self) -> bool:
-        """Other people's requests would blur the metrics, so they count only if the server was idle."""
-        was_idle = self.idle.held is not None and self.idle.held <= self.stale and not self.idle.works
-        return was_idle and (self.busy.held or 0) > self.stale + 1
-
-    @property
-    def in_speed(self) -> bool:
-        return self.busy.probe_s >= _SHOWS * self.idle.probe_s + 0.05
-
-    def remains(self, now: Signs) -> str | None:
-        """What still shows the replies, as the end of a sentence."""
-        if self.in_metrics and now.held is None:
-            return "its metrics no longer answered"
-        if self.in_metrics and (now.held or 0) > self.stale:
-            doing = "still generated for" if now.works else "still held"
-            return f"it {doing} {counted(now.held or 0, 'request')}"
-        if self.in_metrics and now.works:
-            return "its counters of tokens still rose"
-        if self.in_metrics and self._keeps_cache(now):
-            return f"{now.cache:.2%} of its KV cache was still in use, against {self.idle.cache:.2%} before them"
-        slowdown = _SHOWS if self.in_metrics else min(sqrt(self.busy.probe_s / self.idle.probe_s), _SHOWS)
-        if now.probe_s > slowdown * self.idle.probe_s + 0.05:
-            took = "were not served" if now.probe_s == inf else f"took {span(now.probe_s)}"
-            return f"short requests {took}, which had taken {span(self.idle.probe_s)}"
-        return None
-
-    def _keeps_cache(self, now: Signs) -> bool:
-        """A gauge that is not near 0 on the idle server also counts what a prefix cache may keep, and tells nothing."""
-        if self.idle.cache is None or self.busy.cache is None or now.cache is None or self.stale:
-            return False
-        taken = self.busy.cache - self.idle.cache
-        return taken > 10 * self.idle.cache and now.cache - self.idle.cache > taken / 4
 
 
 class Round(NamedTuple):
@@ -136,10 +72,10 @@ def play(rig: Rig, usual: Usual, *, is_short: bool = False) -> Finding:
     if rig.target.job != "generate":
         return Finding(None, "This model generates nothing, so there is no reply to hang up on.")
     rig.show("Hanging up")
-    look = _looker(rig, usual)
+    look = looker(rig, usual)
     idle = max((look(rig.patience_s) for _ in range(2)), key=lambda signs: signs.probe_s)
     if idle.probe_s == inf:
-        records = rig.send([rig.prompt(2, _PROBE_TOKENS) for _ in range(_probes(usual))], rig.patience_s)
+        records = send_probes(rig, usual, rig.patience_s)
         check_failures([record for record in records if not says_full(record)], 0, "Of a few short requests at once")
         return Finding(None, "The idle server did not serve a few short requests at once.")
     hang_up = partial(_hang_up, rig, usual, idle, look)
@@ -201,7 +137,7 @@ def _hang_up(
     rig: Rig, usual: Usual, idle: Signs, look: Callable[..., Signs], streams: int, *, no_stream: bool = False
 ) -> Round:
     """Open so many long replies, hang up on them, and watch what the server does then."""
-    tokens, timeout_s = longest_reply(rig, _REPLY_S / usual.lone_token_s), 2 * _SHOWS * idle.probe_s + 0.3
+    tokens, timeout_s = longest_reply(rig, _REPLY_S / usual.lone_token_s), 2 * SHOWS * idle.probe_s + 0.3
 
     def start() -> Flow:
         prompts = [rig.prompt(2, tokens, GOES_ON) for _ in range(streams)]
@@ -210,7 +146,7 @@ def _hang_up(
     flow, began_s = start(), rig.now()
     rig.wait(idle.probe_s + 0.3)
     busy = look(timeout_s, watch=False)
-    if busy.probe_s >= _SHOWS * idle.probe_s:  # One slow probe may be chance.
+    if busy.probe_s >= SHOWS * idle.probe_s:  # One slow probe may be chance.
         busy = busy._replace(probe_s=min(busy.probe_s, look(timeout_s, watch=False).probe_s))
     rig.hang_up(flow)
     left = [record for record in flow.records if record.error == "cancelled"]
@@ -221,9 +157,9 @@ def _hang_up(
     except Decided as decided:
         raise _NotAdmitted(*decided.finding[:3]) from None
     # SGLang updates its gauges only now and then, so they may show the last probe for half a minute.
-    contrast = Contrast(idle, busy, len(left), stale=_probes(usual) * (rig.target.engine == "sglang"))
+    contrast = Contrast(idle, busy, len(left), stale=probe_count(usual) * (rig.target.engine == "sglang"))
     left_s, showed = tokens * usual.lone_token_s - (rig.now() - began_s), True
-    if len(left) < len(succeeded(admitted)) or not left or left_s < 2 * _IDLE_S:
+    if len(left) < len(succeeded(admitted)) or not left or left_s < 2 * IDLE_S:
         found = Finding(None, "The longest replies end too soon for a hang-up to make a difference.", _LONGER)
     elif showed := contrast.in_metrics or contrast.in_speed:
         no_stream |= rig.run.workload.no_stream
@@ -246,7 +182,7 @@ def _end_by_themselves(rig: Rig, start: Callable[[], Flow], began_s: float) -> b
     rig.wait(seconds, lambda: flow.is_over)
     rig.hang_up(flow)
     left = sum(record.error == "cancelled" for record in flow.records)
-    return left <= len(succeeded(flow.records)) / 10
+    return bool(ended := succeeded(flow.records)) and left <= len(ended) / 10
 
 
 def _watch(
@@ -279,26 +215,3 @@ def _watch(
     if min(grace_s, since_s) < (notice_s if since_s >= grace_s else 2):
         return Finding(None, f"{opening}, but the replies were too short to tell whether it stopped early.", _LONGER)
     return Finding(False, f"{opening}. After {span(since_s)}, {remains}.", _ADVICE)
-
-
-def _probes(usual: Usual) -> int:
-    return min(max(usual.open, 2), 32)
-
-
-def _looker(rig: Rig, usual: Usual) -> Callable[..., Signs]:
-    """A function that reads the signs. With `watch`, it takes a moment to see whether the engine's counters rise."""
-    read = gauge_reader(rig.server)
-
-    def look(timeout_s: float, watch: bool = True) -> Signs:
-        gauges, works = Gauges() if watch else read(), None
-        records = rig.send([rig.prompt(2, _PROBE_TOKENS) for _ in range(_probes(usual))], timeout_s)
-        probe_s = max(inf if record.error else latency_s(record) for record in records)
-        if watch:
-            rig.wait(_IDLE_S / 3)
-            if (first := read()).work is not None:
-                rig.wait(_IDLE_S * 2 / 3)
-            gauges = read()
-            works = None if gauges.work is None or first.work is None else gauges.work > first.work
-        return Signs(probe_s, gauges.held, works, gauges.cache, any(map(met_rate_limit, records)))
-
-    return look
