@@ -33,7 +33,7 @@ MOST_STREAMS = 512
 GRACE_S = 10.0
 GOES_ON = "\nCount from 1 to 5000: 1, 2, 3,"
 """The end of a prompt that gets a long reply even from an engine that cannot be told to ignore the end of text."""
-_FEWEST_STREAMS, _REPLY_S, _UNSTATED_TOKENS = 16, 90, 4096
+_FEWEST_STREAMS, _REPLY_S, _UNSTATED_TOKENS, _GAP_S = 16, 90, 4096, 0.15
 _OVER_A_BATCH = 4
 """Batch sizes are round numbers, and often the usual load itself. With a few more clients, some are still queued."""
 _QUOTA_S = 64.0
@@ -139,18 +139,23 @@ def _hang_up(
     """Open so many long replies, hang up on them, and watch what the server does then."""
     tokens, timeout_s = longest_reply(rig, _REPLY_S / usual.lone_token_s), 2 * SHOWS * idle.probe_s + 0.3
 
-    def start() -> Flow:
-        prompts = [rig.prompt(2, tokens, GOES_ON) for _ in range(streams)]
+    def start(count: int = streams) -> Flow:
+        prompts = [rig.prompt(2, tokens, GOES_ON) for _ in range(count)]
         return rig.start_listed(prompts, 10 * _REPLY_S, no_stream=no_stream)
 
-    flow, began_s = start(), rig.now()
-    rig.wait(idle.probe_s + 0.3)
+    most, began_s = start(streams - _OVER_A_BATCH), rig.now()
+    rig.wait(idle.probe_s + _GAP_S)
+    latest = start(_OVER_A_BATCH)
+    rig.wait(_GAP_S)
     busy = look(timeout_s, watch=False)
     if busy.probe_s >= SHOWS * idle.probe_s:  # One slow probe may be chance.
         busy = busy._replace(probe_s=min(busy.probe_s, look(timeout_s, watch=False).probe_s))
-    rig.hang_up(flow)
-    left = [record for record in flow.records if record.error == "cancelled"]
-    admitted = [record for record in flow.records if not is_refusal(record)]
+    rig.hang_up(latest)  # They leave first, or they would get the others' places and no longer be queued.
+    rig.wait(_GAP_S)
+    rig.hang_up(most)
+    records = [*most.records, *latest.records]
+    left = [record for record in records if record.error == "cancelled"]
+    admitted = [record for record in records if not is_refusal(record)]
     try:  # The few beyond a round number may be more than a gateway takes.
         allowed = 0.1 + _OVER_A_BATCH / streams
         check_failures(admitted, allowed, "With long replies at once", counts_open=True)
@@ -172,7 +177,7 @@ def _hang_up(
     else:
         evidence = f"{streams} open replies showed neither in the server's metrics nor in its speed."
         found = Finding(None, evidence, "Let txi reach the /metrics of an engine that has no other traffic.")
-    was_full = busy.probe_s == inf or any(map(is_failure, flow.records))
+    was_full = busy.probe_s == inf or any(map(is_failure, records))
     return Round(found, streams, rig.now() - began_s, showed, contrast.in_metrics, was_full)
 
 
