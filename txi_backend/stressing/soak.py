@@ -113,7 +113,7 @@ def _latency(usual: Usual, course: Course, rested: Callable[[], Course]) -> Find
         return Finding(False, f"{told}, and a rest did not bring it back.", advice)
     if drift.runs_away(trend):
         return Finding(False, f"{told}, rising all the time.", _BEHIND)
-    return Finding(True, f"{told}, but was back at {span(median(again))} in a further run.")
+    return Finding(True, f"{told}, but the {span(median(again))} of a further run is within its noise.")
 
 
 def _slo(course: Course, rested: Callable[[], Course]) -> Finding:
