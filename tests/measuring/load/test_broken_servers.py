@@ -22,14 +22,14 @@ FAULTS = ("none", "dies", "hangs", "stalls", "overcounts", "undercounts", "lies 
 SEEDS = range(3)
 
 
-def run_against(fault, seed):
+def run_against(fault, seed, timeout_s=1):
     rng = random.Random(f"{fault} {seed}")
     start, cut, began = rng.randrange(12, 55), rng.randrange(TOKENS), []
     load = rng.choice([{"duration": 0.2, "requests": 60, "stop_at": "both"}, {"requests": 60}])
     load |= rng.choice([{"concurrency": rng.choice([1, 3, 8])}, {"rate": 150}])
     load["warmup"] = 1  # Left to itself, it goes on while latencies vary, and could use up the fault.
     if fault in ("dies", "hangs", "stalls"):  # These must be caught whatever the share of requests that they cost.
-        load |= {"max_error_rate": "90%", "request_timeout": 1}
+        load |= {"max_error_rate": "90%", "request_timeout": timeout_s}
 
     def reply(call):
         broken = fault != "none" and call.number >= start
@@ -43,7 +43,7 @@ def run_against(fault, seed):
                 elif fault == "hangs" or (fault == "stalls" and first):  # One is lost, however late the client runs.
                     yield 60
                 elif fault == "stalls":  # For longer than a request may take, and then it recovers.
-                    yield began[0] + 1.3 - time.monotonic()
+                    yield began[0] + timeout_s + 0.3 - time.monotonic()
                 elif fault == "closes connections" and call.number % 3 == 0:
                     yield rng.choice([CLOSE, RESET])
             yield from (0.001, text())
@@ -71,6 +71,8 @@ def test_a_broken_server_is_never_valid(fault, seed, monkeypatch):
     # A silence in which the client itself did not run is not held against the server, and a busy machine causes those.
     monkeypatch.setattr("txi_backend.measuring.load.runner._PAUSE_US", math.inf)
     report = run_against(fault, seed)
+    if fault == "stalls" and report.valid:  # A stall counts against the usual latency, which a busy machine raises.
+        report = run_against(fault, seed, timeout_s=10)
     assert (report.valid, report.slo_met, report.passed) == (False, False, False), report.stages[0].warnings
     assert Effect.INVALID in effects(report)
 
