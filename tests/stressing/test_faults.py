@@ -1,5 +1,6 @@
 """Whole stress tests, with shorter waits. benchmarks/stress.py plants every fault, with the real ones."""
 
+import gc
 import json
 import shutil
 from xml.etree import ElementTree
@@ -11,8 +12,11 @@ from tests.support import need, txi
 from tests.support.models import write_tokenizer
 from tests.support.scripted import Scripted, response
 from txi_backend import InputError, ServerConfig, load_reports, stress
+from txi_backend.measuring.load.runner import Runner
 from txi_backend.stressing import cancel, rig, run, soak, spike, stopping, usual
 from txi_backend.stressing.findings import Finding
+from txi_backend.stressing.flow import Flow
+from txi_backend.stressing.usual import Usual
 
 LOAD = {"concurrency": 3, "input_tokens": 16, "output_tokens": 8}
 
@@ -193,6 +197,20 @@ def test_a_soak_that_the_clock_made_too_short_to_judge_is_no_pass(monkeypatch, g
     monkeypatch.setattr(spike, "play", lambda *given: Finding(True, ""))
     with Scripted() as server:
         assert stress(server.url, only="spike,soak", **LOAD).passed is passed
+
+
+def test_a_soaks_earlier_stages_leave_nothing_in_memory(monkeypatch):
+    def note(course):
+        alive.append(sum(type(each) in (Flow, Runner) for each in gc.get_objects()))
+        end_stage(course)
+
+    alive, end_stage = [], soak.Course.end_stage
+    monkeypatch.setattr(soak.Course, "end_stage", note)
+    monkeypatch.setattr(soak, "_STAGE_S", 0.3)
+    monkeypatch.setattr(Usual, "latency_s", 0.01)
+    with Scripted() as server:
+        stress(server.url, only="soak", duration=3, **LOAD)
+    assert len(alive) >= 10 and alive[9] <= alive[1] + 2
 
 
 def test_a_test_that_judged_nothing_does_not_pass(tmp_path):

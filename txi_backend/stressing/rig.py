@@ -128,7 +128,7 @@ class Rig(ExitStack):
         file = self._load.folder / f".stage-{index}.jsonl"
         flow = Flow(driver, index, load, count, file, self.log.zero, keeps_gaps=gaps, rest_s=self.rest_s)
         self._flows.append(flow)
-        self.callback(self.hang_up, flow)
+        self.callback(self._hang_up_all)  # This keeps no flow in memory after its end.
         self.wait(inf, lambda: flow.start_s is not None or flow.is_over)
         return flow
 
@@ -137,6 +137,11 @@ class Rig(ExitStack):
         self._read()
         if flow in self._flows:  # It is still preparing its prompts, and will send none.
             self._put_away(flow)
+
+    def _hang_up_all(self) -> None:
+        with ExitStack() as each:
+            for flow in self._flows:
+                each.callback(self.hang_up, flow)
 
     def finish(self, flow: Flow, when: str, token_s: float = 0) -> None:
         """Let the flow's open requests end, and fail if some never do. `token_s` is a usual reply's time per token."""

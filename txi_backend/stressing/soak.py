@@ -4,6 +4,7 @@ Records are reduced to a few figures as they come, and the load is sent in stage
 does not depend on the duration. A suspected drift must show again in a further run before it fails the scenario.
 """
 
+import gc
 from collections.abc import Callable, Sequence
 from functools import cache
 from math import ceil
@@ -72,6 +73,7 @@ def _run(rig: Rig, usual: Usual, start: Callable[[], Flow], seconds: float) -> C
     limits = [limit_of(objective).far for objective in rig.run.objectives if objective.statistic]
     course, began_s = Course(step_s, limits), rig.now()
     for _ in range(stages):
+        gc.collect()  # A stage freezes the objects of the earlier ones, so Python never collects them by itself.
         flow = start()
         end_s = rig.now() + seconds / stages
         with rig.sampled(max(step_s, 0.1)) as samples:
